@@ -1,0 +1,17 @@
+# The system libraries. scripts/packages.txt names their Debian packages.
+find_package(Threads REQUIRED)
+find_package(OpenSSL 1.1.1 REQUIRED)
+find_package(Boost 1.74 CONFIG REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(MPI REQUIRED COMPONENTS C)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PMIX REQUIRED IMPORTED_TARGET pmix)
+pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
+
+# These two are found by hand: oneDNN's package file demands OpenCL's headers, and the name of FlatBuffers' varies.
+find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED NO_CMAKE_PATH)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
+find_program(FLATC flatc REQUIRED)

@@ -1,0 +1,22 @@
+# Defines meshwright_torch from the PyTorch of the Python in use. TorchConfig.cmake is passed over, because for a CUDA
+# build of PyTorch it demands the CUDA toolkit, which nothing here needs.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${CMAKE_COMMAND} -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} -c
+          "import torch; print(torch.__path__[0], torch.__version__, sep=';', end='')"
+  OUTPUT_VARIABLE torch_facts
+  RESULT_VARIABLE torch_missing)
+if(torch_missing)
+  message(FATAL_ERROR "Meshwright builds against your own PyTorch, which ${Python_EXECUTABLE} cannot import. "
+                      "Install it first, then use `pip install --no-build-isolation`.")
+endif()
+list(GET torch_facts 0 TORCH_ROOT)
+list(GET torch_facts 1 TORCH_VERSION)
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Meshwright needs PyTorch 2.11 or newer, but found ${TORCH_VERSION}.")
+endif()
+
+add_library(meshwright_torch INTERFACE)
+target_include_directories(meshwright_torch SYSTEM INTERFACE ${TORCH_ROOT}/include
+                                                             ${TORCH_ROOT}/include/torch/csrc/api/include)
+target_link_libraries(meshwright_torch INTERFACE ${TORCH_ROOT}/lib/libtorch_cpu.so ${TORCH_ROOT}/lib/libc10.so)

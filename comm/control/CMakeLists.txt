@@ -1,0 +1,10 @@
+meshwright_library(control
+  SOURCES descriptor.cpp endpoint.cpp event_loop.cpp local_channel.cpp message.cpp process.cpp secret.cpp
+          tls_channel.cpp worker_link.cpp
+  USES ir
+  PRIVATE Boost::headers OpenSSL::SSL Threads::Threads)
+meshwright_schema(meshwright_control messages)
+
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release "${TORCH_VERSION}")
+set_source_files_properties(message.cpp PROPERTIES COMPILE_DEFINITIONS
+                            MESHWRIGHT_BUILD_NAME="Meshwright ${PROJECT_VERSION} for PyTorch ${torch_release}")

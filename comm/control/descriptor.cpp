@@ -1,0 +1,42 @@
+#include "comm/control/descriptor.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+
+#include "ir/error.h"
+
+namespace meshwright {
+
+Descriptor::~Descriptor() {
+  if (valid()) close(number_);
+}
+
+std::pair<Descriptor, Descriptor> Descriptor::socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    fail("cannot make a socket pair: ", std::strerror(errno));
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+void Descriptor::write_all(std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t written = write(number_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail("cannot write: ", std::strerror(errno));
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+}
+
+bool Descriptor::read_all(std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t got = read(number_, bytes.data(), bytes.size());
+    if (got == 0 || (got < 0 && errno != EINTR)) return false;
+    if (got > 0) bytes = bytes.subspan(got);
+  }
+  return true;
+}
+
+}  // namespace meshwright

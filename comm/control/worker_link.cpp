@@ -1,0 +1,23 @@
+#include "comm/control/worker_link.h"
+
+namespace meshwright {
+
+void WorkerLink::send(const Message& message) const {
+  socket_.write_all(encode_head(message));
+  socket_.write_all(message.payload.bytes);
+}
+
+std::optional<Message> WorkerLink::receive(Blob (*allocate)(const Message&, size_t)) const {
+  FrameHeader header;
+  if (!socket_.read_all(std::as_writable_bytes(std::span(&header, 1)))) return std::nullopt;
+  header = decode_header(header);
+  Bytes envelope(header.envelope_size);
+  if (!socket_.read_all(envelope)) return std::nullopt;
+  Message message;
+  message.envelope = decode_envelope(envelope);
+  message.payload = allocate(message, header.payload_size);
+  if (!socket_.read_all(message.payload.bytes)) return std::nullopt;
+  return message;
+}
+
+}  // namespace meshwright

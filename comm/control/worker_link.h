@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+
+#include "comm/control/descriptor.h"
+#include "comm/control/message.h"
+
+namespace meshwright {
+
+// The descriptor on which a worker finds its daemon.
+constexpr int kWorkerDescriptor = 100;
+
+// The worker's end of its channel. It blocks, as a worker does one thing at a time.
+class WorkerLink {
+ public:
+  explicit WorkerLink(Descriptor socket) : socket_(std::move(socket)) {}
+
+  void send(const Message& message) const;
+  // Nothing once the daemon has gone. `allocate` decides where the payload goes.
+  std::optional<Message> receive(Blob (*allocate)(const Message&, size_t size)) const;
+
+ private:
+  Descriptor socket_;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "configs/job_config.h"
+
+namespace meshwright {
+
+// A setting's text, exactly as typed: YAML's guesses at types play no part.
+using Setting = std::variant<std::string, std::vector<std::string>>;
+
+// Whether `key` is one that holds other keys, as `cluster` and `env` do.
+bool is_section(const std::string& key);
+// Throws, naming the nearest valid key, unless `key` is a section or a setting.
+void check_key(const std::string& key);
+void apply(JobConfig& config, const std::string& key, const Setting& value);
+
+}  // namespace meshwright

@@ -1,0 +1,106 @@
+#include <yaml-cpp/yaml.h>
+
+#include <fstream>
+
+#include "configs/schema.h"
+#include "ir/error.h"
+
+namespace meshwright {
+namespace {
+
+// Walks one YAML text, and applies each key in it.
+class Reader {
+ public:
+  // Without `numbered`, the text is too short for line numbers to help.
+  Reader(JobConfig& config, std::string text, std::string source, bool numbered)
+      : config_(config), text_(std::move(text)), source_(std::move(source)), numbered_(numbered) {
+    if (text_.starts_with("\xEF\xBB\xBF")) text_.erase(0, 3);
+  }
+
+  void read(const std::string& key) {
+    std::vector<YAML::Node> documents;
+    try {
+      documents = YAML::LoadAll(text_);
+    } catch (const YAML::Exception& error) {
+      fail(place(error.mark), ": this is not valid YAML: ", error.msg);
+    }
+    std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
+    if (documents.empty()) return;
+    if (documents.size() > 1) fail(place(documents[1].Mark()), ": a job file holds one YAML document, not several");
+    const YAML::Node& root = documents[0];
+    if (!key.empty()) return read_entry(key, root.Mark(), root);
+    require(root.IsMap(), place(root.Mark()), ": expected keys, such as `script: train.py`");
+    read_keys("", root);
+  }
+
+ private:
+  std::string place(const YAML::Mark& mark) const { return numbered_ ? concat(source_, ':', mark.line + 1) : source_; }
+
+  void read_keys(const std::string& prefix, const YAML::Node& map) {
+    for (const auto& entry : map) read_entry(prefix + entry.first.Scalar(), entry.first.Mark(), entry.second);
+  }
+
+  void read_entry(const std::string& key, const YAML::Mark& mark, const YAML::Node& value) {
+    try {
+      check_key(key);
+      const auto [first, fresh] = lines_.try_emplace(key, mark.line + 1);
+      require(fresh, "the key '", key, "' is repeated. It was first set on line ", first->second, '.');
+      if (!is_section(key) || !(value.IsMap() || value.IsNull())) {
+        apply(config_, key, setting(key, value));
+        config_.origins[key] = place(mark);
+        return;
+      }
+    } catch (const Error& error) {
+      fail(place(mark), ": ", error.what());
+    }
+    read_keys(key + ".", value);
+  }
+
+  Setting setting(const std::string& key, const YAML::Node& value) const {
+    if (!value.IsSequence()) return word(key, value);
+    std::vector<std::string> words;
+    for (const YAML::Node& item : value) words.push_back(word(key, item));
+    return words;
+  }
+
+  // The parser keeps no text for the words that mean null, so they are looked up in the source.
+  std::string word(const std::string& key, const YAML::Node& node) const {
+    if (node.IsScalar()) return node.Scalar();
+    require(node.IsNull(), key, " holds a nested list or map where a plain value belongs. Quote it if it is text.");
+    const std::string_view rest = std::string_view(text_).substr(std::min<size_t>(node.Mark().pos, text_.size()));
+    const std::string_view typed = rest.substr(0, rest.find_first_of(" \t\r\n,]}"));
+    require(typed == "~" || typed == "null" || typed == "Null" || typed == "NULL", key, " lacks a value");
+    return std::string(typed);
+  }
+
+  JobConfig& config_;
+  std::string text_;
+  std::string source_;
+  bool numbered_;
+  std::map<std::string, int> lines_;
+};
+
+}  // namespace
+
+JobConfig read_job_file(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  require(stream.good() && !std::filesystem::is_directory(file), "cannot read the job file ", file.string());
+  JobConfig config;
+  Reader(config, std::string(std::istreambuf_iterator<char>(stream), {}), file.string(), true).read("");
+  if (!config.script.empty()) config.script = file.parent_path() / config.script;
+  return config;
+}
+
+void set_key(JobConfig& config, const std::string& key, const std::string& value, const std::string& origin) {
+  if (!key.starts_with("env.") && (value.starts_with('{') || (value.starts_with('[') && value.ends_with(']')))) {
+    return Reader(config, value, origin, false).read(key);
+  }
+  try {
+    apply(config, key, value);
+  } catch (const Error& error) {
+    fail(origin, ": ", error.what());
+  }
+  config.origins[key] = origin;
+}
+
+}  // namespace meshwright

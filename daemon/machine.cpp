@@ -1,0 +1,78 @@
+#include "daemon/machine.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <sched.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <vector>
+
+namespace meshwright {
+namespace {
+
+// This process's cgroup and its ancestors, in the unified hierarchy.
+std::vector<std::filesystem::path> cgroups() {
+  std::vector<std::filesystem::path> folders = {"/sys/fs/cgroup"};
+  std::ifstream membership("/proc/self/cgroup");
+  for (std::string line; std::getline(membership, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (const auto& name : std::filesystem::path(line.substr(4))) folders.push_back(folders.back() / name);
+  }
+  return folders;
+}
+
+}  // namespace
+
+int usable_cores() {
+  cpu_set_t allowed;
+  int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : get_nprocs();
+  for (const auto& folder : cgroups()) {
+    int64_t quota = 0;
+    int64_t period = 0;
+    if (std::ifstream(folder / "cpu.max") >> quota >> period) cores = std::min(cores, quota / period);
+  }
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+int64_t free_memory_bytes() {
+  int64_t bytes = get_avphys_pages() * getpagesize();
+  std::ifstream memory("/proc/meminfo");
+  for (std::string word; memory >> word;) {
+    if (word == "MemAvailable:" && memory >> bytes) bytes *= 1024;
+  }
+  for (const auto& folder : cgroups()) {
+    int64_t limit = 0;
+    if (std::ifstream(folder / "memory.max") >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+std::string machine_id() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
+bool has_interface(const std::string& name) { return if_nametoindex(name.c_str()) != 0; }
+
+std::string interface_with(const std::string& address) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return {};
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    std::array<char, NI_MAXHOST> text{};
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
+    getnameinfo(entry->ifa_addr, sizeof(sockaddr_in), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    if (address == text.data()) return entry->ifa_name;
+  }
+  return {};
+}
+
+}  // namespace meshwright

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+// What this process may use of the machine, within its cgroup's limits.
+namespace meshwright {
+
+int usable_cores();
+int64_t free_memory_bytes();
+// Equal for the daemons that share cores and memory.
+std::string machine_id();
+// The network interface that has `address`, or else an empty string.
+std::string interface_with(const std::string& address);
+bool has_interface(const std::string& name);
+
+}  // namespace meshwright

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "ir/error.h"
+#include "ir/tensor_type.h"
+
+namespace meshwright {
+
+using ValueId = int32_t;
+// An optional tensor that was not given, or a result that was not asked for.
+constexpr ValueId kNoValue = -1;
+
+using Scalar = std::variant<bool, int64_t, double, std::complex<double>>;
+
+// Stands for the op's next input.
+struct TensorArg {
+  bool operator==(const TensorArg&) const = default;
+};
+// Stands for the op's next `count` inputs.
+struct TensorListArg {
+  int count = 0;
+  bool operator==(const TensorListArg&) const = default;
+};
+// A number that is given anew with each run, such as a learning rate.
+struct ScalarInput {
+  int slot = 0;
+  bool operator==(const ScalarInput&) const = default;
+};
+// The device of whichever worker runs the op.
+struct DeviceArg {
+  bool operator==(const DeviceArg&) const = default;
+};
+
+using Ints = std::vector<int64_t>;
+using Arg = std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, Ints,
+                         std::vector<double>, TensorArg, TensorListArg, ScalarInput, DeviceArg>;
+
+// The dimensions that an argument names, counted from the front. None gives an empty list.
+Ints dims_of(const Arg& arg, size_t rank);
+
+// A pure function of its inputs. `aten::` ops take their schema's arguments in order; one that would write to
+// tensors yields their new contents instead, ahead of its other results. `meshwright::` ops are listed in ir/ops.h.
+struct Op {
+  std::string name;  // With its overload: aten::add.Tensor
+  std::vector<Arg> args;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  int seed_slot = -1;  // For an ATen op that draws random numbers: the scalar input that seeds it.
+  int origin = -1;     // The recorded call that it came from, by which the script's line is found.
+
+  // The name without its overload, and without the trailing underscore of an in-place op.
+  std::string_view family() const;
+
+  template <class T>
+  const T& arg(size_t index) const {
+    const T* found = index < args.size() ? std::get_if<T>(&args[index]) : nullptr;
+    if (found == nullptr) fail("argument ", index, " of ", name, " is missing or of the wrong type");
+    return *found;
+  }
+
+  bool operator==(const Op&) const = default;
+};
+
+struct GraphInput {
+  enum class Source : uint8_t {
+    kUpload,    // Sent by the script for this run, in whatever layout the plan asks for.
+    kResident,  // Already on the workers.
+  };
+
+  ValueId value = kNoValue;
+  Source source = Source::kUpload;
+  bool weight = false;
+  bool kept = false;   // The script still holds it afterwards. Otherwise it may be overwritten.
+  int successor = -1;  // The output that takes its place in the same tensor, and so should end in the same layout.
+
+  bool operator==(const GraphInput&) const = default;
+};
+
+struct GraphOutput {
+  ValueId value = kNoValue;
+  bool weight = false;
+
+  bool operator==(const GraphOutput&) const = default;
+};
+
+// One segment of a script, in single-assignment form and in an order in which it can run.
+struct Graph {
+  std::vector<TensorType> values;
+  std::vector<GraphInput> inputs;
+  std::vector<Op> ops;
+  std::vector<GraphOutput> outputs;
+  int scalar_inputs = 0;
+
+  ValueId add_value(TensorType type);
+  bool operator==(const Graph&) const = default;
+};
+
+// Throws unless every value is defined once and before its uses, and every op's arguments account for its inputs.
+void validate(const Graph& graph);
+
+std::ostream& operator<<(std::ostream& out, const Op& op);
+std::ostream& operator<<(std::ostream& out, const Graph& graph);
+
+}  // namespace meshwright

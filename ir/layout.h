@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <vector>
+
+#include "ir/tensor_type.h"
+
+namespace meshwright {
+
+// How the pieces of a partial value combine.
+enum class Reduction : uint8_t { kSum, kMax, kMin };
+
+// A value's state on one mesh axis: split, broadcast or partial.
+//
+// A split sees dimension `dim` as [outer, extent, rest] and deals out the middle factor. It is strided when
+// outer > 1, and uneven when the ranks do not divide `extent`.
+struct Sbp {
+  enum class Kind : uint8_t { kBroadcast, kSplit, kPartial };
+
+  Kind kind = Kind::kBroadcast;
+  Reduction reduction = Reduction::kSum;
+  int dim = 0;
+  int64_t outer = 0;
+  int64_t extent = 0;
+
+  static Sbp broadcast() { return {}; }
+  static Sbp partial(Reduction reduction = Reduction::kSum) { return {Kind::kPartial, reduction}; }
+  static Sbp split(int dim, int64_t outer, int64_t extent) {
+    return {Kind::kSplit, Reduction::kSum, dim, outer, extent};
+  }
+
+  bool is_broadcast() const { return kind == Kind::kBroadcast; }
+  bool is_split() const { return kind == Kind::kSplit; }
+  bool is_partial() const { return kind == Kind::kPartial; }
+  auto operator<=>(const Sbp&) const = default;
+};
+
+// One state for each mesh axis. Axes that split the same factor nest in mesh order.
+using Layout = std::vector<Sbp>;
+
+// Ranks are numbered row-major over the axes.
+struct Mesh {
+  std::vector<int> axes;
+
+  int ranks() const;
+  int coordinate(int rank, size_t axis) const;
+  bool operator==(const Mesh&) const = default;
+};
+
+struct Run {
+  int64_t start = 0;
+  int64_t length = 0;
+
+  int64_t end() const { return start + length; }
+  bool operator==(const Run&) const = default;
+};
+
+// Share `index` of `extent` items dealt to `parts` takers. Earlier shares are the larger, so share 0 is never empty.
+Run share_of(int64_t extent, int parts, int index);
+
+// Whether two states give every one of `ranks` ranks the same elements, as 4 of 4x6 and 24 of 24 do on two.
+bool same_placement(const Sbp& a, const Sbp& b, int ranks);
+
+// Throws unless `layout` has one state per axis, and each split names a factor of `shape`.
+void validate(const Layout& layout, const Shape& shape, const Mesh& mesh);
+
+// B, P(sum), S(1:60), or S(1:3x60) for a split with outer = 3.
+std::ostream& operator<<(std::ostream& out, const Sbp& sbp);
+std::ostream& operator<<(std::ostream& out, const Layout& layout);
+
+}  // namespace meshwright

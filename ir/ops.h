@@ -1,0 +1,38 @@
+#pragma once
+
+// The ops that Meshwright adds to ATen's. None takes its result's size as an argument: a worker reads that from the
+// result's buffer, so that the same op serves for any piece.
+namespace meshwright::ops {
+
+// (x)
+constexpr const char* kReshape = "meshwright::reshape";
+// (x, order)
+constexpr const char* kPermute = "meshwright::permute";
+// (x): repeats dimensions of size 1.
+constexpr const char* kExpand = "meshwright::expand";
+// (x, dim, start, step)
+constexpr const char* kSlice = "meshwright::slice";
+// (x, part, dim, start, step): x with that slice replaced.
+constexpr const char* kSliceScatter = "meshwright::slice_scatter";
+// (flat, strides, offset): a view that is no combination of the above, such as overlapping windows.
+constexpr const char* kStrided = "meshwright::strided";
+// (flat, part, strides, offset): flat with that view replaced.
+constexpr const char* kStridedScatter = "meshwright::strided_scatter";
+// (flat): the same bytes as another type.
+constexpr const char* kBitcast = "meshwright::bitcast";
+// (x): converts the element type.
+constexpr const char* kCast = "meshwright::cast";
+// (number)
+constexpr const char* kFull = "meshwright::full";
+// (key): draws from [0, 1), or from the standard normal. An element depends only on the key and its global index.
+constexpr const char* kUniform = "meshwright::uniform";
+constexpr const char* kNormal = "meshwright::normal";
+// (query, key, value, mask?, causal, scale, dropout, random key) -> (output, logsumexp)
+constexpr const char* kAttention = "meshwright::attention";
+// (query, key, value, mask?, causal, scale, dropout, random key, output, logsumexp, output gradient) -> 3 gradients
+constexpr const char* kAttentionBackward = "meshwright::attention_backward";
+// The arguments of aten::convolution_backward, for one of its gradients.
+constexpr const char* kConvolutionInputGrad = "meshwright::convolution_input_grad";
+constexpr const char* kConvolutionWeightGrad = "meshwright::convolution_weight_grad";
+
+}  // namespace meshwright::ops

@@ -1,0 +1,144 @@
+#include "ir/region.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <utility>
+
+namespace meshwright {
+namespace {
+
+void append(std::vector<Run>& runs, Run run) {
+  if (run.length <= 0) return;
+  if (!runs.empty() && runs.back().end() == run.start) {
+    runs.back().length += run.length;
+  } else {
+    runs.push_back(run);
+  }
+}
+
+std::vector<Run> common_runs(const std::vector<Run>& a, const std::vector<Run>& b) {
+  std::vector<Run> common;
+  for (auto i = a.begin(), j = b.begin(); i != a.end() && j != b.end();) {
+    const int64_t start = std::max(i->start, j->start);
+    append(common, {start, std::min(i->end(), j->end()) - start});
+    ++(i->end() < j->end() ? i : j);
+  }
+  return common;
+}
+
+int64_t total_length(const std::vector<Run>& runs) {
+  int64_t total = 0;
+  for (const Run& run : runs) total += run.length;
+  return total;
+}
+
+// Renumbers `part` by position within `piece`.
+std::vector<Run> positions_in(const std::vector<Run>& piece, const std::vector<Run>& part) {
+  std::vector<Run> positions;
+  auto home = piece.begin();
+  int64_t skipped = 0;
+  for (const Run& run : part) {
+    for (; home->end() <= run.start; ++home) skipped += home->length;
+    append(positions, {skipped + run.start - home->start, run.length});
+  }
+  return positions;
+}
+
+}  // namespace
+
+Region whole_region(const Shape& shape) {
+  Region region(shape.size());
+  for (size_t dim = 0; dim < shape.size(); ++dim) append(region[dim], {0, shape[dim]});
+  return region;
+}
+
+Region piece_of(const Shape& shape, const Layout& layout, const Mesh& mesh, int rank) {
+  std::map<Sbp, Run> shares;
+  for (size_t axis = 0; axis < layout.size(); ++axis) {
+    if (!layout[axis].is_split()) continue;
+    Run& held = shares.try_emplace(layout[axis], Run{0, layout[axis].extent}).first->second;
+    const Run share = share_of(held.length, mesh.axes[axis], mesh.coordinate(rank, axis));
+    held = {held.start + share.start, share.length};
+  }
+  Region region = whole_region(shape);
+  for (const auto& [split, share] : shares) {
+    const int64_t inner = shape[split.dim] / (split.outer * split.extent);
+    std::vector<Run> runs;
+    for (int64_t block = 0; block < split.outer; ++block) {
+      append(runs, {(block * split.extent + share.start) * inner, share.length * inner});
+    }
+    region[split.dim] = common_runs(region[split.dim], runs);
+  }
+  return region;
+}
+
+Region intersect(const Region& a, const Region& b) {
+  Region common(a.size());
+  for (size_t dim = 0; dim < a.size(); ++dim) common[dim] = common_runs(a[dim], b[dim]);
+  return common;
+}
+
+Shape shape_of(const Region& region) {
+  Shape shape(region.size());
+  std::transform(region.begin(), region.end(), shape.begin(), total_length);
+  return shape;
+}
+
+Slice::Slice(const Region& piece, const Region& part, DType dtype)
+    : bytes_(TensorType{dtype, shape_of(part)}.bytes()) {
+  if (bytes_ == 0) return;
+  int64_t stride = item_size(dtype);
+  for (size_t dim = piece.size(); dim-- > 0;) {
+    if (!axes_.empty() || part[dim] != piece[dim]) axes_.push_back({stride, positions_in(piece[dim], part[dim])});
+    stride *= total_length(piece[dim]);
+  }
+  if (axes_.empty()) axes_.push_back({stride, {{0, 1}}});
+  std::reverse(axes_.begin(), axes_.end());
+}
+
+std::optional<size_t> Slice::contiguous_offset() const {
+  size_t offset = 0;
+  for (const Axis& axis : axes_) {
+    if (axis.runs.size() > 1 || (&axis != &axes_.back() && axis.runs[0].length > 1)) return std::nullopt;
+    offset += axis.runs[0].start * axis.stride;
+  }
+  return offset;
+}
+
+template <class Visit>
+void Slice::for_each_stretch(size_t axis, int64_t offset, Visit& visit) const {
+  const int64_t stride = axes_[axis].stride;
+  for (const Run& run : axes_[axis].runs) {
+    if (axis + 1 == axes_.size()) {
+      visit(offset + run.start * stride, run.length * stride);
+      continue;
+    }
+    for (int64_t index = run.start; index < run.end(); ++index) {
+      for_each_stretch(axis + 1, offset + index * stride, visit);
+    }
+  }
+}
+
+std::vector<Run> Slice::stretches() const {
+  std::vector<Run> found;
+  auto note = [&](int64_t offset, int64_t length) { append(found, {offset, length}); };
+  if (bytes_ > 0) for_each_stretch(0, 0, note);
+  return found;
+}
+
+void Slice::pack(const std::byte* piece, std::byte* packed) const {
+  auto copy = [&](int64_t offset, int64_t length) {
+    std::memcpy(std::exchange(packed, packed + length), piece + offset, length);
+  };
+  if (bytes_ > 0) for_each_stretch(0, 0, copy);
+}
+
+void Slice::unpack(const std::byte* packed, std::byte* piece) const {
+  auto copy = [&](int64_t offset, int64_t length) {
+    std::memcpy(piece + offset, std::exchange(packed, packed + length), length);
+  };
+  if (bytes_ > 0) for_each_stretch(0, 0, copy);
+}
+
+}  // namespace meshwright

@@ -1,0 +1,243 @@
+#include "ir/wire.h"
+
+#include <limits>
+
+#include "ir/overloaded.h"
+#include "ir_generated.h"
+
+namespace meshwright {
+namespace {
+
+using Builder = flatbuffers::FlatBufferBuilder;
+
+template <class Items, class Convert>
+auto each(const Items& items, Convert convert) {
+  std::vector<decltype(convert(*items.begin()))> converted;
+  converted.reserve(items.size());
+  for (const auto& item : items) converted.push_back(convert(item));
+  return converted;
+}
+
+template <class T>
+std::vector<T> plain(const flatbuffers::Vector<T>* items) {
+  return items == nullptr ? std::vector<T>() : std::vector<T>(items->begin(), items->end());
+}
+
+template <class Enum>
+Enum checked(uint8_t raw, Enum last) {
+  require(raw <= static_cast<uint8_t>(last), "a message holds an unknown enumerator");
+  return static_cast<Enum>(raw);
+}
+
+flatbuffers::Offset<wire::Type> write(Builder& builder, const TensorType& type) {
+  return wire::CreateTypeDirect(builder, static_cast<uint8_t>(type.dtype), &type.shape);
+}
+
+TensorType read(const wire::Type* type) { return {static_cast<DType>(type->dtype()), plain(type->shape())}; }
+
+Sbp read(const wire::Sbp* sbp) {
+  return {checked(sbp->kind(), Sbp::Kind::kPartial), checked(sbp->reduction(), Reduction::kMin), sbp->dim(),
+          sbp->outer(), sbp->extent()};
+}
+
+flatbuffers::Offset<wire::Arg> write(Builder& builder, const Arg& arg) {
+  wire::ArgT flat;
+  flat.kind = static_cast<wire::ArgKind>(arg.index());  // ArgKind lists Arg's alternatives in order.
+  std::visit(Overloaded{
+                 [&](bool flag) { flat.integer = flag ? 1 : 0; },
+                 [&](int64_t number) { flat.integer = number; },
+                 [&](double number) { flat.real = number; },
+                 [&](std::complex<double> number) { flat.real = number.real(), flat.imaginary = number.imag(); },
+                 [&](const std::string& text) { flat.text = text; },
+                 [&](const Ints& list) { flat.ints = list; },
+                 [&](const std::vector<double>& list) { flat.reals = list; },
+                 [&](TensorListArg list) { flat.integer = list.count; },
+                 [&](ScalarInput scalar) { flat.integer = scalar.slot; },
+                 [](const auto&) {},
+             },
+             arg);
+  return wire::CreateArg(builder, &flat);
+}
+
+Arg read(const wire::Arg* arg) {
+  switch (arg->kind()) {
+    case wire::ArgKind::None:
+      return {};
+    case wire::ArgKind::Bool:
+      return arg->integer() != 0;
+    case wire::ArgKind::Int:
+      return arg->integer();
+    case wire::ArgKind::Real:
+      return arg->real();
+    case wire::ArgKind::Complex:
+      return std::complex<double>(arg->real(), arg->imaginary());
+    case wire::ArgKind::Text:
+      return flatbuffers::GetString(arg->text());
+    case wire::ArgKind::Ints:
+      return plain(arg->ints());
+    case wire::ArgKind::Reals:
+      return plain(arg->reals());
+    case wire::ArgKind::Tensor:
+      return TensorArg{};
+    case wire::ArgKind::TensorList:
+      return TensorListArg{static_cast<int>(arg->integer())};
+    case wire::ArgKind::ScalarInput:
+      return ScalarInput{static_cast<int>(arg->integer())};
+    case wire::ArgKind::Device:
+      return DeviceArg{};
+  }
+  fail("an op has an argument of an unknown kind");
+}
+
+flatbuffers::Offset<wire::Op> write(Builder& builder, const Op& op) {
+  const auto args = each(op.args, [&](const Arg& arg) { return write(builder, arg); });
+  return wire::CreateOp(builder, builder.CreateSharedString(op.name), builder.CreateVector(args),
+                        builder.CreateVector(op.inputs), builder.CreateVector(op.outputs), op.seed_slot, op.origin);
+}
+
+Op read(const wire::Op* op) {
+  return {op->name()->str(),   each(*op->args(), [](const wire::Arg* arg) { return read(arg); }),
+          plain(op->inputs()), plain(op->outputs()),
+          op->seed_slot(),     op->origin()};
+}
+
+flatbuffers::Offset<wire::Instruction> write(Builder& builder, const Instruction& instruction) {
+  const Overloaded write_action{
+      [&](const Compute& compute) {
+        return wire::CreateCompute(builder, write(builder, compute.op), compute.idle, compute.flops).Union();
+      },
+      [&](const Boxing& boxing) {
+        const auto pairs = each(boxing.conversions, [](Conversion c) { return wire::Conversion(c.from, c.to); });
+        return wire::CreateBoxingDirect(builder, static_cast<uint8_t>(boxing.kind), boxing.axis, &pairs).Union();
+      },
+      [&](const Wait& wait) { return wire::CreateWait(builder, wait.instruction).Union(); },
+  };
+  const auto kind = static_cast<wire::Action>(instruction.action.index() + 1);
+  return wire::CreateInstructionDirect(builder, kind, std::visit(write_action, instruction.action), &instruction.dying);
+}
+
+Instruction read(const wire::Instruction* flat) {
+  Instruction instruction{{}, plain(flat->dying())};
+  if (const auto* compute = flat->action_as_Compute()) {
+    instruction.action = Compute{read(compute->op()), compute->idle(), compute->flops()};
+  } else if (const auto* boxing = flat->action_as_Boxing()) {
+    instruction.action = Boxing{checked(boxing->kind(), BoxingKind::kAllReduce), boxing->axis(),
+                                each(*boxing->conversions(), [](auto* c) { return Conversion{c->from(), c->to()}; })};
+  } else if (const auto* wait = flat->action_as_Wait()) {
+    instruction.action = Wait{wait->instruction()};
+  } else {
+    fail("a program has an instruction of an unknown kind");
+  }
+  return instruction;
+}
+
+template <class Root>
+Bytes finish(Builder& builder, flatbuffers::Offset<Root> root) {
+  builder.Finish(root);
+  const auto bytes = std::as_bytes(std::span(builder.GetBufferPointer(), builder.GetSize()));
+  return {bytes.begin(), bytes.end()};
+}
+
+template <class Root>
+const Root& open(std::span<const std::byte> bytes, const char* what) {
+  constexpr int kMaxDepth = 16;
+  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), kMaxDepth,
+                                 std::numeric_limits<int32_t>::max());
+  require(verifier.VerifyBuffer<Root>(nullptr), "the encoded ", what, " is damaged");
+  const Root& root = *flatbuffers::GetRoot<Root>(bytes.data());
+  require(root.version() == kWireVersion, "the ", what, " has version ", root.version(), ", not ", kWireVersion);
+  return root;
+}
+
+constexpr auto kRead = [](const auto* flat) { return read(flat); };
+
+}  // namespace
+
+Bytes encode(const Graph& graph) {
+  Builder builder;
+  auto write_item = [&](const auto& item) { return write(builder, item); };
+  const auto values = each(graph.values, write_item);
+  const auto ops = each(graph.ops, write_item);
+  const auto inputs = each(graph.inputs, [](const GraphInput& input) {
+    return wire::GraphInput(input.value, input.successor, static_cast<uint8_t>(input.source), input.weight, input.kept);
+  });
+  const auto outputs = each(graph.outputs, [](GraphOutput out) { return wire::Binding(out.value, out.weight, true); });
+  return finish(builder,
+                wire::CreateGraphDirect(builder, kWireVersion, &values, &inputs, &ops, &outputs, graph.scalar_inputs));
+}
+
+Graph decode_graph(std::span<const std::byte> bytes) {
+  const auto& flat = open<wire::Graph>(bytes, "graph");
+  auto read_input = [](const wire::GraphInput* input) {
+    return GraphInput{input->value(), checked(input->source(), GraphInput::Source::kResident), input->weight(),
+                      input->kept(), input->successor()};
+  };
+  auto read_output = [](const wire::Binding* output) { return GraphOutput{output->id(), output->weight()}; };
+  Graph graph{each(*flat.values(), kRead), each(*flat.inputs(), read_input), each(*flat.ops(), kRead),
+              each(*flat.outputs(), read_output), flat.scalar_inputs()};
+  validate(graph);
+  return graph;
+}
+
+Bytes encode(const Program& program) {
+  Builder builder;
+  const auto buffers = each(program.buffers, [&](const Buffer& buffer) {
+    const auto layout = to_wire(buffer.layout);
+    return wire::CreateBufferDirect(builder, write(builder, buffer.type), &layout);
+  });
+  const auto instructions = each(program.instructions, [&](const Instruction& item) { return write(builder, item); });
+  auto bind = [](const Binding& binding) { return wire::Binding(binding.buffer, binding.weight, binding.kept); };
+  const auto inputs = each(program.inputs, bind);
+  const auto outputs = each(program.outputs, bind);
+  return finish(builder, wire::CreateProgramDirect(builder, kWireVersion, &program.mesh.axes, program.rank, &buffers,
+                                                   &inputs, &instructions, &outputs));
+}
+
+Program decode_program(std::span<const std::byte> bytes) {
+  const auto& flat = open<wire::Program>(bytes, "program");
+  auto buffer = [](const wire::Buffer* item) { return Buffer{read(item->type()), each(*item->layout(), kRead)}; };
+  auto bind = [](const wire::Binding* item) { return Binding{item->id(), item->weight(), item->kept()}; };
+  return {Mesh{plain(flat.mesh())},          flat.rank(),
+          each(*flat.buffers(), buffer),     each(*flat.inputs(), bind),
+          each(*flat.instructions(), kRead), each(*flat.outputs(), bind)};
+}
+
+std::vector<wire::Sbp> to_wire(const Layout& layout) {
+  return each(layout, [](const Sbp& sbp) {
+    return wire::Sbp(static_cast<uint8_t>(sbp.kind), static_cast<uint8_t>(sbp.reduction), sbp.dim, sbp.outer,
+                     sbp.extent);
+  });
+}
+
+Layout from_wire(const std::vector<wire::Sbp>& layout) {
+  return each(layout, [](const wire::Sbp& sbp) { return read(&sbp); });
+}
+
+std::vector<wire::Scalar> to_wire(const std::vector<Scalar>& scalars) {
+  return each(scalars, [](const Scalar& scalar) {
+    const auto kind = static_cast<uint8_t>(scalar.index());
+    return std::visit(Overloaded{
+                          [&](double real) { return wire::Scalar(kind, 0, real, 0); },
+                          [&](std::complex<double> both) { return wire::Scalar(kind, 0, both.real(), both.imag()); },
+                          [&](auto whole) { return wire::Scalar(kind, whole, 0, 0); },
+                      },
+                      scalar);
+  });
+}
+
+std::vector<Scalar> from_wire(const std::vector<wire::Scalar>& scalars) {
+  return each(scalars, [](const wire::Scalar& scalar) -> Scalar {
+    switch (scalar.kind()) {
+      case 0:
+        return scalar.integer() != 0;
+      case 1:
+        return scalar.integer();
+      case 2:
+        return scalar.real();
+      default:
+        return std::complex<double>(scalar.real(), scalar.imaginary());
+    }
+  });
+}
+
+}  // namespace meshwright

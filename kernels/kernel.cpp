@@ -1,0 +1,66 @@
+#include "kernels/kernel.h"
+
+#include <c10/core/DefaultDtype.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <map>
+
+#include "ir/ops.h"
+#include "ir/overloaded.h"
+#include "kernels/families.h"
+
+namespace meshwright {
+namespace {
+
+// An op that makes reals from integers, or from nothing, computes in the default type, which the script may have set.
+Kernel with_default_dtype(const KernelSpec& spec, Kernel kernel) {
+  auto is_real = [&](BufferId id) { return id != kNoValue && is_floating(spec.program.buffers[id].type.dtype); };
+  if (spec.op.outputs.empty() || !is_real(spec.op.outputs[0]) || std::ranges::any_of(spec.op.inputs, is_real)) {
+    return kernel;
+  }
+  return [kernel = std::move(kernel), dtype = spec.output_dtype()](Tensors& inputs, Scalars scalars) {
+    const auto restore = c10::make_scope_exit([usual = c10::get_default_dtype()] { c10::set_default_dtype(usual); });
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(dtype));
+    return kernel(inputs, scalars);
+  };
+}
+
+}  // namespace
+
+Kernel make_kernel(const KernelSpec& spec) {
+  static const std::map<std::string, Kernel (*)(const KernelSpec&)> makers = {
+      {ops::kUniform, random_kernel},
+      {ops::kNormal, random_kernel},
+      {ops::kAttention, attention_kernel},
+      {ops::kAttentionBackward, attention_backward_kernel},
+      {"aten::mm", matmul_kernel},
+      {"aten::addmm", matmul_kernel},
+      {"aten::bmm", matmul_kernel},
+      {"aten::convolution", convolution_kernel},
+      {ops::kConvolutionInputGrad, convolution_kernel},
+      {ops::kConvolutionWeightGrad, convolution_kernel},
+  };
+  if (const auto maker = makers.find(spec.op.name); maker != makers.end()) return maker->second(spec);
+  if (Kernel kernel = layout_kernel(spec)) return kernel;
+  return with_default_dtype(spec, aten_kernel(spec.op));
+}
+
+at::Scalar scalar_of(const Arg& arg, Scalars scalars) {
+  const Overloaded convert{
+      [](bool flag) { return at::Scalar(flag); },
+      [](int64_t whole) { return at::Scalar(whole); },
+      [](double real) { return at::Scalar(real); },
+      [](std::complex<double> number) { return at::Scalar(c10::complex<double>(number)); },
+      [](const auto&) -> at::Scalar { fail("an argument is not a number"); },
+  };
+  const auto* input = std::get_if<ScalarInput>(&arg);
+  return input == nullptr ? std::visit(convert, arg) : std::visit(convert, scalars[input->slot]);
+}
+
+at::Tensor writable(at::Tensor&& tensor) {
+  const bool sole = tensor.use_count() == 1 && tensor.storage().unique() && tensor.is_non_overlapping_and_dense();
+  return sole ? std::move(tensor) : tensor.clone();
+}
+
+}  // namespace meshwright

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "ir/plan.h"
+
+namespace meshwright {
+
+using Tensors = std::vector<at::Tensor>;
+using Scalars = std::span<const Scalar>;
+
+// Computes one op's pieces. Absent operands are undefined tensors. Inputs may have any strides, and so may results,
+// which may alias them. A kernel may overwrite an input only if it holds the sole reference to its memory.
+using Kernel = std::function<Tensors(Tensors& inputs, Scalars scalars)>;
+
+// One op as one rank sees it. A kernel may refer to the program and the op for as long as it lives.
+struct KernelSpec {
+  const Program& program;
+  const Op& op;
+  bool tuned = true;
+
+  const Buffer& input(size_t index) const { return program.buffers[op.inputs.at(index)]; }
+  const Buffer& output(size_t index = 0) const { return program.buffers[op.outputs.at(index)]; }
+  Shape input_shape(size_t index) const { return program.local_shape(op.inputs.at(index)); }
+  Shape output_shape(size_t index = 0) const { return program.local_shape(op.outputs.at(index)); }
+  at::ScalarType output_dtype(size_t index = 0) const { return static_cast<at::ScalarType>(output(index).type.dtype); }
+};
+
+// Does all the look-ups that the op needs, once. Throws if there is no such op.
+Kernel make_kernel(const KernelSpec& spec);
+
+// The number in a constant argument, or in the scalar input that it names.
+at::Scalar scalar_of(const Arg& arg, Scalars scalars);
+
+// `tensor` itself if it may be overwritten, or else a copy.
+at::Tensor writable(at::Tensor&& tensor);
+
+}  // namespace meshwright

@@ -1,0 +1,116 @@
+#include <ATen/ops/empty.h>
+
+#include <map>
+
+#include "ir/ops.h"
+#include "kernels/families.h"
+#include "kernels/onednn.h"
+
+namespace meshwright {
+namespace {
+
+using Primitive = std::shared_ptr<const onednn::Primitive>;
+
+// A smaller matmul is over before oneDNN has set up its call.
+constexpr int64_t kLeastMultiplications = 1 << 16;
+
+Tensors run(const onednn::Primitive& primitive, const Tensors& inputs, const Shape& shape) {
+  std::vector<const void*> pointers;
+  for (const at::Tensor& input : inputs) pointers.push_back(input.const_data_ptr());
+  const at::Tensor result = at::empty(shape, at::kFloat);
+  const at::Tensor scratch = at::empty(static_cast<int64_t>(primitive.scratch_bytes()), at::kByte);
+  primitive.run(pointers, result.data_ptr(), static_cast<std::byte*>(scratch.data_ptr()));
+  return {result};
+}
+
+// Row-major or transposed, with any distance between rows.
+at::Tensor as_matrix(const at::Tensor& tensor) {
+  const bool by_rows = tensor.stride(-1) == 1 && tensor.stride(-2) >= tensor.size(-1);
+  const bool by_columns = tensor.stride(-2) == 1 && tensor.stride(-1) >= tensor.size(-2);
+  const bool batches_apart = tensor.dim() == 2 || tensor.is_non_overlapping_and_dense();
+  return (by_rows || by_columns) && batches_apart ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+bool is_one(const Arg& arg) { return arg == Arg(int64_t{1}) || arg == Arg(1.0); }
+
+bool tunable(const KernelSpec& spec) {
+  auto usable = [&](BufferId id) {
+    return id == kNoValue || (spec.program.buffers[id].type.dtype == DType::kFloat32 &&
+                              product(spec.program.local_shape(id)) > 0);
+  };
+  return spec.tuned && std::ranges::all_of(spec.op.inputs, usable);
+}
+
+// PyTorch lets one number stand for all spatial dimensions.
+Ints per_dimension(const Ints& list, size_t dims) { return list.size() == 1 ? Ints(dims, list[0]) : list; }
+
+// One gradient of a convolution, from the op that can compute all three.
+Kernel plain_convolution_gradient(const Op& op, int which) {
+  const auto whole = std::make_shared<Op>(op);
+  whole->name = "aten::convolution_backward";
+  whole->args.at(3) = {};
+  whole->args.at(10) = which == 0 ? Ints{1, 0, 0} : Ints{0, 1, 0};
+  return [whole, which, kernel = aten_kernel(*whole)](Tensors& inputs, Scalars scalars) {
+    return Tensors{kernel(inputs, scalars).at(which)};
+  };
+}
+
+}  // namespace
+
+Kernel matmul_kernel(const KernelSpec& spec) {
+  Kernel plain = aten_kernel(spec.op);
+  const Shape shape = spec.output_shape();
+  const bool bias = spec.op.inputs.size() == 3;
+  const size_t first = bias ? 1 : 0;
+  const int64_t depth = spec.input_shape(first).back();
+  const bool has_vector = depth == 1 || shape.back() == 1 || shape[shape.size() - 2] == 1;
+  if (!tunable(spec) || has_vector || product(shape) * depth < kLeastMultiplications) return plain;
+  if (bias && !(spec.input_shape(0) == Shape{shape.back()} && is_one(spec.op.args[3]) && is_one(spec.op.args[4]))) {
+    return plain;
+  }
+  // Strides are known only when the op runs, and rarely change.
+  return [=, primitives = std::map<std::pair<Ints, Ints>, Primitive>()](Tensors& inputs, Scalars scalars) mutable {
+    Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
+    const onednn::Array a{operands[0].sizes().vec(), operands[0].strides().vec()};
+    const onednn::Array b{operands[1].sizes().vec(), operands[1].strides().vec()};
+    const auto [entry, added] = primitives.try_emplace({a.strides, b.strides});
+    if (added) entry->second = onednn::matmul(a, b, bias);
+    if (!entry->second) return plain(inputs, scalars);
+    if (bias) operands.push_back(inputs[0].contiguous());
+    return run(*entry->second, operands, shape);
+  };
+}
+
+Kernel convolution_kernel(const KernelSpec& spec) {
+  using Pass = onednn::Convolution::Pass;
+  const Op& op = spec.op;
+  onednn::Convolution problem;
+  if (op.name == ops::kConvolutionInputGrad) problem.pass = Pass::kInputGrad;
+  if (op.name == ops::kConvolutionWeightGrad) problem.pass = Pass::kWeightGrad;
+  const bool forward = problem.pass == Pass::kForward;
+  const size_t shift = forward ? 0 : 1;  // A gradient's operands and arguments follow that of y.
+
+  Primitive primitive;
+  if (tunable(spec) && !op.arg<bool>(6 + shift)) {
+    problem.x = spec.input_shape(shift);
+    problem.weight = spec.input_shape(1 + shift);
+    problem.y = forward ? spec.output_shape() : spec.input_shape(0);
+    problem.stride = per_dimension(op.arg<Ints>(3 + shift), problem.x.size() - 2);
+    problem.padding = per_dimension(op.arg<Ints>(4 + shift), problem.x.size() - 2);
+    problem.dilation = per_dimension(op.arg<Ints>(5 + shift), problem.x.size() - 2);
+    problem.groups = op.arg<int64_t>(8 + shift);
+    problem.bias = forward && op.inputs[2] != kNoValue;
+    primitive = onednn::convolution(problem);
+  }
+  if (!primitive) return forward ? aten_kernel(op) : plain_convolution_gradient(op, problem.pass == Pass::kInputGrad ? 0 : 1);
+
+  std::vector<size_t> used = {0, problem.pass == Pass::kInputGrad ? 2U : 1U};
+  if (problem.bias) used.push_back(2);
+  return [primitive, used, shape = spec.output_shape()](Tensors& inputs, Scalars) {
+    Tensors operands;
+    for (const size_t index : used) operands.push_back(inputs[index].contiguous());
+    return run(*primitive, operands, shape);
+  };
+}
+
+}  // namespace meshwright

@@ -1,0 +1,8 @@
+meshwright_library(launch
+  SOURCES connections.cpp job.cpp keeper.cpp launch.cpp ledger.cpp local_daemons.cpp session.cpp ticket.cpp
+  USES ir control configs
+  PRIVATE nlohmann_json::nlohmann_json)
+
+add_executable(meshwright main.cpp)
+target_link_libraries(meshwright PRIVATE meshwright_launch CLI11::CLI11)
+install(TARGETS meshwright DESTINATION meshwright/bin)

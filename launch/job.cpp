@@ -1,0 +1,144 @@
+#include "launch/job.h"
+
+#include <algorithm>
+#include <array>
+
+#include "launch/connections.h"
+
+namespace meshwright {
+namespace {
+
+constexpr std::chrono::seconds kAnswerLimit{10};
+// Unless told otherwise, a read may keep activations in this part of the free memory.
+constexpr int64_t kActivationShare = 4;
+
+// The variables of a job's `env` that reach the workers too.
+constexpr std::array kTuningPrefixes = {"ATEN_CPU_CAPABILITY", "DNNL_", "GOMP_", "MKL_", "NCCL_",
+                                        "OMPI_MCA_",           "OMP_",  "ONEDNN_", "UCX_"};
+
+bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
+
+}  // namespace
+
+Job::Job(EventLoop& loop, const JobConfig& config, const std::vector<Endpoint>& nodes,
+         const std::filesystem::path& secret_file, Ledger& ledger)
+    : loop_(loop),
+      ledger_(ledger),
+      ticket_{random_hex(8), std::filesystem::absolute(secret_file), nodes, config.devices_per_node},
+      nodes_(nodes.size()) {
+  std::vector<OwnedChannel> channels = connect_all(loop, nodes, Secret::read(secret_file));
+  for (size_t node = 0; node < nodes.size(); ++node) {
+    nodes_[node].channel = std::move(channels[node]);
+    nodes_[node].channel->start(
+        [this, node](Message message) { receive(node, std::move(message)); },
+        [this, node](const std::string& reason) {
+          nodes_[node].ended = true;
+          if (!ending_) problems_.push_back({concat("lost the connection to ", ticket_.name(node), ": ", reason)});
+        });
+    nodes_[node].channel->send(Message(wire::HelloT()));
+  }
+  await([](const Node& node) { return node.facts.has_value(); }, "greet the launcher");
+
+  int64_t free_bytes = INT64_MAX;
+  for (size_t node = 0; node < nodes.size(); ++node) {
+    const wire::WelcomeT& facts = *nodes_[node].facts;
+    require(facts.build == build_name(), ticket_.name(node), " runs ", facts.build, ", but this is ", build_name());
+    free_bytes = std::min(free_bytes, facts.free_bytes / ranks_beside(nodes_[node]));
+  }
+  const int64_t per_rank = config.saved_activation_bytes.value_or(free_bytes / kActivationShare);
+  ticket_.saved_activation_bytes = std::min(per_rank, INT64_MAX / ticket_.ranks()) * ticket_.ranks();
+
+  for (size_t node = 0; node < nodes.size(); ++node) nodes_[node].channel->send(Message(describe(config, node)));
+  await([](const Node& node) { return node.started; }, "start its workers");
+}
+
+void Job::await(bool (*done)(const Node&), const char* what) {
+  loop_.run_until([&] { return !problems_.empty() || std::ranges::all_of(nodes_, done); }, kAnswerLimit);
+  if (!problems_.empty()) fail(problems_.front().text);
+  for (size_t node = 0; node < nodes_.size(); ++node) {
+    require(done(nodes_[node]), ticket_.name(node), " did not ", what, " within ", kAnswerLimit.count(), " s");
+  }
+}
+
+int64_t Job::ranks_beside(const Node& node) const {
+  auto same_machine = [&](const Node& other) { return other.facts->machine == node.facts->machine; };
+  return std::ranges::count_if(nodes_, same_machine) * ticket_.devices_per_node;
+}
+
+wire::StartJobT Job::describe(const JobConfig& config, size_t node) const {
+  wire::StartJobT spec;
+  spec.job = ticket_.job;
+  spec.node = static_cast<int>(node);
+  spec.nodes = static_cast<int>(nodes_.size());
+  spec.devices_per_node = config.devices_per_node;
+  const auto fair_share = static_cast<int>(nodes_[node].facts->cores / ranks_beside(nodes_[node]));
+  spec.threads = config.threads_per_device.value_or(std::max(fair_share, 1));
+  spec.interface = config.interface.value_or("");
+  spec.loopback = std::ranges::all_of(nodes_, [](const Node& n) { return is_loopback(n.channel->local_address()); });
+  spec.tuned_kernels = config.tuned_kernels;
+  for (const auto& entry : config.env) {
+    if (std::ranges::any_of(kTuningPrefixes, [&](const char* prefix) { return entry.first.starts_with(prefix); })) {
+      spec.environment.push_back(concat(entry.first, '=', entry.second));
+    }
+  }
+  spec.data = config.pins.data.value_or(-1);
+  spec.tensor = config.pins.tensor.value_or(-1);
+  spec.random_plan = config.pins.random_plan.value_or(-1);
+  return spec;
+}
+
+std::vector<Endpoint> Job::unready_nodes() const {
+  std::vector<Endpoint> unready;
+  for (size_t node = 0; node < nodes_.size(); ++node) {
+    if (!nodes_[node].ready) unready.push_back(ticket_.nodes[node]);
+  }
+  return unready;
+}
+
+void Job::receive(size_t node, Message message) {
+  if (ledger_.record(message)) return;
+  Node& sender = nodes_[node];
+  if (const auto* facts = message.as<wire::WelcomeT>()) {
+    sender.facts = *facts;
+  } else if (const auto* started = message.as<wire::JobStartedT>()) {
+    sender.started = true;
+    int rank = static_cast<int>(node) * ticket_.devices_per_node;
+    for (const int pid : started->pids) ledger_.add_rank(rank++, concat(ticket_.nodes[node]), pid);
+  } else if (message.kind() == wire::Body::Fence) {
+    sender.fences.push_back(std::move(message.payload));
+    finish_fence();
+  } else if (message.kind() == wire::Body::WorkersReady) {
+    sender.ready = true;
+  } else if (message.kind() == wire::Body::JobEnded) {
+    sender.ended = true;
+  } else if (const auto* failure = message.as<wire::FailureT>(); failure != nullptr && !ending_) {
+    problems_.push_back({concat(ticket_.name(node, message.rank()), ": ", failure->text), failure->origin >= 0});
+  }
+}
+
+void Job::finish_fence() {
+  if (std::ranges::any_of(nodes_, [](const Node& node) { return node.fences.empty(); })) return;
+  Bytes all_parts;
+  for (Node& node : nodes_) {
+    all_parts.insert(all_parts.end(), node.fences.front().bytes.begin(), node.fences.front().bytes.end());
+    node.fences.pop_front();
+  }
+  const Blob payload = Blob::of(std::move(all_parts));
+  for (const Node& node : nodes_) node.channel->send(Message(wire::FenceT(), -1, payload));
+}
+
+void Job::end() {
+  // A node answers in order, so after this every failure that the script may have seen has arrived here too.
+  for (Node& node : nodes_) {
+    node.facts.reset();
+    node.channel->send(Message(wire::HelloT()));
+  }
+  auto all = [&](auto holds) { return [this, holds] { return std::ranges::all_of(nodes_, holds); }; };
+  loop_.run_until(all([](const Node& node) { return node.facts || node.ended; }), kAnswerLimit);
+
+  ending_ = true;  // Workers that lose their peers from here on have not failed.
+  for (const Node& node : nodes_) node.channel->send(Message(wire::EndJobT()));
+  loop_.run_until(all([](const Node& node) { return node.ended || !node.facts; }), kAnswerLimit);
+}
+
+}  // namespace meshwright

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "comm/control/process.h"
+
+// The script runs under a small parent, the keeper, which ends it and all that it started when the launcher goes,
+// even by SIGKILL. The keeper is this same program, run with kKeeperWord.
+namespace meshwright {
+
+constexpr const char* kKeeperWord = "keep-script";
+
+// The signals that the launcher passes on to the script.
+std::vector<int> relayed_signals();
+
+// The launcher's handle on a script.
+class KeptScript {
+ public:
+  KeptScript(const std::vector<std::string>& words, Environment environment);
+
+  // The script gets the signal once, even if it was sent to the whole process group, as Ctrl-C is.
+  void relay(int signal);
+  // The script's exit code, as a shell would give it, once it has ended.
+  std::optional<int> poll();
+
+ private:
+  Process keeper_;
+};
+
+// The keeper's main function. Returns the script's exit code.
+int keep(const std::vector<std::string>& words);
+
+}  // namespace meshwright

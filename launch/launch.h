@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "configs/job_config.h"
+
+namespace meshwright {
+
+// A `meshwright launch` command line, read.
+struct LaunchRequest {
+  JobConfig config;
+  std::string module;  // Run with -m, in place of the config's script.
+  std::filesystem::path secret_file;
+  std::filesystem::path report_file;
+  bool show_plan = false;
+};
+
+// Runs the script on its nodes. Returns its exit code, or 1 if it ended well but the job did not.
+int launch(const LaunchRequest& request);
+
+}  // namespace meshwright

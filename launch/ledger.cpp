@@ -1,0 +1,92 @@
+#include "launch/ledger.h"
+
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+namespace meshwright {
+namespace {
+
+constexpr int kReportVersion = 1;
+
+}  // namespace
+
+void Ledger::add_rank(int rank, const std::string& node, int pid) { ranks_[rank] = {node, pid}; }
+
+bool Ledger::record(const Message& message) {
+  if (const auto* planned = message.as<wire::PlannedT>()) {
+    record_plan(*planned);
+  } else if (const auto* done = message.as<wire::DoneT>()) {
+    ranks_.at(message.rank()).latest = *done;
+    if (message.rank() == 0) record_run(*done);
+  } else if (const auto* op = message.as<wire::HostOpT>()) {
+    ++host_ops_[op->name];
+    notice(op->name + " runs in the script's process, as no worker can run it. Its operands travel both ways.");
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Ledger::record_plan(const wire::PlannedT& planned) {
+  plans_[planned.plan].facts = planned;
+  for (const std::string& text : planned.notices) notice(text);
+  for (const auto& op : planned.unsplit_ops) notice(op->name + " has no sharding rule, so every rank runs it whole.");
+}
+
+void Ledger::record_run(const wire::DoneT& done) {
+  PlanEntry& plan = plans_.at(done.plan);
+  (plan.runs++ == 0 ? plan.first_seconds : plan.later_seconds) += done.seconds;
+  if (show_plans_ && plan.runs == 2 && !plan.facts.text.empty()) notice("the plan has " + plan.facts.text);
+}
+
+void Ledger::notice(const std::string& text) {
+  if (said_.insert(text).second) out_ << concat("meshwright: ", text, '\n');
+}
+
+void Ledger::write_report(const std::filesystem::path& file) const {
+  using Json = nlohmann::ordered_json;
+  Json ranks = Json::array();
+  for (const auto& [rank, entry] : ranks_) {
+    ranks.push_back({{"rank", rank},
+                     {"node", entry.node},
+                     {"device", "cpu"},
+                     {"pid", entry.pid},
+                     {"flops", entry.latest.flops},
+                     {"sent_bytes", entry.latest.sent_bytes},
+                     {"weight_bytes", entry.latest.weight_bytes},
+                     {"peak_bytes", entry.latest.peak_bytes},
+                     {"reserved_bytes", entry.latest.reserved_bytes},
+                     {"peak_rss_bytes", entry.latest.peak_rss_bytes}});
+  }
+  Json plans = Json::array();
+  Counts unsplit;
+  int searches = 0;
+  for (const auto& [id, plan] : plans_) {
+    searches += plan.facts.searched ? 1 : 0;
+    for (const auto& op : plan.facts.unsplit_ops) unsplit[op->name] += op->count * plan.runs;
+    Counts conversions;
+    for (const auto& kind : plan.facts.conversions) conversions[kind->name] = kind->count;
+    // The first run also prepares kernels and touches new memory.
+    const double seconds = plan.runs > 1 ? plan.later_seconds / static_cast<double>(plan.runs - 1) : plan.first_seconds;
+    plans.push_back({{"mesh", plan.facts.mesh},
+                     {"stages", 1},
+                     {"micro_batches", 1},
+                     {"ops", plan.facts.ops},
+                     {"recomputed_ops", 0},
+                     {"conversions", conversions},
+                     {"runs", plan.runs},
+                     {"planning_seconds", plan.facts.planning_seconds},
+                     {"predicted_seconds", plan.facts.predicted_seconds},
+                     {"measured_seconds", seconds},
+                     {"predicted_peak_bytes", plan.facts.predicted_peak_bytes}});
+  }
+  const Json report = {{"version", kReportVersion}, {"ranks", ranks},        {"plans", plans},
+                       {"searches", searches},      {"host_ops", host_ops_}, {"unsplit_ops", unsplit},
+                       {"recoveries", Json::array()}};
+  std::ofstream stream(file);
+  stream << report.dump(2) << std::endl;
+  if (!stream) fail("cannot write the report ", file.string(), ": ", std::strerror(errno));
+}
+
+}  // namespace meshwright

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <iosfwd>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "comm/control/message.h"
+
+namespace meshwright {
+
+// Keeps what the nodes say of a job, for the report, and tells the user at once of what slows it down.
+class Ledger {
+ public:
+  Ledger(std::ostream& notices, bool show_plans) : out_(notices), show_plans_(show_plans) {}
+
+  void add_rank(int rank, const std::string& node, int pid);
+  // Takes Planned, Done and HostOp. Returns false for any other message.
+  bool record(const Message& message);
+  void write_report(const std::filesystem::path& file) const;
+
+ private:
+  using Counts = std::map<std::string, int64_t>;
+  struct RankEntry {
+    std::string node;
+    int pid = 0;
+    wire::DoneT latest;
+  };
+  struct PlanEntry {
+    wire::PlannedT facts;
+    int64_t runs = 0;
+    double first_seconds = 0;
+    double later_seconds = 0;
+  };
+
+  void record_plan(const wire::PlannedT& planned);
+  void record_run(const wire::DoneT& done);
+  void notice(const std::string& text);
+
+  std::ostream& out_;
+  bool show_plans_;
+  std::map<int, RankEntry> ranks_;
+  std::map<int, PlanEntry> plans_;
+  Counts host_ops_;
+  std::set<std::string> said_;
+};
+
+}  // namespace meshwright

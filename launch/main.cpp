@@ -1,0 +1,109 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "comm/control/message.h"
+#include "launch/keeper.h"
+#include "launch/launch.h"
+
+namespace meshwright {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr int kUsageError = 2;
+
+// Where the script's own words begin. CLI11 would look among them for options of ours.
+Words::const_iterator find_target(const CLI::App& command, const Words& words) {
+  for (auto word = words.begin() + 1; word < words.end(); ++word) {
+    if (*word == "-m" || *word == "--" || !word->starts_with('-')) return word;
+    const CLI::Option* option = command.get_option_no_throw(*word);
+    if (option != nullptr && option->get_expected_min() > 0 && word + 1 != words.end()) ++word;
+  }
+  return words.end();
+}
+
+// Takes JOB.yaml, SCRIPT.py or -m MODULE off the front of `words`.
+void read_target(LaunchRequest& request, Words& words) {
+  if (!words.empty() && words[0] == "--") words.erase(words.begin());
+  const bool is_module = !words.empty() && words[0] == "-m";
+  require(words.size() > (is_module ? 1 : 0), "nothing to launch. Give JOB.yaml, SCRIPT.py or -m MODULE.");
+  const std::filesystem::path target = words[is_module ? 1 : 0];
+  const std::string extension = CLI::detail::to_lower(target.extension());
+  if (is_module) {
+    request.module = target;
+  } else if (extension == ".yaml" || extension == ".yml") {
+    request.config = read_job_file(target);
+  } else {
+    request.config.script = target;
+  }
+  words.erase(words.begin(), words.begin() + (is_module ? 2 : 1));
+}
+
+int run(const Words& words) {
+  if (!words.empty() && words[0] == kKeeperWord) return keep({words.begin() + 1, words.end()});
+
+  LaunchRequest request;
+  std::string nodes;
+  std::string devices;
+  Words settings;
+  CLI::App app("Trains a single-device PyTorch script on many devices.", "meshwright");
+  app.set_version_flag("--version", build_name());
+  app.require_subcommand(1);
+  CLI::App& command = *app.add_subcommand("launch", "Run JOB.yaml, SCRIPT.py or -m MODULE, followed by its arguments");
+  command.add_option("--nodes", nodes, "How many daemons to start here (default 1), or the running ones to use")
+      ->type_name("N|HOST[:PORT],...");
+  command.add_option("--devices-per-node,--nproc-per-node", devices, "Workers on each node (default 1)")
+      ->type_name("N");
+  command.add_option("--set", settings, "Set a job file key, dotted. Repeatable; wins over the file")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command.add_option("--secret-file", request.secret_file, "Default: ~/.config/meshwright/secret, made on first use")
+      ->type_name("FILE");
+  command.add_option("--report", request.report_file, "Write the job's figures there, as JSON")->type_name("FILE");
+  command.add_flag("--show-plan", request.show_plan, "Describe each plan that repeats, in a few lines");
+
+  const auto target = !words.empty() && words[0] == "launch" ? find_target(command, words) : words.end();
+  try {
+    Words reversed(std::make_reverse_iterator(target), words.rend());
+    app.parse(reversed);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageError;
+  }
+
+  JobConfig& config = request.config;
+  try {
+    Words script_words(target, words.end());
+    read_target(request, script_words);
+    if (command.count("--nodes") > 0) set_key(config, "cluster.nodes", nodes, "--nodes");
+    if (command.count("--devices-per-node") > 0) {
+      set_key(config, "cluster.devices_per_node", devices, "--devices-per-node");
+    }
+    for (const std::string& setting : settings) {
+      const size_t equals = setting.find('=');
+      require(equals != std::string::npos, "--set takes KEY=VALUE, not '", setting, "'");
+      set_key(config, setting.substr(0, equals), setting.substr(equals + 1), "--set");
+    }
+    config.args.insert(config.args.end(), script_words.begin(), script_words.end());
+    validate(config);
+    if (request.module.empty()) {
+      require(!config.script.empty(), *target, ": the job has no script. Add a line such as `script: train.py`.");
+      require(std::filesystem::exists(config.script), "the script ", config.script.string(), " does not exist");
+    }
+  } catch (const Error& error) {
+    std::cerr << "meshwright: " << error.what() << '\n';
+    return kUsageError;
+  }
+  return launch(request);
+}
+
+}  // namespace
+}  // namespace meshwright
+
+int main(int argc, char** argv) {
+  try {
+    return meshwright::run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::cerr << "meshwright: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "comm/control/channel.h"
+#include "launch/ticket.h"
+
+namespace meshwright {
+
+// Names a value that lies on the workers.
+using Handle = int64_t;
+
+struct PlanInfo {
+  int id = 0;
+  std::vector<Layout> inputs;
+  std::vector<Layout> outputs;
+};
+
+// A script's connection to a running job. One thread at a time may use it, except for `release`. Its own thread does
+// the sending and receiving. Once the job has failed, every call throws an Error that says how.
+class Session {
+ public:
+  // Gives the script's line for the `origin` of one of a run's ops.
+  using Locate = std::function<std::string(int origin)>;
+
+  explicit Session(Ticket ticket);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  const Ticket& ticket() const { return ticket_; }
+
+  // `graph` is needed only the first time for each segment. An empty layout asks where an upload should go.
+  PlanInfo plan(int64_t segment, const Graph* graph, const std::vector<Layout>& inputs);
+  // `data` is the whole value, dense. Each rank is sent only its piece.
+  Handle upload(const TensorType& type, const Layout& layout, const Blob& data);
+  // Returns the outputs at once, unless too many earlier runs are unfinished.
+  std::vector<Handle> run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Scalar>& scalars,
+                          Locate locate);
+  // The whole value, dense, or for a partial one each of its terms.
+  std::vector<Blob> read(Handle handle, const TensorType& type, const Layout& layout);
+  // May be called from any thread. The workers hear of it before the next run.
+  void release(Handle handle);
+  void synchronize();
+  // Tells the launcher of an op that no worker could run.
+  void note_host_op(const std::string& name);
+
+ private:
+  void send(size_t node, Message message);
+  void send_to_rank(Message message);
+  void send_releases();
+  void receive(size_t node, Message message);
+  void record_failure(const std::string& text);
+  void wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done);
+
+  const Ticket ticket_;
+  const Mesh mesh_;
+  EventLoop loop_;
+  std::vector<OwnedChannel> channels_;
+  Handle next_handle_ = 0;
+  int64_t next_run_ = 0;
+
+  std::mutex release_mutex_;
+  std::vector<Handle> released_;
+
+  struct Running {
+    int ranks_left = 0;
+    Locate locate;
+  };
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable changed_;
+  std::map<int64_t, Running> running_;
+  std::optional<PlanInfo> planned_;
+  std::map<int, Blob> pieces_;
+  std::optional<std::string> failure_;
+
+  std::thread thread_;
+};
+
+}  // namespace meshwright

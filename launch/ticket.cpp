@@ -1,0 +1,27 @@
+#include "launch/ticket.h"
+
+#include <iomanip>
+
+#include "ir/error.h"
+
+namespace meshwright {
+
+std::string Ticket::name(size_t node, int rank) const {
+  return rank < 0 ? concat("node ", nodes[node]) : concat("rank ", rank, " on ", nodes[node]);
+}
+
+std::string Ticket::text() const {
+  return concat(job, ' ', std::quoted(secret_file), ' ', devices_per_node, ' ', saved_activation_bytes, ' ',
+                join(nodes, " "));
+}
+
+Ticket Ticket::parse(const std::string& text) {
+  Ticket ticket;
+  std::istringstream words(text);
+  words >> ticket.job >> std::quoted(ticket.secret_file) >> ticket.devices_per_node >> ticket.saved_activation_bytes;
+  for (std::string node; words >> node;) ticket.nodes.push_back(Endpoint::parse(node));
+  require(ticket.ranks() > 0, kTicketVariable, " is malformed. Only `meshwright launch` should set it.");
+  return ticket;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "comm/control/endpoint.h"
+
+namespace meshwright {
+
+// The environment variable in which the launcher hands a ticket to the script.
+constexpr const char* kTicketVariable = "MESHWRIGHT_TICKET";
+
+// What a script needs to use a running job. It names the secret's file, and never holds the secret.
+struct Ticket {
+  std::string job;
+  std::string secret_file;
+  std::vector<Endpoint> nodes;  // The first is the lead, which plans.
+  int devices_per_node = 1;
+  int64_t saved_activation_bytes = 0;  // For all ranks together.
+
+  int ranks() const { return static_cast<int>(nodes.size()) * devices_per_node; }
+  size_t node_of(int rank) const { return rank / devices_per_node; }
+  // "rank 3 on b:7300", or the node alone if the rank is negative.
+  std::string name(size_t node, int rank = -1) const;
+
+  std::string text() const;
+  static Ticket parse(const std::string& text);
+};
+
+}  // namespace meshwright

@@ -1,0 +1,173 @@
+#include "planner/rewrite.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <optional>
+
+#include "autoparallel/losses.h"
+#include "ir/graph_builder.h"
+#include "ir/ops.h"
+
+namespace meshwright {
+namespace {
+
+// The values that stand for an op's outputs, or nothing if it stays.
+using Replacement = std::optional<std::vector<ValueId>>;
+
+std::optional<double> number_in(const Arg& arg) {
+  if (const auto* whole = std::get_if<int64_t>(&arg)) return static_cast<double>(*whole);
+  if (const auto* real = std::get_if<double>(&arg)) return *real;
+  return std::nullopt;
+}
+
+// Sums of 16-bit floats would overflow or lose their small terms.
+DType accumulator(DType dtype) { return item_size(dtype) == 2 ? DType::kFloat32 : dtype; }
+
+class Rewriter {
+ public:
+  explicit Rewriter(GraphBuilder& builder) : b_(builder) {}
+
+  Replacement replace(const Op& op) {
+    auto usable = [&](ValueId value) { return is_floating(b_.type(value).dtype) && b_.type(value).elements() > 0; };
+    if (op.inputs.empty() || op.inputs[0] == kNoValue) return std::nullopt;
+    if (op.name == "aten::convolution_backward") return convolution_backward(op);
+    if (!usable(op.inputs[0])) return std::nullopt;
+    if (op.name == "aten::mean" || op.name == "aten::mean.dim") return mean(op);
+    if (op.name == "aten::var.correction" || op.name == "aten::var_mean.correction") return variance(op, false);
+    if (op.name == "aten::std.correction" || op.name == "aten::std_mean.correction") return variance(op, true);
+    if (op.name == "aten::linalg_vector_norm") return norm(op);
+    if (op.name == "aten::nll_loss_forward" || op.name == "aten::nll_loss2d_forward") return nll_loss(op);
+    for (const PointwiseLoss& loss : kPointwiseLosses) {
+      if (op.name == loss.name) return pointwise_loss(op, loss.reduction_arg);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  ValueId unary(const char* name, ValueId x) { return b_.emit(name, {TensorArg{}}, {x}, b_.type(x)); }
+  ValueId square(ValueId x) { return b_.emit("aten::mul.Tensor", {TensorArg{}, TensorArg{}}, {x, x}, b_.type(x)); }
+  ValueId divide(ValueId x, double by) { return b_.emit("aten::div.Scalar", {TensorArg{}, by}, {x}, b_.type(x)); }
+
+  // Keeps the reduced dimensions, with size 1. An empty list means all.
+  ValueId reduce(ValueId x, const Ints& dims, bool by_max = false) {
+    TensorType type = b_.type(x);
+    for (int dim = 0; dim < type.rank(); ++dim) {
+      if (dims.empty() || std::ranges::count(dims, dim) > 0) type.shape[dim] = 1;
+    }
+    if (by_max) return b_.emit("aten::amax", {TensorArg{}, dims, true}, {x}, type);
+    return b_.emit("aten::sum.dim_IntList", {TensorArg{}, dims, true, {}}, {x}, type);
+  }
+
+  double terms_per_sum(ValueId x, ValueId sum) const {
+    return static_cast<double>(b_.type(x).elements()) / static_cast<double>(b_.type(sum).elements());
+  }
+  ValueId average(ValueId x, const Ints& dims) {
+    const ValueId sum = reduce(x, dims);
+    return divide(sum, terms_per_sum(x, sum));
+  }
+  ValueId widened_input(const Op& op) { return b_.cast(op.inputs[0], accumulator(b_.type(op.outputs[0]).dtype)); }
+  Ints dims(const Op& op, size_t arg) const { return dims_of(op.args.at(arg), b_.type(op.inputs[0]).shape.size()); }
+  ValueId shaped_as(ValueId x, ValueId model) {
+    return b_.cast(b_.reshape(x, b_.type(model).shape), b_.type(model).dtype);
+  }
+
+  Replacement mean(const Op& op) {
+    const Ints over = op.name == "aten::mean" ? Ints() : dims(op, 1);
+    return {{shaped_as(average(widened_input(op), over), op.outputs[0])}};
+  }
+
+  Replacement variance(const Op& op, bool root) {
+    const ValueId x = widened_input(op);
+    const ValueId centre = average(x, dims(op, 1));
+    const ValueId deviation =
+        b_.emit("aten::sub.Tensor", {TensorArg{}, TensorArg{}, int64_t{1}}, {x, centre}, b_.type(x));
+    const ValueId squares = reduce(square(deviation), dims(op, 1));
+    const double freedom = terms_per_sum(x, squares) - number_in(op.args[2]).value_or(1);
+    const ValueId spread = divide(squares, std::max(freedom, 0.0));
+    std::vector<ValueId> results = {shaped_as(root ? unary("aten::sqrt", spread) : spread, op.outputs[0])};
+    if (op.outputs.size() == 2) results.push_back(shaped_as(centre, op.outputs[1]));
+    return results;
+  }
+
+  Replacement norm(const Op& op) {
+    const double order = number_in(op.args[1]).value_or(0);
+    if (order != 1 && order != 2 && order != INFINITY) return std::nullopt;
+    const ValueId x = widened_input(op);
+    const ValueId result = order == 2 ? unary("aten::sqrt", reduce(square(x), dims(op, 2)))
+                                      : reduce(unary("aten::abs", x), dims(op, 2), order == INFINITY);
+    return {{shaped_as(result, op.outputs[0])}};
+  }
+
+  // The same op with a sum for its mean. Nothing if it has no mean, or if half precision could not hold the sum.
+  Replacement summed(Op op, int reduction_arg) {
+    if (op.arg<int64_t>(reduction_arg) != kReduceMean || b_.type(op.outputs[0]).dtype == DType::kFloat16) return {};
+    op.args[reduction_arg] = kReduceSum;
+    for (ValueId& output : op.outputs) output = b_.add_value(b_.type(output));
+    b_.append(op);
+    return op.outputs;
+  }
+
+  Replacement nll_loss(const Op& op) {
+    Replacement results = summed(op, 3);
+    if (!results) return results;
+    ValueId& loss = (*results)[0];
+    loss = b_.emit("aten::div.Tensor", {TensorArg{}, TensorArg{}}, *results, b_.type(loss));
+    return results;
+  }
+
+  Replacement pointwise_loss(const Op& op, int reduction_arg) {
+    const Replacement sum = summed(op, reduction_arg);
+    if (!sum) return std::nullopt;
+    const int64_t terms = std::max(b_.type(op.inputs[0]).elements(), b_.type(op.inputs[1]).elements());
+    return {{divide(sum->front(), static_cast<double>(terms))}};
+  }
+
+  // The three gradients sum over different factors, so each is its own op.
+  Replacement convolution_backward(const Op& op) {
+    std::vector<ValueId> results = op.outputs;
+    for (const int which : {0, 1}) {
+      if (results[which] == kNoValue) continue;
+      const char* name = which == 0 ? ops::kConvolutionInputGrad : ops::kConvolutionWeightGrad;
+      results[which] = b_.emit(name, op.args, op.inputs, b_.type(results[which]));
+    }
+    if (results[2] != kNoValue) {
+      Ints over(b_.type(op.inputs[0]).shape.size());
+      std::iota(over.begin(), over.end(), 0);
+      over.erase(over.begin() + 1);
+      results[2] = shaped_as(reduce(op.inputs[0], over), results[2]);
+    }
+    return results;
+  }
+
+  GraphBuilder& b_;
+};
+
+}  // namespace
+
+Graph rewrite(const Graph& graph) {
+  Graph result = graph;
+  result.ops.clear();
+  GraphBuilder builder(result);
+  Rewriter rewriter(builder);
+  std::map<ValueId, ValueId> renamed;
+  auto rename = [&](ValueId& value) {
+    if (const auto found = renamed.find(value); found != renamed.end()) value = found->second;
+  };
+
+  for (Op op : graph.ops) {
+    builder.set_origin(op.origin);
+    std::ranges::for_each(op.inputs, rename);
+    if (const Replacement replacement = rewriter.replace(op)) {
+      for (size_t i = 0; i < op.outputs.size(); ++i) renamed[op.outputs[i]] = (*replacement)[i];
+    } else {
+      builder.append(std::move(op));
+    }
+  }
+  for (GraphOutput& output : result.outputs) rename(output.value);
+  remove_dead_ops(result);
+  return result;
+}
+
+}  // namespace meshwright

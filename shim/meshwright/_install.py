@@ -1,0 +1,65 @@
+"""Makes `mesh` PyTorch's accelerator."""
+
+import atexit
+import contextlib
+import importlib
+import multiprocessing
+import os
+import site
+import sys
+import sysconfig
+import weakref
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+PACKAGE = Path(__file__).parent
+
+
+def install(ticket: str) -> None:
+    _check_torch_version()
+    from meshwright import _recorder
+
+    torch.utils.rename_privateuse1_backend("mesh")
+    framework = [f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE)]
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    _recorder.install(ticket, torch.nn.Parameter, framework, [f"{folder}{os.sep}" for folder in libraries])
+    device_module = importlib.import_module("meshwright._device")
+    torch._register_device_module("mesh", device_module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    torch.ops.meshwright.set_default_generator(device_module.default_generator)
+
+    seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def mark_weights(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Parameters are known by their class. A plain tensor is a weight if an optimizer updates it."""
+        if optimizer not in seen:
+            seen.add(optimizer)
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    torch.ops.meshwright.mark_weight(weight)
+
+    def end_step(*_: object) -> None:
+        if not device_module._is_in_bad_fork():
+            _recorder.flush()
+
+    def finish() -> None:
+        """Lets the workers finish, so that an error in the last ops still fails the job. The launcher reports it."""
+        if device_module._is_in_bad_fork() or multiprocessing.parent_process():
+            return
+        with contextlib.suppress(RuntimeError):
+            _recorder.drain() if hasattr(sys, "last_value") else _recorder.synchronize()
+
+    register_optimizer_step_pre_hook(mark_weights)
+    register_optimizer_step_post_hook(end_step)
+    atexit.register(finish)
+
+
+def _check_torch_version() -> None:
+    built = (PACKAGE / "torch_version.txt").read_text().strip()
+    if built.split(".")[:2] != torch.__version__.split(".")[:2]:
+        raise ImportError(
+            f"Meshwright was built for PyTorch {built}, but this is {torch.__version__}. "
+            "Install it again with `pip install --no-build-isolation --no-cache-dir`."
+        )

@@ -1,0 +1,139 @@
+// Ops that cannot go on the tape as they are: their schema hides a write, they have no CPU kernel, or they have a
+// common case that splits better as another op.
+#include <ATen/OpMathType.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/var_mean.h>
+
+#include "shim/recorder/record_op.h"
+#include "shim/recorder/registration.h"
+
+namespace meshwright {
+namespace {
+
+using at::Tensor;
+using Optional = const std::optional<Tensor>&;
+using Three = std::tuple<Tensor, Tensor, Tensor>;
+
+bool given(Optional tensor) { return tensor && tensor->defined(); }
+
+// Batch norm works along dimension 1, in at least single precision.
+class Channels {
+ public:
+  explicit Channels(const Tensor& input) : shape_(input.dim(), 1), dtype_(at::toOpMathType(input.scalar_type())) {
+    shape_.at(1) = input.size(1);
+    for (int64_t dim = 0; dim < input.dim(); ++dim) {
+      if (dim == 1) continue;
+      others.push_back(dim);
+      count *= static_cast<double>(input.size(dim));
+    }
+  }
+
+  Tensor widen(const Tensor& tensor) const { return tensor.to(dtype_); }
+  Tensor spread(const Tensor& per_channel) const { return widen(per_channel).reshape(shape_); }
+
+  std::vector<int64_t> others;
+  double count = 1;
+
+ private:
+  std::vector<int64_t> shape_;
+  at::ScalarType dtype_;
+};
+
+// The statistics are plain sums over the batch, so they cover all of it under any split.
+Three batch_norm(const Tensor& input, Optional weight, Optional bias, Optional running_mean, Optional running_var,
+                 bool training, double momentum, double epsilon) {
+  const Channels channels(input);
+  const Tensor x = channels.widen(input);
+  const auto [variance, mean] = training ? at::var_mean(x, channels.others, /*unbiased=*/false)
+                                         : std::tuple(channels.widen(running_var.value()), running_mean.value());
+  if (training && given(running_mean)) running_mean->mul_(1 - momentum).add_(mean, momentum);
+  if (training && given(running_var)) {
+    running_var->mul_(1 - momentum).add_(variance, momentum * channels.count / (channels.count - 1));
+  }
+  const Tensor inverse_deviation = variance.add(epsilon).rsqrt_();
+  Tensor output = x.sub(channels.spread(mean));
+  output.mul_(channels.spread(given(weight) ? inverse_deviation.mul(*weight) : inverse_deviation));
+  if (given(bias)) output.add_(channels.spread(*bias));
+  const Tensor nothing = at::empty({0}, x.options());
+  return {output.to(input.scalar_type()), training ? mean : nothing, training ? inverse_deviation : nothing.clone()};
+}
+
+Three batch_norm_backward(const Tensor& gradient, const Tensor& input, Optional weight, Optional running_mean,
+                          Optional running_var, Optional saved_mean, Optional saved_inverse, bool training,
+                          double epsilon, std::array<bool, 3> wanted) {
+  const Channels channels(input);
+  const Tensor dy = channels.widen(gradient);
+  const Tensor inverse = training ? saved_inverse.value() : channels.widen(running_var.value()).add(epsilon).rsqrt_();
+  const Tensor centred = channels.widen(input).sub(channels.spread((training ? saved_mean : running_mean).value()));
+  const Tensor dbias = dy.sum(channels.others);
+  const Tensor dweight = dy.mul(centred).sum(channels.others).mul_(inverse);
+
+  Tensor dx = dy.clone();
+  if (training) {
+    dx.sub_(channels.spread(dbias), 1 / channels.count);
+    dx.addcmul_(centred, channels.spread(dweight.mul(inverse)), -1 / channels.count);
+  }
+  dx.mul_(channels.spread(given(weight) ? inverse.mul(*weight) : inverse));
+  const at::ScalarType parameter_type = given(weight) ? weight->scalar_type() : input.scalar_type();
+  return {wanted[0] ? dx.to(input.scalar_type()) : Tensor(), wanted[1] ? dweight.to(parameter_type) : Tensor(),
+          wanted[2] ? dbias.to(parameter_type) : Tensor()};
+}
+
+Tensor biased(const Tensor& gates, Optional bias) { return given(bias) ? gates.add(*bias) : gates; }
+
+// The last result of each cell is the workspace of a fused backward, which autograd now has no use for.
+Three lstm_cell(const Tensor& input, const Tensor& hidden, const Tensor& cell, Optional input_bias,
+                Optional hidden_bias) {
+  const std::vector<Tensor> gates = biased(input, input_bias).add(biased(hidden, hidden_bias)).chunk(4, 1);
+  const Tensor next = gates[1].sigmoid().mul(cell).add(gates[0].sigmoid().mul(gates[2].tanh()));
+  return {gates[3].sigmoid().mul(next.tanh()), next, at::empty({0}, input.options())};
+}
+
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& input, const Tensor& hidden, const Tensor& state, Optional input_bias,
+                                    Optional hidden_bias) {
+  const std::vector<Tensor> x = biased(input, input_bias).chunk(3, 1);
+  const std::vector<Tensor> h = biased(hidden, hidden_bias).chunk(3, 1);
+  const Tensor candidate = x[2].add(x[0].add(h[0]).sigmoid().mul(h[2])).tanh();
+  return {state.sub(candidate).mul(x[1].add(h[1]).sigmoid()).add(candidate), at::empty({0}, input.options())};
+}
+
+using Indices = c10::List<std::optional<Tensor>>;
+
+// For `x[mask] = number`, the mask in a shape that broadcasts to x.
+std::optional<Tensor> sole_mask(const Tensor& self, const Indices& indices) {
+  if (indices.empty()) return std::nullopt;
+  const auto skipped = static_cast<int64_t>(indices.size() - 1);
+  for (int64_t dim = 0; dim < skipped; ++dim) {
+    if (given(indices.get(dim))) return std::nullopt;
+  }
+  const std::optional<Tensor> mask = indices.get(skipped);
+  if (!given(mask) || mask->scalar_type() != at::kBool || skipped + mask->dim() > self.dim()) return std::nullopt;
+  TORCH_CHECK_INDEX(self.sizes().slice(skipped, mask->dim()) == mask->sizes(), "The shape of the mask ", mask->sizes(),
+                    " does not match the shape of the indexed tensor ", self.sizes());
+  std::vector<int64_t> shape = mask->sizes().vec();
+  shape.resize(self.dim() - skipped, 1);
+  return mask->to(self.device()).reshape(shape);
+}
+
+Tensor& index_put(Tensor& self, const Indices& indices, const Tensor& values, bool accumulate, bool) {
+  if (const auto mask = !accumulate && values.numel() == 1 ? sole_mask(self, indices) : std::nullopt) {
+    return self.masked_fill_(*mask, values.reshape({}));
+  }
+  static const c10::OperatorHandle op = find_op("aten::index_put_");
+  record(op, {self, indices, values, accumulate});
+  return self;
+}
+
+}  // namespace
+
+void register_decompositions(torch::Library& kernels, torch::Library& autograd) {
+  kernels.impl("native_batch_norm", batch_norm);
+  kernels.impl("native_batch_norm_backward", batch_norm_backward);
+  kernels.impl("_index_put_impl_", index_put);
+  for (torch::Library* library : {&kernels, &autograd}) {
+    library->impl("_thnn_fused_lstm_cell", lstm_cell);
+    library->impl("_thnn_fused_gru_cell", gru_cell);
+  }
+}
+
+}  // namespace meshwright

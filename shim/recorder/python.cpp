@@ -1,0 +1,89 @@
+#include "shim/recorder/python.h"
+
+#include <Python.h>
+#include <frameobject.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace meshwright {
+namespace {
+
+enum class Owner : uint8_t { kFramework, kLibrary, kScript };
+
+struct Source {
+  std::string file;
+  Owner owner = Owner::kScript;
+};
+
+// Guarded by the GIL.
+struct Interpreter {
+  PyTypeObject* parameter_class = nullptr;
+  std::vector<std::string> framework;
+  std::vector<std::string> libraries;
+  std::unordered_map<PyCodeObject*, Source> sources;  // Each key holds a reference.
+};
+
+Interpreter& interpreter() {
+  static auto& state = *new Interpreter();
+  return state;
+}
+
+class Gil {
+ public:
+  Gil() : state_(PyGILState_Ensure()) {}
+  Gil(const Gil&) = delete;
+  Gil& operator=(const Gil&) = delete;
+  ~Gil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
+const Source& source_of(PyFrameObject* frame) {
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  const auto [entry, added] = interpreter().sources.try_emplace(code);
+  Source& source = entry->second;
+  if (!added) {
+    Py_DECREF(code);
+    return source;
+  }
+  const char* name = PyUnicode_AsUTF8(code->co_filename);
+  if (name == nullptr) PyErr_Clear();
+  source.file = name == nullptr ? "?" : name;
+  auto holds = [&](const std::string& folder) { return source.file.starts_with(folder); };
+  if (std::ranges::any_of(interpreter().libraries, holds)) source.owner = Owner::kLibrary;
+  if (std::ranges::any_of(interpreter().framework, holds)) source.owner = Owner::kFramework;
+  return source;
+}
+
+}  // namespace
+
+void configure_python(void* parameter_class, std::vector<std::string> framework, std::vector<std::string> libraries) {
+  interpreter() = {static_cast<PyTypeObject*>(parameter_class), std::move(framework), std::move(libraries)};
+}
+
+Site current_site() {
+  const Gil gil;
+  Site site;
+  PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get());
+  while (frame != nullptr && site.script.file == nullptr) {
+    const Source& source = source_of(frame);
+    Site::Line& line = source.owner == Owner::kScript ? site.script : site.library;
+    if (source.owner != Owner::kFramework && line.file == nullptr) line = {&source.file, PyFrame_GetLineNumber(frame)};
+    Py_DECREF(std::exchange(frame, PyFrame_GetBack(frame)));
+  }
+  Py_XDECREF(frame);
+  return site;
+}
+
+bool is_parameter(void* object) {
+  return object != nullptr && PyObject_TypeCheck(static_cast<PyObject*>(object), interpreter().parameter_class) != 0;
+}
+
+void clear_python_error() {
+  const Gil gil;
+  PyErr_Clear();
+}
+
+}  // namespace meshwright

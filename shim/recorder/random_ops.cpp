@@ -1,0 +1,66 @@
+// The common draws are built on two counter-based ops, which any layout can split. Every other random op runs whole on
+// each rank from one shared seed, so it does not depend on the plan either.
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/view_as_real.h>
+
+#include "ir/ops.h"
+#include "shim/recorder/generator.h"
+#include "shim/recorder/record_op.h"
+#include "shim/recorder/registration.h"
+
+namespace meshwright {
+namespace {
+
+using at::Tensor;
+using Generator = std::optional<at::Generator>;
+
+Tensor draw(const char* op, const Tensor& like, at::ScalarType dtype, const Generator& generator) {
+  TORCH_CHECK_NOT_IMPLEMENTED(at::isFloatingType(dtype), "Random reals cannot be drawn into a tensor of type ", dtype);
+  return record(find_op(op), {next_random_key(generator), like.sizes(), dtype});
+}
+
+Tensor& fill_scaled(Tensor& self, const char* op, double scale, double shift, const Generator& generator) {
+  const Tensor reals = self.is_complex() ? at::view_as_real(self) : self;
+  Tensor values = draw(op, reals, reals.scalar_type(), generator);
+  if (scale != 1) values.mul_(scale);
+  if (shift != 0) values.add_(shift);
+  reals.copy_(values);
+  return self;
+}
+
+Tensor& uniform(Tensor& self, double from, double to, Generator generator) {
+  TORCH_CHECK(from <= to, "uniform_ expects to return a [from, to) range, but found from=", from, " > to=", to);
+  return fill_scaled(self, ops::kUniform, to - from, from, generator);
+}
+
+Tensor& normal(Tensor& self, double mean, double deviation, Generator generator) {
+  TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
+  return fill_scaled(self, ops::kNormal, self.is_complex() ? deviation / std::sqrt(2) : deviation, mean, generator);
+}
+
+Tensor& bernoulli(Tensor& self, double chance, Generator generator) {
+  TORCH_CHECK(chance >= 0 && chance <= 1, "bernoulli_ expects p to be in [0, 1], but got p=", chance);
+  return self.copy_(draw(ops::kUniform, self, at::kFloat, generator).lt(chance));
+}
+
+Tensor& bernoulli_from(Tensor& self, const Tensor& chances, Generator generator) {
+  return self.copy_(draw(ops::kUniform, self, at::kFloat, generator).lt(chances));
+}
+
+std::tuple<Tensor, Tensor> dropout(const Tensor& input, double chance, std::optional<bool> train) {
+  if (!train.value_or(true)) return {input.clone(), at::ones_like(input, at::kBool)};
+  const Tensor kept = draw(ops::kUniform, input, at::kFloat, std::nullopt).ge(chance);
+  return {input.mul(kept).mul_(chance < 1 ? 1 / (1 - chance) : 0), kept};
+}
+
+}  // namespace
+
+void register_random_ops(torch::Library& kernels) {
+  kernels.impl("uniform_", uniform);
+  kernels.impl("normal_", normal);
+  kernels.impl("bernoulli_.float", bernoulli);
+  kernels.impl("bernoulli_.Tensor", bernoulli_from);
+  kernels.impl("native_dropout", dropout);
+}
+
+}  // namespace meshwright

@@ -1,0 +1,156 @@
+#include "shim/recorder/recorder.h"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+
+#include "shim/recorder/python.h"
+#include "shim/recorder/storage.h"
+
+namespace meshwright {
+namespace {
+
+Recorder* installed = nullptr;
+bool forked = false;
+
+// A backward op has no Python frame of its own, so it takes the line of the forward op with its sequence number.
+Site find_site() {
+  constexpr size_t kRemembered = 1 << 16;
+  static std::vector<std::pair<uint64_t, Site>> forward(kRemembered, {UINT64_MAX, {}});
+  if (const auto node = torch::autograd::get_current_node()) {
+    const auto& [sequence, known] = forward[node->sequence_nr() % kRemembered];
+    Site site = sequence == node->sequence_nr() ? known : Site();
+    site.backward = true;
+    return site;
+  }
+  const Site site = current_site();
+  const uint64_t sequence = at::sequence_number::peek() - 1;
+  if (auto& entry = forward[sequence % kRemembered]; entry.first != sequence) entry = {sequence, site};
+  return site;
+}
+
+at::Tensor tensor_over(const Blob& blob, const TensorType& type) {
+  const auto dtype = static_cast<at::ScalarType>(type.dtype);
+  return at::from_blob(blob.bytes.data(), type.shape, [owner = blob.owner](void*) {}, at::TensorOptions(dtype));
+}
+
+}  // namespace
+
+Recorder::Recorder(Ticket ticket)
+    : runner_(ticket), tape_([this](Cut cut) { runner_.run(std::move(cut)); }, ticket.saved_activation_bytes) {}
+
+void Recorder::install(Ticket ticket) {
+  require(installed == nullptr, "the mesh device is installed already");
+  installed = new Recorder(std::move(ticket));
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
+
+Recorder& Recorder::get() {
+  TORCH_CHECK(!forked, "A forked process, such as a DataLoader worker, cannot use the mesh device. ",
+              "Keep its tensors on the CPU, and move each batch in the main process.");
+  return *installed;
+}
+
+void Recorder::follow_autograd() {
+  const bool inside = torch::autograd::get_current_graph_task_id() >= 0;
+  if (std::exchange(in_backward_, inside) || !inside) return;
+  tape_.begin_backward();
+  torch::autograd::Engine::get_default_engine().queue_callback([this] {
+    const std::lock_guard lock(mutex_);
+    in_backward_ = false;
+    tape_.end_backward();
+  });
+}
+
+std::vector<at::Tensor> Recorder::record(const Call& call, c10::ArrayRef<at::Tensor> operands,
+                                         std::vector<Scalar> scalars) {
+  const auto node = std::make_shared<Node>();
+  node->call = &call;
+  node->scalars = std::move(scalars);
+  node->site = find_site();
+  node->inputs.resize(operands.size());
+  std::vector<at::Tensor> results;
+  for (const Geometry* result : call.results) results.push_back(result == nullptr ? at::Tensor() : new_tensor(*result));
+
+  const std::lock_guard lock(mutex_);
+  follow_autograd();
+  tape_.limit_length();
+  for (size_t index = 0; index < operands.size(); ++index) {
+    if (call.operands[index].base != nullptr) node->inputs[index] = cell_of(operands[index]).value();
+  }
+  std::vector<ValuePtr> outputs;
+  auto produce = [&](const at::Tensor& tensor, const Geometry* base) {
+    cell_of(tensor).assign(outputs.emplace_back(std::make_shared<Value>(base)), base);
+  };
+  for (size_t index = 0; index < operands.size(); ++index) {
+    const Call::Operand& operand = call.operands[index];
+    if (operand.writes) produce(operands[index], operand.replaces ? operand.view : operand.base);
+  }
+  for (size_t index = 0; index < results.size(); ++index) {
+    if (results[index].defined()) {
+      produce(results[index], call.results[index]);
+    } else {
+      outputs.emplace_back();
+    }
+  }
+  tape_.append(node, outputs);
+  return results;
+}
+
+void Recorder::share(const Cell& from, Cell& to, const Geometry* base) {
+  const std::lock_guard lock(mutex_);
+  to.assign(from.value(), base);
+}
+
+at::Tensor Recorder::read(const Cell& cell) {
+  std::unique_lock lock(mutex_);
+  const ValuePtr value = cell.value();
+  const TensorType type = value->geometry->type();
+  if (value->upload) return tensor_over(*value->upload, type);
+  tape_.compute(value);
+  Session& session = runner_.session();
+  const Layout layout = value->resident.value().layout;
+  const std::vector<Blob> terms = session.read(value->resident->handle, type, layout);
+  lock.unlock();
+
+  at::Tensor total = tensor_over(terms[0], type);
+  for (size_t index = 1; index < terms.size(); ++index) {
+    const at::Tensor term = tensor_over(terms[index], type);
+    if (layout[0].reduction == Reduction::kSum) {
+      total.add_(term);
+    } else {
+      total = layout[0].reduction == Reduction::kMax ? at::maximum(total, term) : at::minimum(total, term);
+    }
+  }
+  return total;
+}
+
+int64_t Recorder::recorded_ops() {
+  const std::lock_guard lock(mutex_);
+  return tape_.recorded();
+}
+
+void Recorder::note_host_op(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  runner_.session().note_host_op(name);
+}
+
+void Recorder::flush() {
+  const std::lock_guard lock(mutex_);
+  tape_.flush();
+}
+
+void Recorder::synchronize() {
+  flush();
+  drain();
+}
+
+void Recorder::drain() {
+  const std::lock_guard lock(mutex_);
+  runner_.synchronize();
+}
+
+}  // namespace meshwright

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <mutex>
+
+#include "shim/recorder/runner.h"
+#include "shim/recorder/tape.h"
+
+namespace meshwright {
+
+constexpr c10::DeviceType kMesh = c10::DeviceType::PrivateUse1;
+
+// The state behind the mesh device. Any thread may call it, but not a forked process.
+// Its lock is never held while Python runs, so it cannot deadlock with the GIL.
+class Recorder {
+ public:
+  // PyTorch's dispatcher gives kernels no context, so there is one, which lasts as long as the process.
+  static void install(Ticket ticket);
+  static Recorder& get();
+
+  // Adds a node for `call`, updates the storages that it writes, and returns its new tensors.
+  // `operands` are the mesh tensors that `call.operands` describe.
+  std::vector<at::Tensor> record(const Call& call, c10::ArrayRef<at::Tensor> operands, std::vector<Scalar> scalars);
+  // Gives `to` the value of `from`, laid out as `base` says.
+  void share(const Cell& from, Cell& to, const Geometry* base);
+  // The value of a storage, contiguous, on the CPU. It must not be written to.
+  at::Tensor read(const Cell& cell);
+  int64_t recorded_ops();
+  void note_host_op(const std::string& name);
+
+  void flush();
+  void synchronize();
+  // Waits for what has been sent, and sends nothing more.
+  void drain();
+
+ private:
+  explicit Recorder(Ticket ticket);
+  void follow_autograd();
+
+  std::mutex mutex_;
+  Runner runner_;
+  Tape tape_;
+  bool in_backward_ = false;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "shim/recorder/cut.h"
+
+namespace meshwright {
+
+// Holds what has been recorded and not yet run, and decides where to cut it. An op whose results are all dropped
+// before a cut is never run. One thread at a time may use it.
+class Tape {
+ public:
+  // `activation_bytes` bounds what reads may keep on the workers of a forward pass that is still open.
+  Tape(std::function<void(Cut)> run, int64_t activation_bytes) : run_(std::move(run)), budget_(activation_bytes) {}
+
+  // Numbers the node, and links it with the values that it makes. Null values are skipped. A node without any is a
+  // check, and always runs.
+  void append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>& outputs);
+  int64_t recorded() const { return next_sequence_; }
+  // Cuts if the tape has grown too long, or holds too much input data.
+  void limit_length();
+
+  // Makes `value` resident, if it is pending.
+  void compute(const ValuePtr& value);
+  // Computes everything that is held, deferred values included.
+  void flush();
+
+  // What is live at the end of a backward pass becomes a segment if another pass follows, so that a loop of passes
+  // repeats one segment.
+  void end_backward();
+  void begin_backward();
+
+ private:
+  std::vector<ValuePtr> held(bool with_deferred) const;
+  // Without `required`, every output is kept. With it, other activations are kept only while they fit.
+  void cut(std::vector<ValuePtr> roots, std::optional<const Value*> required);
+  int64_t room_for_activations();
+
+  std::function<void(Cut)> run_;
+  int64_t budget_;
+  std::vector<std::weak_ptr<Value>> pending_;
+  std::vector<std::shared_ptr<Node>> checks_;
+  std::vector<std::weak_ptr<Value>> marked_;
+  std::vector<std::weak_ptr<Value>> kept_activations_;
+  int64_t next_sequence_ = 0;
+  int64_t forward_start_ = 0;  // The first node after the last backward pass.
+  int64_t nodes_since_cut_ = 0;
+  int64_t input_bytes_since_cut_ = 0;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,63 @@
+#include "shim/recorder/value.h"
+
+#include <mutex>
+#include <set>
+
+namespace meshwright {
+
+std::string Site::describe() const {
+  auto spell = [](const Line& line) { return concat(*line.file, ':', line.number); };
+  std::string text = "an unknown line";
+  if (script.file != nullptr) {
+    text = library.file == nullptr ? spell(script) : concat(spell(script), ", by way of ", spell(library));
+  } else if (library.file != nullptr) {
+    text = spell(library);
+  }
+  return backward ? text + ", in its backward pass" : text;
+}
+
+Value::~Value() {
+  if (resident) resident->session->release(resident->handle);
+}
+
+// A recipe can be a chain of many thousands of nodes, too long to free by recursion.
+Node::~Node() {
+  std::vector<ValuePtr> doomed = std::move(inputs);
+  while (!doomed.empty()) {
+    const ValuePtr value = std::move(doomed.back());
+    doomed.pop_back();
+    if (value.use_count() != 1 || value->producer.use_count() != 1) continue;
+    for (ValuePtr& input : std::exchange(value->producer->inputs, {})) doomed.push_back(std::move(input));
+  }
+}
+
+Cell::Cell() {
+  static std::atomic<int64_t> next_id = 0;
+  id_ = next_id++;
+}
+
+void Cell::assign(ValuePtr value, const Geometry* base) {
+  if (value) {
+    ++value->holders;
+    value->written_to = id_;
+    if (value_) value_->replaced_in = id_;
+  }
+  if (value_) --value_->holders;
+  value_ = std::move(value);
+  base_ = base;
+  if (weight_) mark_weight();
+}
+
+void Cell::mark_weight() {
+  weight_ = true;
+  if (value_) value_->weight = value_->tainted = true;
+}
+
+const Geometry* intern(const Geometry& geometry) {
+  static auto& known = *new std::set<Geometry>();
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  return &*known.insert(geometry).first;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/session.h"
+#include "shim/recorder/views.h"
+
+namespace meshwright {
+
+// A place in the script. File names are interned, and never freed.
+struct Site {
+  struct Line {
+    const std::string* file = nullptr;
+    int number = 0;
+  };
+  Line script;   // The innermost outside any installed package.
+  Line library;  // The innermost outside PyTorch, if that is another.
+  bool backward = false;
+
+  std::string describe() const;
+};
+
+// What all recordings of one op with the same metadata have in common. Calls and geometries are interned.
+struct Call {
+  struct Operand {
+    const Geometry* base = nullptr;  // Of the storage's value. Null if that is not needed.
+    const Geometry* view = nullptr;  // Null for an absent tensor.
+    bool writes = false;
+    bool replaces = false;  // The write covers the storage, whose value takes the view's geometry.
+  };
+
+  // Its scalar slots count from 0. Without a name, the call copies its second operand into its first.
+  Op op;
+  std::vector<Operand> operands;
+  std::vector<const Geometry*> results;  // The new tensors. Null for an undefined one.
+  bool random = false;
+};
+
+struct Node;
+
+// One version of one storage's contents. It is an upload, pending or resident, and only ever becomes resident.
+// Holding a pending value holds its recipe, and so every input version that the recipe needs.
+struct Value {
+  struct Resident {
+    std::shared_ptr<Session> session;
+    Handle handle = 0;
+    Layout layout;
+  };
+
+  explicit Value(const Geometry* shape) : geometry(shape) {}
+  Value(const Value&) = delete;
+  Value& operator=(const Value&) = delete;
+  ~Value();
+
+  int64_t bytes() const { return product(geometry->sizes) * item_size(geometry->dtype); }
+
+  const Geometry* geometry;  // For its type. Each storage that holds it has strides of its own.
+  std::optional<Blob> upload;
+  std::shared_ptr<Node> producer;
+  int output = 0;  // Among the producer's: the written storages first, then the new tensors.
+  std::optional<Resident> resident;
+
+  std::atomic<int> holders = 0;  // Storages, which the script or autograd keeps alive.
+  int64_t written_to = -1;       // The storage that it was last assigned to.
+  int64_t replaced_in = -1;      // The storage in which another value followed it.
+  bool weight = false;
+  bool tainted = false;   // It descends from a weight or a random draw.
+  bool on_tape = false;  // For an upload: an op that uses it has been recorded.
+  bool deferred = false;  // It was computed once and not kept, for want of memory.
+};
+using ValuePtr = std::shared_ptr<Value>;
+
+// One recording of a call.
+struct Node {
+  Node() = default;
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  const Call* call = nullptr;
+  std::vector<ValuePtr> inputs;  // By operand. Null where there is no base.
+  std::vector<Scalar> scalars;
+  Site site;
+  int64_t sequence = 0;
+};
+
+// What stands behind a storage on the mesh device.
+class Cell {
+ public:
+  Cell();
+  Cell(const Cell&) = delete;
+  Cell& operator=(const Cell&) = delete;
+  ~Cell() { assign(nullptr, nullptr); }
+
+  // Null until something is written.
+  const ValuePtr& value() const { return value_; }
+  // How the value's elements lie in the storage.
+  const Geometry* base() const { return base_; }
+  void assign(ValuePtr value, const Geometry* base);
+  void mark_weight();
+
+ private:
+  int64_t id_;
+  ValuePtr value_;
+  const Geometry* base_ = nullptr;
+  bool weight_ = false;
+};
+
+const Geometry* intern(const Geometry& geometry);
+
+}  // namespace meshwright
