@@ -64,11 +64,11 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
   {
     std::vector<int> signals = relayed_signals();
     signals.push_back(SIGCHLD);
-    std::vector<int> caught;
-    loop.on_signals(signals, [&](int signal) { caught.push_back(signal); });
+    const auto caught = std::make_shared<std::vector<int>>();
+    loop.on_signals(signals, [caught](int signal) { caught->push_back(signal); });
     KeptScript script = start_script(request, job.ticket());
     auto ended = [&] {
-      for (const int signal : std::exchange(caught, {})) {
+      for (const int signal : std::exchange(*caught, {})) {
         if (signal != SIGCHLD) script.relay(signal);
       }
       alarm.sound();
@@ -81,7 +81,6 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
             kStartLimit.count(), " s. Can the nodes reach each other?");
     loop.run_until(over);
     if (!loop.run_until(ended, kGrace)) std::cerr << "meshwright: stopping the script, as its job has failed\n";
-    loop.on_signals({}, nullptr);
   }
   job.end();
   return alarm.sound() && code.value_or(0) == 0 ? 1 : code.value_or(1);

@@ -24,6 +24,7 @@ class EventLoop {
   void run();
   // Returns whether `done` came true in time.
   bool run_until(const std::function<bool()>& done, std::chrono::milliseconds limit = std::chrono::milliseconds::max());
+  // At most once for a loop.
   void on_signals(const std::vector<int>& numbers, std::function<void(int)> handler);
 
   boost::asio::io_context& context();

@@ -27,8 +27,6 @@ class TlsContext {
     SSL_CTX_set_min_proto_version(raw, TLS1_3_VERSION);
     SSL_CTX_set_ciphersuites(raw, "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256");
     SSL_CTX_set_num_tickets(raw, 0);
-    // No authority is trusted, so a server that offers a certificate instead of proving the key is refused.
-    SSL_CTX_set_verify(raw, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_ex_data(raw, slot(), &secret_);
     SSL_CTX_set_psk_client_callback(
         raw, [](SSL* ssl, const char*, char* identity, unsigned, unsigned char* key, unsigned capacity) {
@@ -82,6 +80,8 @@ class TlsChannel : public FramedChannel<asio::ssl::stream<tcp::socket>> {
     ErrorCode ignored;
     local_address_ = socket().local_endpoint(ignored).address().to_string();
     tune(socket().native_handle());
+    // No authority is trusted, so a server that offers a certificate instead of proving the key is refused.
+    if (side == asio::ssl::stream_base::client) stream().set_verify_mode(asio::ssl::verify_peer);
     stream().async_handshake(side, [this, self = shared_from_this(), done = std::move(done)](ErrorCode error) {
       lift_limit();
       done(error);

@@ -54,6 +54,17 @@ def install(ticket: str) -> None:
     register_optimizer_step_pre_hook(mark_weights)
     register_optimizer_step_post_hook(end_step)
     atexit.register(finish)
+    _print_from_host()
+
+
+def _print_from_host() -> None:
+    """PyTorch formats a tensor with dozens of small ops and reads. One read of the whole is far quicker."""
+    format_values = torch._tensor_str._tensor_str
+
+    def format_on_host(self: torch.Tensor, indent: int) -> str:
+        return str(format_values(self.cpu() if self.device.type == "mesh" else self, indent))
+
+    torch._tensor_str._tensor_str = format_on_host
 
 
 def _check_torch_version() -> None:

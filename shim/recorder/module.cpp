@@ -28,7 +28,7 @@ void mark_weight(const at::Tensor& tensor) {
 // What takes a tensor or a generator is an op, so that this module needs none of PyTorch's Python bindings.
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("mark_weight(Tensor tensor) -> ()", mark_weight);
-  library.def("set_default_generator(Generator generator) -> ()", [](at::Generator generator) { set_default_generator(generator); });
+  library.def("set_default_generator(Generator? generator) -> ()", [](const std::optional<at::Generator>& generator) { set_default_generator(generator.value()); });
 }
 
 }  // namespace meshwright
