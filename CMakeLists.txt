@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(meshwright VERSION 0.1.0 LANGUAGES C CXX)
 
-option(MESHWRIGHT_BUILD_TESTS "Build the C++ tests" OFF)
+option(MESHWRIGHT_BUILD_TESTS "Build the C++ tests and the benchmark programs" OFF)
 option(MESHWRIGHT_WITH_TORCH "Build the worker and the Python package, which need PyTorch" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -45,4 +45,5 @@ endif()
 if(MESHWRIGHT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()

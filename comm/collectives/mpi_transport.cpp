@@ -34,13 +34,13 @@ class MpiTransport : public Transport {
     require(level >= MPI_THREAD_SERIALIZED, "this MPI library does not support threads");
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size_);
-    require(size_ == ranks, "MPI formed a world of ", size_, " ranks instead of ", ranks,
+    int size = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    require(size == ranks, "MPI formed a world of ", size, " ranks instead of ", ranks,
             ". Meshwright needs OpenMPI built with the same PMIx as its daemon.");
   }
 
   int rank() const override { return rank_; }
-  int size() const override { return size_; }
 
   void exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives) override {
     requests_.clear();
@@ -68,7 +68,6 @@ class MpiTransport : public Transport {
   }
 
   int rank_ = 0;
-  int size_ = 0;
   std::vector<MPI_Request> requests_;
 };
 

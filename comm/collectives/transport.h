@@ -23,7 +23,6 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual int rank() const = 0;
-  virtual int size() const = 0;
   // Returns when all have finished, which they may do in any order. Between two ranks, the n-th send of one meets the
   // n-th receive of the other, and both must have the same size. Throws if a peer is lost.
   virtual void exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives) = 0;

@@ -1,0 +1,77 @@
+"""Trains the benchmark Llama and writes its step times as JSON.
+
+On one device this is an ordinary script, which is what `meshwright launch` runs. With `--ddp` it is one rank of the
+peer, and takes its share of the same batches.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from transformers import LlamaConfig, LlamaForCausalLM
+
+ROWS, TOKENS, VOCABULARY = 8, 128, 8192
+
+
+def recorded_ops() -> int:
+    return int(torch.mesh.recorded_ops()) if hasattr(torch, "mesh") else 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--ddp", nargs=3, metavar=("RANK", "RANKS", "RENDEZVOUS_FILE"))
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=512,
+        intermediate_size=1408,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    model: torch.nn.Module = LlamaForCausalLM(config)
+    rank, ranks, device = 0, 1, torch.device("cpu")
+    if args.ddp:
+        rank, ranks = int(args.ddp[0]), int(args.ddp[1])
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", init_method=f"file://{args.ddp[2]}", rank=rank, world_size=ranks)
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        device = torch.accelerator.current_accelerator(check_available=True) or device
+        model.to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+
+    steps = []
+    for batch in torch.randint(VOCABULARY, (args.steps, ROWS, TOKENS)):
+        start, ops_before = time.perf_counter(), recorded_ops()
+        ids = batch.chunk(ranks)[rank].to(device)
+        optimizer.zero_grad()
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        issued = time.perf_counter()
+        value = loss.item()
+        steps.append(
+            {
+                "seconds": time.perf_counter() - start,
+                "issue_seconds": issued - start,
+                "ops": recorded_ops() - ops_before,
+                "loss": value,
+                "ended_at": time.time(),
+            }
+        )
+    args.output.write_text(json.dumps(steps))
+    if args.ddp:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

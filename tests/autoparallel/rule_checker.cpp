@@ -1,0 +1,194 @@
+// Stands in for a one-rank daemon. It runs each graph that a script sends op by op, and checks every signature of
+// every op: the pieces, computed apart and put together, must equal the op's whole result. When the script leaves, it
+// prints each rule's name and how many signatures of it, other than all-broadcast, it has checked.
+//
+// Usage: rule_checker SECRET_FILE. The first line of output is the address to attach to.
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <ATen/ops/randint.h>
+#include <c10/core/InferenceMode.h>
+
+#include <iostream>
+
+#include "comm/control/channel.h"
+#include "daemon/worker/executor.h"
+#include "planner/rewrite.h"
+#include "planner/specialise.h"
+
+namespace meshwright {
+namespace {
+
+std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+Slice slice_of(const Buffer& buffer, const Mesh& mesh, int rank) {
+  return {whole_region(buffer.type.shape), piece_of(buffer.type.shape, buffer.layout, mesh, rank), buffer.type.dtype};
+}
+
+Tensors scatter(const at::Tensor& whole, const Plan& plan, BufferId id) {
+  Tensors pieces;
+  for (const Program& program : plan) {
+    pieces.push_back(at::empty(program.local_shape(id), whole.options()));
+    slice_of(program.buffers[id], program.mesh, program.rank).pack(bytes_of(whole), bytes_of(pieces.back()));
+    if (program.buffers[id].layout[0].is_partial() && program.rank > 0) {
+      pieces[0].sub_(pieces.back().copy_(at::randint(4, whole.sizes(), at::kLong)));
+    }
+  }
+  return pieces;
+}
+
+at::Tensor gather(const Tensors& pieces, const Buffer& buffer, const Mesh& mesh) {
+  const Sbp& state = buffer.layout[0];
+  at::Tensor whole = state.is_split() ? at::empty(buffer.type.shape, pieces[0].options()) : pieces[0];
+  for (int rank = 0; rank < mesh.ranks(); ++rank) {
+    if (state.is_split()) slice_of(buffer, mesh, rank).unpack(bytes_of(pieces[rank]), bytes_of(whole));
+    if (!state.is_partial() || rank == 0) continue;
+    if (state.reduction == Reduction::kSum) whole = whole.add(pieces[rank]);
+    if (state.reduction == Reduction::kMax) whole = at::maximum(whole, pieces[rank]);
+    if (state.reduction == Reduction::kMin) whole = at::minimum(whole, pieces[rank]);
+  }
+  return whole;
+}
+
+class NoTransport : public Transport {
+ public:
+  int rank() const override { return 0; }
+  void exchange(const std::vector<Send>&, const std::vector<Receive>&) override { fail("an op alone sends nothing"); }
+};
+
+class Checker {
+ public:
+  Tensors run(const Graph& graph, const Tensors& inputs, Scalars scalars) {
+    Tensors values(graph.values.size());
+    for (size_t index = 0; index < inputs.size(); ++index) values[graph.inputs[index].value] = inputs[index];
+    for (const int ranks : {1, 2, 3}) {
+      const Analysis analysis = analyse(graph, ranks);
+      for (size_t index = 0; index < graph.ops.size(); ++index) {
+        for (const Signature& signature : analysis.signatures[index]) {
+          check(graph, graph.ops[index], analysis.rules[index], signature, ranks, values, scalars);
+        }
+        if (ranks > 1) checked[rule_name(graph.ops[index])] += analysis.signatures[index].size() - 1;
+      }
+    }
+    Tensors outputs;
+    for (const GraphOutput& output : graph.outputs) outputs.push_back(values[output.value]);
+    return outputs;
+  }
+
+  std::map<std::string, size_t> checked;
+
+ private:
+  // On one rank this computes the op's values, and on more it compares with them.
+  void check(const Graph& graph, const Op& op, const std::optional<Rule>& rule, const Signature& signature, int ranks,
+             Tensors& values, Scalars scalars) {
+    Program shared{Mesh{{ranks}}};
+    Op bound = op;
+    auto bind = [&](std::vector<ValueId>& operands, const std::vector<Sbp>& states, std::vector<Binding>& bindings) {
+      std::vector<ValueId> present;
+      for (size_t index = 0; index < operands.size(); ++index) {
+        if (operands[index] == kNoValue) continue;
+        present.push_back(operands[index]);
+        shared.buffers.push_back({graph.values[operands[index]], {states[index]}});
+        bindings.push_back({operands[index] = static_cast<BufferId>(shared.buffers.size() - 1)});
+      }
+      return present;
+    };
+    const std::vector<ValueId> inputs = bind(bound.inputs, signature.inputs, shared.inputs);
+    const std::vector<ValueId> outputs = bind(bound.outputs, signature.outputs, shared.outputs);
+    shared.instructions.push_back({Compute{bound}});
+    const Plan plan = specialise(shared, Analysis{{rule}}, Strategy{{signature}});
+    const std::string what = concat(op, " as ", signature.inputs, " -> ", signature.outputs, " on ", ranks, " ranks");
+
+    std::vector<Tensors> arguments(ranks);
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      const Tensors pieces = scatter(values[inputs[index]], plan, shared.inputs[index].buffer);
+      for (int rank = 0; rank < ranks; ++rank) arguments[rank].push_back(pieces[rank]);
+    }
+    std::vector<Tensors> results(outputs.size());
+    for (int rank = 0; rank < ranks; ++rank) {
+      try {
+        const Tensors pieces = Executor(plan[rank], true, transport_, queue_).run(arguments[rank], scalars);
+        for (size_t index = 0; index < outputs.size(); ++index) results[index].push_back(pieces[index]);
+      } catch (const Error& error) {
+        fail(what, ": ", error.what());
+      }
+    }
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      const at::Tensor whole = gather(results[index], shared.buffers[shared.outputs[index].buffer], shared.mesh);
+      if (ranks == 1) values[outputs[index]] = whole;
+      const double tolerance = whole.scalar_type() == at::kFloat ? 1e-4 : 1e-10;
+      require(at::allclose(whole, values[outputs[index]], tolerance, tolerance, true), what, " gives another result");
+    }
+  }
+
+  NoTransport transport_;
+  TaskThread queue_;
+};
+
+class StandIn {
+ public:
+  void handle(Channel& script, const Message& message) {
+    if (const auto* request = message.as<wire::PlanRequestT>()) {
+      if (!graphs_.contains(request->segment)) graphs_[request->segment] = rewrite(decode_graph(message.payload.bytes));
+      const Graph& graph = graphs_[request->segment];
+      wire::PlanReadyT ready;
+      ready.plan = static_cast<int>(request->segment);
+      ready.inputs = to_wire(std::vector(graph.inputs.size(), Layout(1)));
+      ready.outputs = to_wire(std::vector(graph.outputs.size(), Layout(1)));
+      script.send(Message(std::move(ready)));
+    } else if (const auto* upload = message.as<wire::UploadT>()) {
+      values_[upload->handle] = at::empty(upload->shape, static_cast<at::ScalarType>(upload->dtype));
+      std::ranges::copy(message.payload.bytes, bytes_of(values_[upload->handle]));
+    } else if (const auto* run = message.as<wire::RunT>()) {
+      Tensors inputs;
+      for (const Handle handle : run->inputs) inputs.push_back(values_.at(handle));
+      const Tensors outputs = checker.run(graphs_.at(run->plan), inputs, from_wire(run->scalars));
+      for (size_t index = 0; index < outputs.size(); ++index) values_[run->outputs[index]] = outputs[index];
+      wire::DoneT done;
+      done.run = run->run;
+      script.send(Message(done, 0));
+    } else if (const auto* fetch = message.as<wire::FetchT>()) {
+      const at::Tensor& value = values_.at(fetch->handle);
+      script.send(Message(wire::PieceT(), 0, {nullptr, {bytes_of(value), value.nbytes()}}));
+    }
+  }
+
+  Checker checker;
+
+ private:
+  using Handle = int64_t;
+  std::map<int64_t, Graph> graphs_;
+  std::map<Handle, at::Tensor> values_;
+};
+
+void serve(const char* secret_file) {
+  const c10::InferenceMode no_autograd;
+  EventLoop loop;
+  StandIn stand_in;
+  auto accept = [&](const std::shared_ptr<Channel>& script) {
+    auto handle = [&, channel = script.get()](const Message& message) {
+      try {
+        stand_in.handle(*channel, message);
+      } catch (const std::exception& error) {
+        channel->send(Message(failure_of(error.what())));
+      }
+    };
+    script->start(handle, [&](const std::string&) { loop.stop(); });
+  };
+  const Listener listener(loop, {"127.0.0.1", 0}, Secret::read(secret_file), accept, [](const std::string&) {});
+  std::cout << listener.endpoint() << std::endl;
+  loop.run();
+  for (const std::string& name : rule_names()) {
+    const auto count = stand_in.checker.checked.find(name);
+    std::cout << name << ' ' << (count == stand_in.checker.checked.end() ? "never" : concat(count->second)) << '\n';
+  }
+}
+
+}  // namespace
+}  // namespace meshwright
+
+int main(int argc, char** argv) {
+  if (argc != 2) return 2;
+  meshwright::serve(argv[1]);
+}

@@ -1,0 +1,83 @@
+#include "comm/control/channel.h"
+
+#include <fstream>
+
+#include "tests/support.h"
+
+namespace meshwright {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr std::chrono::seconds kLimit{20};
+
+class Tls : public testing::Test {
+ protected:
+  std::string dial(const Endpoint& endpoint, const Secret& key) {
+    std::optional<std::string> outcome;
+    connect(loop, endpoint, key, [&](std::shared_ptr<Channel> channel, const std::string& problem) {
+      client = std::move(channel);
+      outcome = problem;
+    });
+    loop.run_until([&] { return outcome.has_value(); }, kLimit);
+    return outcome.value_or("no outcome");
+  }
+
+  EventLoop loop;
+  Secret secret{{1, 2, 3}};
+  std::shared_ptr<Channel> client;
+  std::shared_ptr<Channel> server;
+  Listener listener{loop, {"127.0.0.1", 0}, secret, [this](auto channel) { server = std::move(channel); }, [](auto&) {}};
+};
+
+TEST_F(Tls, MessagesArriveWholeAndInOrderAndThenTheClose) {
+  ASSERT_EQ(dial(listener.endpoint(), secret), "");
+  ASSERT_TRUE(loop.run_until([&] { return server != nullptr; }, kLimit));
+  std::vector<Message> received;
+  bool closed = false;
+  server->start([&](Message message) { received.push_back(std::move(message)); }, [&](auto&) { closed = true; });
+  Bytes large(3'000'001);
+  for (size_t i = 0; i < large.size(); ++i) large[i] = static_cast<std::byte>(i % 251);
+  client->send(Message(wire::PieceT(), 4, Blob::of(large)));
+  client->send(Message(failure_of("second")));
+
+  ASSERT_TRUE(loop.run_until([&] { return received.size() == 2; }, kLimit));
+  EXPECT_EQ(received[0].rank(), 4);
+  EXPECT_TRUE(std::ranges::equal(received[0].payload.bytes, large));
+  EXPECT_EQ(received[1].as<wire::FailureT>()->text, "second");
+  client->close();
+  EXPECT_TRUE(loop.run_until([&] { return closed; }, kLimit));
+}
+
+TEST_F(Tls, AWrongSecretIsNamedAndNeverAccepted) {
+  EXPECT_THAT(dial(listener.endpoint(), Secret{{9}}), HasSubstr("wrong secret"));
+  EXPECT_EQ(server, nullptr);
+}
+
+TEST_F(Tls, ATakenPortIsNamed) {
+  EXPECT_THAT([&] { Listener(loop, listener.endpoint(), secret, nullptr, nullptr); },
+              fails_with(concat("cannot listen on ", listener.endpoint(), ": Address already in use")));
+}
+
+TEST(Endpoint, ReadsHostsPortsAndIpv6) {
+  EXPECT_EQ(Endpoint::parse("a"), (Endpoint{"a", kDefaultPort}));
+  EXPECT_EQ(Endpoint::parse("node-1.lan:80"), (Endpoint{"node-1.lan", 80}));
+  EXPECT_EQ(concat(Endpoint::parse("[::1]:9")), "[::1]:9");
+  EXPECT_THAT([] { Endpoint::parse("a:70000"); }, fails_with("up to 65535"));
+  EXPECT_THAT([] { Endpoint::parse(":80"); }, fails_with("is not HOST"));
+}
+
+TEST(Secret, LineEndsDoNotChangeItAndAShortOneIsRefused) {
+  const std::filesystem::path file = testing::TempDir() + random_hex(8);
+  auto read = [&](const std::string& text) {
+    std::ofstream(file) << text;
+    return Secret::read(file).key;
+  };
+  EXPECT_EQ(read("0123456789abcdef"), read("0123456789abcdef\r\n"));
+  EXPECT_NE(read("0123456789abcdef"), read("0123456789abcdeg"));
+  EXPECT_THAT([&] { read("short"); }, fails_with("needs at least 16"));
+  std::filesystem::remove(file);
+}
+
+}  // namespace
+}  // namespace meshwright

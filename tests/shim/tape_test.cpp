@@ -1,0 +1,154 @@
+#include "shim/recorder/tape.h"
+
+#include "tests/support.h"
+
+namespace meshwright {
+namespace {
+
+using Tensor = std::unique_ptr<Cell>;
+
+// Records one binary op on tensors of 400 bytes, and keeps the segments instead of running them.
+class Recording : public testing::Test {
+ protected:
+  Recording() { call.operands.assign(2, {geometry, geometry}); }
+
+  void start(int64_t activation_bytes) {
+    tape.emplace([this](const Cut& cut) { segments.push_back(cut.segment); }, activation_bytes);
+  }
+  Tensor input() const {
+    auto tensor = std::make_unique<Cell>();
+    tensor->assign(std::make_shared<Value>(geometry), geometry);
+    return tensor;
+  }
+  Tensor weight() const {
+    Tensor tensor = input();
+    tensor->mark_weight();
+    return tensor;
+  }
+  void write(const Tensor& target, const Tensor& a, const Tensor& b) {
+    const auto node = std::make_shared<Node>();
+    node->call = &call;
+    node->inputs = {a->value(), b->value()};
+    target->assign(std::make_shared<Value>(geometry), geometry);
+    tape->append(node, {target->value()});
+  }
+  Tensor op(const Tensor& a, const Tensor& b) {
+    auto result = std::make_unique<Cell>();
+    write(result, a, b);
+    return result;
+  }
+
+  const Geometry* geometry = intern(Geometry::row_major({DType::kFloat32, {100}}));
+  Call call;
+  std::optional<Tape> tape;
+  std::vector<Segment> segments;
+};
+
+TEST_F(Recording, OnlyHeldValuesAreOutputsAndDroppedWorkIsNotRun) {
+  start(0);
+  const Tensor w = weight();
+  op(w, w);
+  const Tensor kept = op(op(w, input()), w);
+  tape->flush();
+  ASSERT_EQ(segments.size(), 1);
+  EXPECT_EQ(segments[0].steps.size(), 2);
+  EXPECT_EQ(segments[0].outputs.size(), 1);
+  EXPECT_TRUE(segments[0].inputs[0].kept);
+  EXPECT_FALSE(segments[0].inputs[1].kept);
+}
+
+TEST_F(Recording, AnUpdatedWeightMayBeOverwrittenAndStepsRepeat) {
+  start(0);
+  const Tensor w = weight();
+  for (int step = 0; step < 2; ++step) {
+    write(w, w, op(w, input()));
+    tape->flush();
+  }
+  EXPECT_FALSE(segments[0].inputs[0].kept);
+  EXPECT_EQ(segments[0].inputs[0].successor, 0);
+  EXPECT_EQ(segments[0], segments[1]);
+}
+
+TEST_F(Recording, AReadKeepsActivationsThatFit) {
+  start(400);
+  const Tensor w = weight();
+  const Tensor activation = op(w, input());
+  const Tensor loss = op(activation, activation);
+  tape->compute(loss->value());
+  write(w, w, activation);
+  tape->flush();
+  EXPECT_EQ(segments[0].outputs.size(), 2);
+  EXPECT_EQ(segments[1].steps.size(), 1);
+}
+
+TEST_F(Recording, AReadDefersActivationsThatDoNotFitAndTheNextSegmentRemakesThem) {
+  start(399);
+  const Tensor w = weight();
+  const Tensor activation = op(w, input());
+  const Tensor loss = op(activation, activation);
+  tape->compute(loss->value());
+  write(w, w, activation);
+  tape->flush();
+  EXPECT_EQ(segments[0].outputs.size(), 1);
+  EXPECT_TRUE(segments[0].inputs[1].kept) << "the recipe still needs its input";
+  EXPECT_EQ(segments[1].steps.size(), 2);
+  EXPECT_FALSE(segments[1].inputs[0].kept) << "the old weight is free once the recipe has run";
+}
+
+TEST_F(Recording, AQuestionAboutTheInputsLeavesTheStepWhole) {
+  start(0);
+  const Tensor mask = input();
+  const Tensor activation = op(weight(), mask);
+  tape->compute(op(mask, mask)->value());
+  EXPECT_EQ(segments.at(0).steps.size(), 1);
+  EXPECT_NE(activation->value()->producer, nullptr);
+}
+
+TEST_F(Recording, ALoopOfBackwardPassesRepeatsOneSegment) {
+  start(0);
+  const Tensor w = weight();
+  const Tensor gradient = input();
+  for (int pass = 0; pass < 4; ++pass) {
+    Tensor activation = op(w, input());
+    tape->begin_backward();
+    write(gradient, gradient, activation);
+    activation.reset();
+    tape->end_backward();
+  }
+  ASSERT_EQ(segments.size(), 3);
+  EXPECT_EQ(segments[0].steps.size(), 2);
+  EXPECT_EQ(segments[0], segments[2]);
+}
+
+TEST_F(Recording, AnEndlessChainIsCutAndCanBeDroppedWithoutRecursion) {
+  start(0);
+  Tensor total = input();
+  for (int turn = 0; turn < 140'000; ++turn) {
+    tape->limit_length();
+    write(total, total, total);
+  }
+  total.reset();
+  EXPECT_EQ(segments.size(), 2);
+}
+
+std::string view_text(const Shape& base, const Geometry& view) {
+  Sketch sketch;
+  read_view(sketch.builder, sketch.input(base), Geometry::row_major({DType::kFloat32, base}), view);
+  return concat(sketch.graph);
+}
+
+TEST(Views, TheKeysOfAFusedProjectionAreASliceWithASplittableBlock) {
+  EXPECT_EQ(view_text({144, 180}, {DType::kFloat32, {9, 5, 16, 12}, {2880, 12, 180, 1}, 60}),
+            "input %0 : f32[144,180]\n"
+            "%1 = meshwright::reshape(%0) : f32[144,3,60]\n"
+            "%2 = meshwright::slice(%1, 1, 1, 1) : f32[144,1,60]\n"
+            "%3 = meshwright::reshape(%2) : f32[9,16,5,12]\n"
+            "%4 = meshwright::permute(%3, [0,2,1,3]) : f32[9,5,16,12]\n");
+}
+
+TEST(Views, OverlappingWindowsStayStrided) {
+  EXPECT_THAT(view_text({10}, {DType::kFloat32, {8, 3}, {1, 1}}), testing::HasSubstr("meshwright::strided"));
+}
+
+}  // namespace
+}  // namespace meshwright
