@@ -57,6 +57,7 @@ struct Op {
 
   // The name without its overload, and without the trailing underscore of an in-place op.
   std::string_view family() const;
+  bool in_place() const { return std::string_view(name).substr(family().size()).starts_with('_'); }
 
   template <class T>
   const T& arg(size_t index) const {

@@ -107,6 +107,26 @@ class Staged : public Primitive {
   Stage result_;
 };
 
+// oneDNN's GEMM does not pack the operands of a small result, and then walks down their rows as they lie.
+bool reads_in_place(const dnnl::primitive_desc& matmul, const Shape& result) {
+  constexpr double kLeastPackingShare = 0.0038;  // Its own threshold.
+  constexpr int64_t kShortestSide = 64;          // Below this, a copy would cost more than it saves.
+  return std::string_view(matmul.impl_info_str()).starts_with("gemm") && result.size() == 2 &&
+         std::min(result[0], result[1]) >= kShortestSide &&
+         1.0 / static_cast<double>(result[0]) + 1.0 / static_cast<double>(result[1]) >= kLeastPackingShare;
+}
+
+// Rows that lie a large power of two apart fall into the same cache sets, which halves the speed of such a walk.
+// An odd number of cache lines between them cures that.
+Desc staggered(Array matrix, int summed_dim) {
+  constexpr int64_t kConflictingStride = 256;
+  constexpr int64_t kLine = kAlignment / sizeof(float);
+  int64_t& stride = matrix.strides[summed_dim];
+  const int64_t lines = (matrix.shape[1 - summed_dim] + kLine - 1) / kLine;
+  if (stride % kConflictingStride == 0) stride = (lines | 1) * kLine;
+  return {matrix.shape, kFloat, matrix.strides};
+}
+
 }  // namespace
 
 std::shared_ptr<const Primitive> matmul(const Array& a, const Array& b, bool bias) {
@@ -115,8 +135,11 @@ std::shared_ptr<const Primitive> matmul(const Array& a, const Array& b, bool bia
   std::vector<Staged::Operand> inputs = {{DNNL_ARG_SRC, {a.shape, kFloat, a.strides}},
                                          {DNNL_ARG_WEIGHTS, {b.shape, kFloat, b.strides}}};
   if (bias) inputs.push_back({DNNL_ARG_BIAS, row_major({1, shape.back()})});
-  const auto description =
-      Describe<dnnl::matmul>::with(inputs[0].given, inputs[1].given, bias ? inputs[2].given : Desc(), row_major(shape));
+  auto describe = [&](const Desc& left, const Desc& right) {
+    return Describe<dnnl::matmul>::with(left, right, bias ? inputs[2].given : Desc(), row_major(shape));
+  };
+  auto description = describe(inputs[0].given, inputs[1].given);
+  if (description && reads_in_place(description, shape)) description = describe(staggered(a, 1), staggered(b, 0));
   return Staged::make(description, inputs, {DNNL_ARG_DST, row_major(shape)});
 }
 

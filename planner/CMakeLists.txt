@@ -1,3 +1,4 @@
 meshwright_library(planner
-  SOURCES boxing.cpp lifetimes.cpp planner.cpp rewrite.cpp schedule.cpp specialise.cpp summary.cpp verify.cpp
+  SOURCES boxing.cpp lifetimes.cpp order.cpp planner.cpp rewrite.cpp schedule.cpp specialise.cpp summary.cpp
+          verify.cpp
   USES ir autoparallel)

@@ -2,6 +2,7 @@
 
 #include "planner/boxing.h"
 #include "planner/lifetimes.h"
+#include "planner/order.h"
 #include "planner/rewrite.h"
 #include "planner/schedule.h"
 #include "planner/specialise.h"
@@ -10,7 +11,7 @@
 namespace meshwright {
 
 SegmentPlanner::SegmentPlanner(const Graph& graph, const Hardware& hardware, const Pins& pins)
-    : graph_(rewrite(graph)), costs_(hardware), pins_(pins), analysis_(analyse(graph_, hardware.ranks)) {}
+    : graph_(order_epilogue(rewrite(graph))), costs_(hardware), pins_(pins), analysis_(analyse(graph_, hardware.ranks)) {}
 
 Planned SegmentPlanner::plan(const Placements& placements) {
   require(placements.size() == graph_.inputs.size(), "the graph has ", graph_.inputs.size(), " inputs, but ",
