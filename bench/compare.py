@@ -120,13 +120,14 @@ def main() -> int:
         steps = [run.steps for run in launched]
         seconds = steady(steps, "seconds")
         work = [rank["flops"] for rank in launched[0].report["ranks"]]
-        per_op = steady(steps, "issue_seconds") / steady(steps, "ops") * 1e6
+        ops = sum(plan["ops"] for plan in launched[0].report["plans"] if plan["runs"] > args.steps / 2)
+        per_op = steady(steps, "issue_seconds") / ops * 1e6
         first = statistics.median(run.first_step_seconds for run in launched)
         print(f"Meshwright, {name}: {seconds * 1e3:.0f} ms a step, {flops / seconds / peak:.0%} of peak")
         judge(f"{peer_seconds / seconds:.2f}x DDP (at least {target})", peer_seconds / seconds >= target)
         judge(f"{max(work) / args.steps / flops:.0%} of the work on the busier rank", max(work) < 0.6 * sum(work))
         judge(
-            f"{per_op:.1f} us an op for {steady(steps, 'ops'):.0f} ops, Python and autograd included "
+            f"{per_op:.1f} us an op for {ops} ops, Python and autograd included "
             f"(at most {MICROSECONDS_PER_OP})",
             per_op <= MICROSECONDS_PER_OP,
         )

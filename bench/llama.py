@@ -16,10 +16,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 ROWS, TOKENS, VOCABULARY = 8, 128, 8192
 
 
-def recorded_ops() -> int:
-    return int(torch.mesh.recorded_ops()) if hasattr(torch, "mesh") else 0
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
@@ -51,7 +47,7 @@ def main() -> None:
 
     steps = []
     for batch in torch.randint(VOCABULARY, (args.steps, ROWS, TOKENS)):
-        start, ops_before = time.perf_counter(), recorded_ops()
+        start = time.perf_counter()
         ids = batch.chunk(ranks)[rank].to(device)
         optimizer.zero_grad()
         loss = model(input_ids=ids, labels=ids).loss
@@ -63,7 +59,6 @@ def main() -> None:
             {
                 "seconds": time.perf_counter() - start,
                 "issue_seconds": issued - start,
-                "ops": recorded_ops() - ops_before,
                 "loss": value,
                 "ended_at": time.time(),
             }

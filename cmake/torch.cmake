@@ -1,6 +1,6 @@
 # Defines meshwright_torch from the PyTorch of the Python in use. TorchConfig.cmake is passed over, because for a CUDA
 # build of PyTorch it demands the CUDA toolkit, which nothing here needs.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${CMAKE_COMMAND} -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} -c
           "import torch; print(torch.__path__[0], torch.__version__, sep=';', end='')"

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+
 #include "ir/graph_builder.h"
 
 namespace meshwright {

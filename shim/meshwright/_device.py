@@ -49,11 +49,6 @@ def synchronize(device: Device = None) -> None:
     _recorder.synchronize()
 
 
-def recorded_ops() -> int:
-    """How many ops this process has put on the tape. Views are not among them."""
-    return _recorder.recorded_ops()
-
-
 def manual_seed(seed: int) -> None:
     default_generator.manual_seed(seed)
 

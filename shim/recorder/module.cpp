@@ -40,5 +40,4 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("flush", [] { Recorder::get().flush(); }, without_gil);
   module.def("synchronize", [] { Recorder::get().synchronize(); }, without_gil);
   module.def("drain", [] { Recorder::get().drain(); }, without_gil);
-  module.def("recorded_ops", [] { return Recorder::get().recorded_ops(); }, without_gil);
 }

@@ -1,7 +1,6 @@
 #include "shim/recorder/python.h"
 
 #include <Python.h>
-#include <frameobject.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -14,6 +13,13 @@ enum class Owner : uint8_t { kFramework, kLibrary, kScript };
 struct Source {
   std::string file;
   Owner owner = Owner::kScript;
+  std::unordered_map<int, int> lines;  // By instruction. Python would search its whole table each time.
+
+  Site::Line line_of(PyFrameObject* frame) {
+    const auto [entry, added] = lines.try_emplace(PyFrame_GetLasti(frame));
+    if (added) entry->second = PyFrame_GetLineNumber(frame);
+    return {&file, entry->second};
+  }
 };
 
 // Guarded by the GIL.
@@ -40,7 +46,7 @@ class Gil {
   PyGILState_STATE state_;
 };
 
-const Source& source_of(PyFrameObject* frame) {
+Source& source_of(PyFrameObject* frame) {
   PyCodeObject* code = PyFrame_GetCode(frame);
   const auto [entry, added] = interpreter().sources.try_emplace(code);
   Source& source = entry->second;
@@ -68,9 +74,9 @@ Site current_site() {
   Site site;
   PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get());
   while (frame != nullptr && site.script.file == nullptr) {
-    const Source& source = source_of(frame);
+    Source& source = source_of(frame);
     Site::Line& line = source.owner == Owner::kScript ? site.script : site.library;
-    if (source.owner != Owner::kFramework && line.file == nullptr) line = {&source.file, PyFrame_GetLineNumber(frame)};
+    if (source.owner != Owner::kFramework && line.file == nullptr) line = source.line_of(frame);
     Py_DECREF(std::exchange(frame, PyFrame_GetBack(frame)));
   }
   Py_XDECREF(frame);

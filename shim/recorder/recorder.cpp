@@ -128,11 +128,6 @@ at::Tensor Recorder::read(const Cell& cell) {
   return total;
 }
 
-int64_t Recorder::recorded_ops() {
-  const std::lock_guard lock(mutex_);
-  return tape_.recorded();
-}
-
 void Recorder::note_host_op(const std::string& name) {
   const std::lock_guard lock(mutex_);
   runner_.session().note_host_op(name);

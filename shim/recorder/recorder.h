@@ -26,7 +26,6 @@ class Recorder {
   void share(const Cell& from, Cell& to, const Geometry* base);
   // The value of a storage, contiguous, on the CPU. It must not be written to.
   at::Tensor read(const Cell& cell);
-  int64_t recorded_ops();
   void note_host_op(const std::string& name);
 
   void flush();

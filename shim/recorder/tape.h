@@ -14,7 +14,6 @@ class Tape {
   // Numbers the node, and links it with the values that it makes. Null values are skipped. A node without any is a
   // check, and always runs.
   void append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>& outputs);
-  int64_t recorded() const { return next_sequence_; }
   // Cuts if the tape has grown too long, or holds too much input data.
   void limit_length();
 

@@ -1,0 +1,160 @@
+"""A sample for every sharding rule. test_rules.py runs this against the rule checker.
+
+Gradients are taken too, which covers the rules of backward ops. The sizes divide badly on purpose.
+"""
+
+import sys
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from comparing import assert_same_as_eager
+
+UNARY = """abs acos angle asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor frac isinf
+isnan isneginf isposinf lgamma log log10 log1p log2 logit nan_to_num neg reciprocal round rsqrt sgn sigmoid sign signbit
+sin sinh sqrt tan tanh trunc"""
+ACTIVATIONS = "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus softshrink"
+BINARY = """add atan2 clamp_max clamp_min copysign div eq fmax fmin fmod ge gt hypot le logaddexp lt maximum minimum mul
+ne pow remainder rsub sub xlogy"""
+LOGICAL = "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor"
+LOSSES = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
+REDUCTIONS = ("none", "sum", "mean")
+UPSAMPLING = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,)}
+
+
+def fraction(t, *shape, **options):
+    return t(*shape, low=0.1, high=0.9, **options)
+
+
+def written(t):
+    x = t(4, 6, 5).clone()
+    x[:, 2:4] = t(2, 5)
+    x[1::2, :, 0] *= 3
+    return x
+
+
+def indexed_write(t, accumulate):
+    rows = t.ints(5, 7) if accumulate else torch.tensor([4, 0, 2], device=t.device)
+    return t(3, 5, 4).transpose(0, 1).index_put((rows,), t(len(rows), 1, 4), accumulate)
+
+
+def attention(t, heads=6, groups=2, width=4, mask=None, **options):
+    query, key, value = t(3, heads, 5, 4), t(3, groups, 7, 4), t(3, groups, 7, width)
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options)
+
+
+def convolution(t, groups, dtype, transposed=False):
+    x, bias = t(3, 6, 7, 5, dtype=dtype), t(12, dtype=dtype)
+    if transposed:
+        return F.conv_transpose2d(x, t(6, 12 // groups, 3, 2, dtype=dtype), bias, stride=2, groups=groups)
+    weight = t(12, 6 // groups, 3, 2, dtype=dtype)
+    return F.conv2d(x, weight, bias, stride=(2, 1), padding=1, dilation=(1, 2), groups=groups)
+
+
+def exact_samples():
+    for name in UNARY.split():
+        yield lambda t, op=getattr(torch, name): op(fraction(t, 5, 4))
+    for name in ACTIVATIONS.split():
+        yield lambda t, op=getattr(F, name): op(t(5, 4))
+    for name in BINARY.split():
+        yield lambda t, op=getattr(torch, name): op(fraction(t, 5, 1, 4), fraction(t, 2, 1))
+    for name in LOGICAL.split():
+        yield lambda t, op=getattr(torch, name): op(t.flags(5, 4), t.flags(4))
+    yield lambda t: (t(5, 4, low=1.1).acosh(), ~t.flags(5, 4), t.flags(5, 4).logical_not(), t.ints(9, 5, 4) // 2)
+    yield lambda t: (t(5, 4) + 3, 3 - t(5, 4), t(5, 4) * 3, t(5, 4) / 3, 3 / t(5, 4), t.ints(9, 5) + t(5))
+    yield lambda t: (t(5, 4).clone().add_(t(4), alpha=2).mul_(t(5, 1)), t(5).div(t(5), rounding_mode="floor"))
+    yield lambda t: (t(5, 4).addcdiv(t(4), t(5, 1)), t(5, 4).addcmul(t(4), t(5, 1)), t(5, 4).lerp(t(4), 0.3))
+    yield lambda t: (t(5, 4).clamp(-1, 1), t(5, 4).masked_fill(t.flags(4), 2), t(5, 4).where(t.flags(5, 1), t(4)))
+    yield lambda t: (F.threshold(t(5, 4), 0.1, 3), F.prelu(t(5, 4, 2), t(4)), F.glu(t(5, 6)))
+    yield lambda t: (torch.complex(t.data(5, 4), t.data(4)), torch.polar(t.data(5, 4), t.data(4)))
+
+    yield lambda t: (t(6, 10).reshape(4, 3, 5), t(2, 3, 4).reshape(3, 2, 4), t(4, 6).t().reshape(2, 12))
+    yield lambda t: (t(3, 4, 5).permute(2, 0, 1) * 2, t(4, 1).expand(3, 4, 5) * 2, t(5, 12)[1:, 4:8] * 2)
+    yield lambda t: (t.ints(9, 5, 4).double(), torch.full((5, 4), 2.0, device=t.device), written(t))
+    yield lambda t: (torch.cat([t(5, 4), t(5, 8)], 1), torch.cat([t(2, 3), t(3, 3)]), torch.stack([t(5), t(5)]))
+    yield lambda t: (t(5, 4).flip(1), t(3, 5, 4).tril(), t(3, 5, 4).triu(1))
+    yield lambda t: (torch.arange(5, device=t.device), torch.linspace(0, 1, 5, device=t.device))
+    yield lambda t: torch.eye(3, device=t.device)
+
+    yield lambda t: (t(5) @ t(5), t(4, 5) @ t(5), t(4, 5) @ t(5, 2), t(3, 4, 5) @ t(3, 5, 2), t(1, 2) @ t(2, 1))
+    yield lambda t: (t(7).addmm(t(4, 5), t(5, 7)), t(4, 1).addmm(t(4, 2), t(2, 7), beta=2, alpha=3))
+    yield lambda t: t(3, 1, 7).baddbmm(t(3, 4, 5), t(3, 5, 7))
+
+    for name in ("sum", "mean", "amax", "amin", "logsumexp", "var", "std"):
+        yield lambda t, op=getattr(torch, name): (op(t(5, 2, 4), (0, -1)), op(t(5, 2, 4), 1, keepdim=True))
+    for name in ("max", "min"):
+        yield lambda t, op=getattr(torch, name): (op(t(5, 2)), op(t.ints(9, 2, 5)), *op(t(5, 4), 1))
+    for op in (torch.any, torch.all):
+        yield lambda t, op=op: (op(t.flags(2, 2)), op(t.flags(5, 2), 1), op(t.flags(2, 5, 2), (0, 2)))
+    yield lambda t: (t(5, 4).sum(), t.flags(5, 4).sum(0), t(5, 4).argmax(1), t(5, 4).argmin(), t.data(5, 4).prod(1))
+    for order in (1, 2, 3, float("inf")):
+        yield lambda t, order=order: torch.linalg.vector_norm(t(5, 4, 3), order, (0, 2))
+
+    yield lambda t: (t(5, 4, 3).softmax(1), t(5, 4).log_softmax(-1), torch._safe_softmax(t(5, 4), 0))
+    yield lambda t: (t(5, 4).cumsum(1), t.data(5, 4).cumprod(0), *t(5, 4).topk(2))
+    yield lambda t: (*t(5, 4).sort(1), *t(5, 4).sort(dim=0, stable=True))
+    yield lambda t: (t(5, 4).gather(1, t.ints(4, 5, 6)), t(5, 4).gather(1, t.ints(4, 3, 2)))
+    yield lambda t: (t(5, 4).scatter(1, t.ints(4, 5, 1), t(5, 1)), t(5, 4).scatter(1, t.ints(4, 5, 2), 1.0))
+    yield lambda t: (t(5, 4, 3)[:, t.ints(4, 7, 2)], t(5, 4, 3)[t.ints(5, 7, 1), :, t.ints(3, 2)])
+    yield lambda t: (indexed_write(t, False), indexed_write(t, True), t(5, 4, 3).index_select(1, t.ints(4, 7)))
+    yield lambda t: F.embedding(t.ints(7, 5, 4), t(7, 6), padding_idx=2)
+    yield lambda t: F.embedding(t.ints(7, 5, 4), t(7, 6), scale_grad_by_freq=True)
+
+    yield lambda t: (F.layer_norm(t(5, 4, 3), (3,), t(3), t(3)), F.layer_norm(t(5, 4, 3), (4, 3)))
+    yield lambda t: (F.group_norm(t(5, 6, 4), 3, t(6), t(6)), F.group_norm(t(5, 6, 2, 2), 2))
+    yield lambda t: F.batch_norm(t(5, 4, 3), None, None, t(4), t(4), training=True)
+    for how in REDUCTIONS:
+        for name in LOSSES.split():
+            yield lambda t, op=partial(getattr(F, name), reduction=how): op(fraction(t, 5, 4), fraction(t, 5, 4, grad=False))
+        nll = partial(F.nll_loss, ignore_index=1, reduction=how)
+        yield lambda t, nll=nll: (nll(t(7, 4), t.ints(4, 7), fraction(t, 4, grad=False)), nll(t(4), t.ints(1)))
+        yield lambda t, nll=nll: nll(t(3, 4, 5, 2), t.ints(4, 3, 5, 2))
+
+    yield lambda t: (attention(t), attention(t, is_causal=True), attention(t, width=3, scale=0.3))
+    yield lambda t: (attention(t, mask=t.data(3, 1, 5, 7)), attention(t, groups=6, mask=t.flags(6, 1, 7)))
+    for groups in (1, 2, 6):
+        yield partial(convolution, groups=groups, dtype=torch.float64)
+        yield partial(convolution, groups=groups, dtype=torch.float64, transposed=True)
+    for dims in (2, 3):
+        for name in ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool"):
+            yield lambda t, op=getattr(F, f"{name}{dims}d"), dims=dims: op(t(2, 5, *[5] * dims), 2)
+    for mode, all_dims in UPSAMPLING.items():
+        for dims in all_dims:
+            yield lambda t, mode=mode, dims=dims: F.interpolate(t(2, 5, *[3] * dims), scale_factor=2, mode=mode)
+    for mode in ("reflect", "replicate"):
+        yield lambda t, mode=mode: (F.pad(t(2, 5, 4), (1, 2), mode), F.pad(t(2, 5, 4, 3), (1, 2, 0, 1), mode))
+
+
+def tuned_samples():
+    """Single precision, and large enough for oneDNN."""
+    single = torch.float32
+    for groups in (1, 2, 6):
+        yield partial(convolution, groups=groups, dtype=single)
+    yield lambda t: F.conv1d(t(3, 16, 9, dtype=single), t(17, 16, 3, dtype=single))
+    yield lambda t: F.linear(t(130, 70, dtype=single), t(256, 70, dtype=single), t(256, dtype=single))
+    yield lambda t: t(5, 40, 50, dtype=single) @ t(5, 60, 50, dtype=single).mT
+
+
+def draw():
+    """These differ from the CPU's draws, so only the checker compares them: between signatures."""
+    for dtype in (torch.float32, torch.float64):
+        x = torch.ones(3, 4, 5, 7, device="mesh", dtype=dtype, requires_grad=True)
+        query = F.dropout(x * torch.randn_like(x) + torch.rand_like(x))
+        F.scaled_dot_product_attention(query, query[:, :2], query[:, 2:], dropout_p=0.4, enable_gqa=True).sum().backward()
+        torch.accelerator.synchronize()
+
+
+def main():
+    for samples, tolerance in ((exact_samples(), 1e-10), (tuned_samples(), 1e-4)):
+        for sample in samples:
+            try:
+                assert_same_as_eager(sample, tolerance)
+            except Exception:
+                code = getattr(sample, "func", sample).__code__
+                print(f"in the sample at line {code.co_firstlineno}: {sample}", file=sys.stderr)
+                raise
+    draw()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from jobs import BUILD, LIMIT_S, ROOT
+
+# Their rule is to run broadcast.
+WITHOUT_SPLITS = {"aten::arange.*", "aten::eye.*", "aten::linspace"}
+
+
+def test_every_rule_agrees_with_its_op_in_every_signature(tmp_path):
+    secret = tmp_path / "secret"
+    secret.write_text("a secret for the rule checker")
+    with subprocess.Popen([BUILD / "bin" / "rule_checker", secret], stdout=subprocess.PIPE, text=True) as checker:
+        try:
+            ticket = f'job "{secret}" 1 {2**40} {checker.stdout.readline()}'
+            environment = os.environ | {"MESHWRIGHT_TICKET": ticket, "PYTHONPATH": str(ROOT / "tests")}
+            samples = Path(__file__).with_name("rule_samples.py")
+            subprocess.run([sys.executable, samples], env=environment, check=True, timeout=LIMIT_S)
+            checked = dict(line.split() for line in checker.communicate(timeout=LIMIT_S)[0].splitlines())
+        finally:
+            checker.kill()
+    assert [name for name, count in checked.items() if count == "never"] == []
+    assert {name for name, count in checked.items() if count == "0"} == WITHOUT_SPLITS

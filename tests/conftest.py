@@ -1,0 +1,28 @@
+import contextlib
+
+import pytest
+from jobs import Daemon
+
+
+@pytest.fixture(autouse=True)
+def private_secret(tmp_path_factory, monkeypatch):
+    """The default secret is made in a folder of the test run's own."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Writes a script, and returns its path."""
+
+    def write(text, name="train.py"):
+        (tmp_path / name).write_text(text.lstrip("\n"))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def daemon():
+    """Starts a daemon, as a user would by hand, and ends it with the test."""
+    with contextlib.ExitStack() as started:
+        yield lambda *args, **options: started.enter_context(Daemon(*args, **options))

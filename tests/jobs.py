@@ -1,0 +1,114 @@
+"""Runs the installed commands."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("MESHWRIGHT_BUILD_DIR", ROOT / "build" / "release"))
+COMMANDS = Path(sys.executable).parent
+LIMIT_S = 600
+
+# Trains until it is stopped, and says when it has begun.
+ENDLESS_TRAINING = """
+import itertools, torch
+model = torch.nn.Linear(64, 64).to("mesh")
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in itertools.count():
+    loss = model(torch.randn(32, 64).to("mesh")).square().mean()
+    loss.backward()
+    optimizer.step()
+    loss.item()
+    if step == 3:
+        print("training", flush=True)
+"""
+
+# Prints how far a short training on the device ends from the same on the CPU.
+COMPARED_TRAINING = """
+import torch
+
+def train(device):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(40, 300), torch.nn.Tanh(), torch.nn.Linear(300, 3)
+    model = torch.nn.Sequential(*layers).double().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(5):
+        optimizer.zero_grad()
+        model(torch.randn(33, 40).double().to(device)).square().mean().backward()
+        optimizer.step()
+    return torch.cat([p.detach().cpu().flatten() for p in model.parameters()])
+
+print((train("mesh") - train("cpu")).abs().max().item())
+"""
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+    report: dict | None
+
+    def succeeded(self):
+        assert self.code == 0, f"exit {self.code}\n{self.out[-6000:]}\n{self.err[-3000:]}"
+        return self
+
+
+def words_of(*words):
+    return [str(word) for word in words]
+
+
+def launch(*args, prefix=(), **options):
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "report.json"
+        command = words_of(*prefix, COMMANDS / "meshwright", "launch", "--report", report, *args)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, **options)
+        return Outcome(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None)
+
+
+@contextlib.contextmanager
+def running(*args, **options):
+    """A launcher whose script has printed its first line."""
+    command = words_of(COMMANDS / "meshwright", "launch", *args)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as launcher:
+        try:
+            assert launcher.stdout.readline(), launcher.stderr.read()
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+def descendants(process, name=None):
+    found = psutil.Process(process.pid).children(recursive=True)
+    return sorted((p for p in found if name is None or Path(p.exe()).name == name), key=lambda p: p.pid)
+
+
+def survivors(processes, seconds=10):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + seconds
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return [process.cmdline() for process in processes if alive(process)]
+
+
+class Daemon(subprocess.Popen):
+    def __init__(self, *args, listen="127.0.0.1:0", prefix=()):
+        command = words_of(*prefix, COMMANDS / "meshwrightd", "--listen", listen, *args)
+        super().__init__(command, stdout=subprocess.PIPE, text=True)
+        self.address = self.stdout.readline().split()[-1]
+
+    def __exit__(self, *details):
+        self.terminate()
+        super().__exit__(*details)

@@ -1,0 +1,111 @@
+"""Runs the tests of tests/on_device inside launched jobs, and checks what a job's report says of whole scripts."""
+
+from collections import Counter
+
+import pytest
+from jobs import ROOT, launch
+
+ON_DEVICE = ROOT / "tests" / "on_device"
+RANDOM_GRAPHS = ON_DEVICE / "test_random_graphs.py"
+BOXING = {"slice", "mask", "pad", "all_gather", "all_to_all", "reduce_scatter", "all_reduce"}
+
+
+def run_tests(options, *targets):
+    return launch(*options, "-m", "pytest", "-q", "-p", "no:cacheprovider", *targets, cwd=ROOT).succeeded()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--nodes 2 --set parallel.data=2",
+        "--devices-per-node 3 --set parallel.random_plan=1 --set memory.saved_activations=0",
+    ],
+)
+def test_the_device_behaves_as_the_cpu_does(options):
+    run_tests(options.split(), *sorted(set(ON_DEVICE.glob("test_*.py")) - {RANDOM_GRAPHS}))
+
+
+def test_random_graphs_under_random_plans_equal_eager_and_reach_every_boxing():
+    reached = Counter()
+    for seed, (nodes, devices) in enumerate([(1, 1), (2, 1), (3, 1), (2, 2)]):
+        options = ["--nodes", nodes, "--devices-per-node", devices, "--set", f"parallel.random_plan={seed}"]
+        options += ["--set", f"env.FIRST_GRAPH={seed * 10_000}"]
+        if nodes == 3:
+            options += ["--set", "memory.saved_activations=200"]
+        report = run_tests(options, RANDOM_GRAPHS).report
+        assert report["host_ops"] == {}
+        for plan in report["plans"]:
+            reached.update(plan["conversions"])
+    assert set(reached) == BOXING
+
+
+DRAWS = """
+import torch, torch.nn.functional as F
+torch.manual_seed(0)
+x = torch.randn(5, 6, 7, 4, device="mesh", dtype=torch.float64)
+draws = x, F.dropout(x), F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), torch.randint(9, (5, 6), device="mesh")
+print(*(f"{value:.9f}" for draw in draws for value in draw.flatten().tolist()))
+"""
+
+
+def test_random_numbers_do_not_depend_on_the_plan(script):
+    alone = launch(script(DRAWS)).succeeded()
+    assert launch("--nodes", 3, "--set", "parallel.random_plan=4", script(DRAWS)).succeeded().out == alone.out
+
+
+STEPS = """
+import sys, torch
+model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(12))).to("mesh")
+optimizer = torch.optim.AdamW(model.parameters())
+schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+for step in range(1, int(sys.argv[1]) + 1):
+    optimizer.zero_grad()
+    loss = model(torch.ones(4096, 64, device="mesh") / step).square().mean()
+    if "read" in sys.argv:
+        loss.item()
+    loss.backward()
+    optimizer.step()
+    schedule.step()
+"""
+
+
+def test_steady_steps_need_no_new_plan_and_no_new_memory(script):
+    few, many = (launch("--nodes", 2, script(STEPS), steps).succeeded().report for steps in (10, 40))
+    assert many["searches"] == few["searches"] == 2
+    assert max(plan["runs"] for plan in many["plans"]) >= 38
+    for early, late in zip(few["ranks"], many["ranks"], strict=True):
+        assert late["flops"] == 4 * early["flops"] > 0
+        assert late["peak_bytes"] <= late["reserved_bytes"] == early["reserved_bytes"]
+
+
+def test_activations_over_the_limit_are_made_again_instead_of_kept(script):
+    def flops(*options):
+        return launch(*options, script(STEPS), 3, "read").succeeded().report["ranks"][0]["flops"]
+
+    forward = 3 * 12 * 2 * 4096 * 64 * 64
+    assert flops("--set", "memory.saved_activations=0") - flops() == forward
+
+
+@pytest.mark.parametrize("pin", ["data", "tensor"])
+def test_a_pin_divides_the_work_and_the_report_counts_it(script, pin):
+    report = launch("--nodes", 2, "--set", f"parallel.{pin}=2", script(STEPS), 3).succeeded().report
+    first, second = report["ranks"]
+    assert first["flops"] == second["flops"] == 3 * (3 * 12 - 1) * 4096 * 64 * 64
+    assert first["sent_bytes"] > 0
+    assert first["weight_bytes"] + second["weight_bytes"] >= 12 * 65 * 64 * 4
+    assert pin == "data" or first["weight_bytes"] <= 12 * (32 + 1) * 64 * 4
+    assert report["unsplit_ops"] == report["host_ops"] == {}
+
+
+def test_slow_fallbacks_are_reported_once_and_counted(script):
+    text = """
+import torch
+for _ in range(3):
+    x = torch.ones(4, 4, device="mesh").median(1).values
+    assert len(x.nonzero()) == 4
+"""
+    outcome = launch("--nodes", 2, script(text)).succeeded()
+    assert outcome.report["host_ops"] == {"aten::nonzero": 3}
+    assert outcome.report["unsplit_ops"] == {"aten::median.dim": 3}
+    assert outcome.err.count("aten::nonzero runs in the script's process") == 1
+    assert outcome.err.count("aten::median.dim has no sharding rule") == 1
