@@ -1,6 +1,7 @@
 // The registry of sharding rules. Each entry needs a sample in tests/autoparallel/rule_samples.py, which checks every
 // signature that it yields against the op itself.
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <numeric>
 
@@ -62,11 +63,7 @@ Define matmul(const char* spec) {
     int64_t flops = 2;
     for (const Factor& factor : b.rule().factors) flops *= factor.extent;
     b.flops(flops);
-    if (b.op().inputs.size() == 3) {
-      b.addend(0);
-    } else {
-      b.linear({{0}, {1}});
-    }
+    if (b.op().inputs.size() == 3) b.addend(0);
   };
 }
 
@@ -75,15 +72,12 @@ void add_or_subtract(B& b) {
   if (b.op().inputs.size() == 2) b.linear({{0, 1}});
 }
 
-void multiply(B& b) {
+// Only for a constant. A factor that arrives at run time may be infinite, as RAdam's is in its first steps, and then
+// the terms of a sum would turn to NaN where the sum itself would not.
+void scale(B& b) {
   b.pointwise();
-  for (int input = 0; input < std::ssize(b.op().inputs); ++input) b.rule().linear.push_back({input});
-}
-
-void divide(B& b) {
-  b.pointwise();
-  const bool rounds = b.op().args.size() > 2;
-  if (!rounds && std::holds_alternative<TensorArg>(b.op().args[0])) b.linear({{0}});
+  const auto* factor = b.op().args.size() == 2 ? std::get_if<double>(&b.op().args[1]) : nullptr;
+  if (factor != nullptr && std::isnormal(*factor)) b.linear({{0}});
 }
 
 // `spec` is written with x, w and y for the input, weight and output. `flags` is the position of `transposed`.
@@ -199,8 +193,8 @@ Registry make_registry() {
 
       {"aten::add.*", add_or_subtract},
       {"aten::sub.*", add_or_subtract},
-      {"aten::mul.*", multiply},
-      {"aten::div.*", divide},
+      {"aten::mul.*", scale},
+      {"aten::div.*", scale},
       {"aten::neg", einsum("*->*", {{0}})},
 
       {"aten::dot", matmul("k,k->")},

@@ -40,14 +40,13 @@ TEST(Refinement, AFactorTooShortForTheRanksIsAlsoOfferedWithItsNeighbour) {
   EXPECT_THAT(sub_factors({1, 2, 16}, 2), Not(Contains(SubFactor{1, 16})));
 }
 
-TEST(Signatures, AMatmulHasOneForEachLoopAndEachLinearInput) {
+TEST(Signatures, AMatmulHasOneForEachLoop) {
   Sketch sketch;
   sketch.matmul(sketch.input({2, 3}), sketch.input({3, 5}));
   const Analysis analysis = analyse(sketch.graph, 2);
   std::vector<std::string> spelled;
   for (const Signature& s : analysis.signatures[0]) spelled.push_back(concat(s.inputs, " -> ", s.outputs));
-  EXPECT_THAT(spelled, ElementsAre("B,B -> B", "S(0:2),B -> S(0:2)", "S(1:3),S(0:3) -> P(sum)", "B,S(1:5) -> S(1:5)",
-                                   "P(sum),B -> P(sum)", "B,P(sum) -> P(sum)"));
+  EXPECT_THAT(spelled, ElementsAre("B,B -> B", "S(0:2),B -> S(0:2)", "S(1:3),S(0:3) -> P(sum)", "B,S(1:5) -> S(1:5)"));
 }
 
 }  // namespace

@@ -86,7 +86,7 @@ def exact_samples():
         yield lambda t, op=getattr(torch, name): (op(t(5, 2)), op(t.ints(9, 2, 5)), *op(t(5, 4), 1))
     for op in (torch.any, torch.all):
         yield lambda t, op=op: (op(t.flags(2, 2)), op(t.flags(5, 2), 1), op(t.flags(2, 5, 2), (0, 2)))
-    yield lambda t: (t(5, 4).sum(), t.flags(5, 4).sum(0), t(5, 4).argmax(1), t(5, 4).argmin(), t.data(5, 4).prod(1))
+    yield lambda t: (t(5, 4).sum(), t.flags(5, 4).sum(0), t(5, 4).argmax(1), t(5, 4).argmin(0), t.data(5, 4).prod(1))
     for order in (1, 2, 3, float("inf")):
         yield lambda t, order=order: torch.linalg.vector_norm(t(5, 4, 3), order, (0, 2))
 
