@@ -124,7 +124,9 @@ void cat_rule(RuleBuilder& builder) {
   for (const int part : parts) block = std::gcd(block, builder.input(part)[dim]);
   if (block == 1) return;
   const int shared = builder.add_factor(block);
-  auto in_blocks = [&](const Shape& shape) { return DimFactors{builder.add_factor(shape[dim] / block, false), shared}; };
+  auto in_blocks = [&](const Shape& shape) {
+    return DimFactors{builder.add_factor(shape[dim] / block, false), shared};
+  };
   for (const int part : parts) builder.rule().inputs[part][dim] = in_blocks(builder.input(part));
   builder.rule().outputs[0][dim] = in_blocks(builder.output());
 }

@@ -21,9 +21,9 @@ struct Signature {
 
 // A graph with everything that follows from its rules.
 struct Analysis {
-  std::vector<std::optional<Rule>> rules;           // By op.
-  std::vector<std::vector<Signature>> signatures;   // By op. The first is all broadcast.
-  std::vector<std::vector<Sbp>> splits;             // By value: those that refinement found.
+  std::vector<std::optional<Rule>> rules;          // By op.
+  std::vector<std::vector<Signature>> signatures;  // By op. The first is all broadcast.
+  std::vector<std::vector<Sbp>> splits;            // By value: those that refinement found.
 };
 
 Analysis analyse(const Graph& graph, int ranks);

@@ -127,8 +127,7 @@ def main() -> int:
         judge(f"{peer_seconds / seconds:.2f}x DDP (at least {target})", peer_seconds / seconds >= target)
         judge(f"{max(work) / args.steps / flops:.0%} of the work on the busier rank", max(work) < 0.6 * sum(work))
         judge(
-            f"{per_op:.1f} us an op for {ops} ops, Python and autograd included "
-            f"(at most {MICROSECONDS_PER_OP})",
+            f"{per_op:.1f} us an op for {ops} ops, Python and autograd included (at most {MICROSECONDS_PER_OP})",
             per_op <= MICROSECONDS_PER_OP,
         )
         judge(f"first step ends after {first:.1f} s (at most {FIRST_STEP_SECONDS})", first <= FIRST_STEP_SECONDS)

@@ -101,10 +101,16 @@ const std::map<std::string, Setter>& setters() {
       {"args", [](C& c, R& value) { c.args = value.list(); }},
       {"cluster.nodes", set_nodes},
       {"cluster.devices_per_node", [](C& c, R& value) { c.devices_per_node = value.count_or_auto().value_or(1); }},
-      {"cluster.device", [](C&, R& value) { value.one_of({"auto", "cpu"}); }},
+      {"cluster.device",
+       [](C&, R& value) {
+         value.one_of({"auto", "cpu"});
+       }},
       {"cluster.threads_per_device", [](C& c, R& value) { c.threads_per_device = value.count_or_auto(); }},
       {"cluster.interface", [](C& c, R& value) { c.interface = value.text_or_auto(); }},
-      {"cluster.transport", [](C&, R& value) { value.one_of({"auto", "mpi"}); }},
+      {"cluster.transport",
+       [](C&, R& value) {
+         value.one_of({"auto", "mpi"});
+       }},
       {"parallel.data", [](C& c, R& value) { c.pins.data = value.count_or_auto(); }},
       {"parallel.tensor", [](C& c, R& value) { c.pins.tensor = value.count_or_auto(); }},
       {"parallel.random_plan", [](C& c, R& value) { c.pins.random_plan = value.integer(0, UINT32_MAX); }},
@@ -144,7 +150,8 @@ std::string nearest_key(const std::string& key) {
 }  // namespace
 
 bool is_section(const std::string& key) {
-  return key == "env" || std::ranges::any_of(setters(), [&](auto& entry) { return entry.first.starts_with(key + "."); });
+  return key == "env" ||
+         std::ranges::any_of(setters(), [&](auto& entry) { return entry.first.starts_with(key + "."); });
 }
 
 void check_key(const std::string& key) {

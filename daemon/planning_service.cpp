@@ -61,7 +61,8 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
   Answer answer;
   wire::LoadT load;
   load.plan = plans_++;
-  for (const Program& program : planned.plan) answer.programs.emplace_back(load, program.rank, Blob::of(encode(program)));
+  for (const Program& program : planned.plan)
+    answer.programs.emplace_back(load, program.rank, Blob::of(encode(program)));
 
   wire::PlanReadyT ready;
   ready.plan = load.plan;

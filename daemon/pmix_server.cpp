@@ -54,8 +54,9 @@ pmix_status_t fence(const pmix_proc_t* procs, size_t, const pmix_info_t*, size_t
   const auto part = std::as_bytes(std::span(data, size));
   fence_handler(procs[0].nspace, {part.begin(), part.end()}, [done, context](const Bytes& all_parts) {
     auto* kept = new Bytes(all_parts);
-    done(PMIX_SUCCESS, reinterpret_cast<const char*>(kept->data()), kept->size(), context,
-         [](void* bytes) { delete static_cast<Bytes*>(bytes); }, kept);
+    done(
+        PMIX_SUCCESS, reinterpret_cast<const char*>(kept->data()), kept->size(), context,
+        [](void* bytes) { delete static_cast<Bytes*>(bytes); }, kept);
   });
   return PMIX_SUCCESS;
 }

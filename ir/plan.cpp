@@ -9,7 +9,8 @@
 namespace meshwright {
 namespace {
 
-std::vector<BufferId> operands(const Instruction& instruction, std::vector<ValueId> Op::*side, BufferId Conversion::*end) {
+std::vector<BufferId> operands(const Instruction& instruction, std::vector<ValueId> Op::*side,
+                               BufferId Conversion::*end) {
   std::vector<BufferId> buffers;
   if (const auto* compute = std::get_if<Compute>(&instruction.action)) buffers = compute->op.*side;
   if (const auto* boxing = std::get_if<Boxing>(&instruction.action)) {
@@ -50,7 +51,8 @@ std::ostream& operator<<(std::ostream& out, const Program& program) {
       },
       [&](const Wait& wait) { out << "wait " << wait.instruction; },
   };
-  for (const Binding& input : program.inputs) out << "input %" << input.buffer << " : " << describe(input.buffer) << '\n';
+  for (const Binding& input : program.inputs)
+    out << "input %" << input.buffer << " : " << describe(input.buffer) << '\n';
   for (size_t position = 0; position < program.instructions.size(); ++position) {
     out << position << ": ";
     std::visit(print, program.instructions[position].action);

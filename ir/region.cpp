@@ -85,8 +85,7 @@ Shape shape_of(const Region& region) {
   return shape;
 }
 
-Slice::Slice(const Region& piece, const Region& part, DType dtype)
-    : bytes_(TensorType{dtype, shape_of(part)}.bytes()) {
+Slice::Slice(const Region& piece, const Region& part, DType dtype) : bytes_(TensorType{dtype, shape_of(part)}.bytes()) {
   if (bytes_ == 0) return;
   int64_t stride = item_size(dtype);
   for (size_t dim = piece.size(); dim-- > 0;) {

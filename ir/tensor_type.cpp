@@ -16,8 +16,8 @@ struct Traits {
 
 // Indexed by DType. The gaps are c10's half-precision complex and quantized types.
 constexpr std::array<Traits, 16> kTraits = {
-    Traits{"u8", 1}, {"i8", 1},  {"i16", 2},   {"i32", 4},  {"i64", 8}, {"f16", 2}, {"f32", 4}, {"f64", 8},
-    {},              {"c64", 8}, {"c128", 16}, {"bool", 1}, {},         {},         {},         {"bf16", 2}};
+    Traits{"u8", 1}, {"i8", 1},    {"i16", 2},  {"i32", 4}, {"i64", 8}, {"f16", 2}, {"f32", 4}, {"f64", 8}, {},
+    {"c64", 8},      {"c128", 16}, {"bool", 1}, {},         {},         {},         {"bf16", 2}};
 
 const Traits& traits(DType dtype) { return kTraits.at(static_cast<size_t>(dtype)); }
 

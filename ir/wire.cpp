@@ -122,7 +122,9 @@ Instruction read(const wire::Instruction* flat) {
     instruction.action = Compute{read(compute->op()), compute->idle(), compute->flops()};
   } else if (const auto* boxing = flat->action_as_Boxing()) {
     instruction.action = Boxing{checked(boxing->kind(), BoxingKind::kAllReduce), boxing->axis(),
-                                each(*boxing->conversions(), [](auto* c) { return Conversion{c->from(), c->to()}; })};
+                                each(*boxing->conversions(), [](auto* c) {
+                                  return Conversion{c->from(), c->to()};
+                                })};
   } else if (const auto* wait = flat->action_as_Wait()) {
     instruction.action = Wait{wait->instruction()};
   } else {

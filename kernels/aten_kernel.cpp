@@ -13,8 +13,8 @@ namespace {
 // A tensor's strides on a worker are not those that the script saw, and some kernels count on the script having made
 // it contiguous. So inputs are made contiguous, except for ops that are known not to care.
 bool takes_any_strides(const c10::OperatorHandle& handle, const Op& op) {
-  static const std::set<std::string_view> families = {"aten::mm",  "aten::addmm", "aten::bmm",  "aten::baddbmm",
-                                                      "aten::sum", "aten::amax",  "aten::cat",  "aten::index",
+  static const std::set<std::string_view> families = {"aten::mm",  "aten::addmm", "aten::bmm",   "aten::baddbmm",
+                                                      "aten::sum", "aten::amax",  "aten::cat",   "aten::index",
                                                       "aten::any", "aten::all",   "aten::gather"};
   return handle.hasTag(at::Tag::pointwise) || families.contains(op.family());
 }
@@ -26,10 +26,10 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
 
 class AtenKernel {
  public:
-  explicit AtenKernel(const Op& op)
-      : op_(op), handle_(find(op.name)), contiguous_(!takes_any_strides(handle_, op)) {
+  explicit AtenKernel(const Op& op) : op_(op), handle_(find(op.name)), contiguous_(!takes_any_strides(handle_, op)) {
     const auto& formals = handle_.schema().arguments();
-    require(formals.size() == op.args.size(), op.name, " takes ", formals.size(), " arguments in this worker's PyTorch");
+    require(formals.size() == op.args.size(), op.name, " takes ", formals.size(),
+            " arguments in this worker's PyTorch");
     for (size_t index = 0; index < formals.size(); ++index) {
       const c10::TypePtr type = without_optional(formals[index].type());
       const auto list = type->cast<c10::ListType>();
@@ -64,7 +64,8 @@ class AtenKernel {
       } else if (slot.is_tensor) {
         stack.emplace_back(at::native::wrapped_scalar_tensor(scalar_of(arg, scalars)));
       } else {
-        stack.push_back(std::holds_alternative<ScalarInput>(arg) ? c10::IValue(scalar_of(arg, scalars)) : slot.constant);
+        stack.push_back(std::holds_alternative<ScalarInput>(arg) ? c10::IValue(scalar_of(arg, scalars))
+                                                                 : slot.constant);
       }
     }
     if (op_.seed_slot >= 0) {

@@ -37,9 +37,9 @@ class Attention {
 
   Tensors forward(const Tensors& in, Scalars scalars) const {
     if (flash_) {
-      const auto [output, log_sum] = at::_scaled_dot_product_flash_attention_for_cpu(
-          with_dense_rows(in[kQuery]), with_dense_rows(in[kKey]), with_dense_rows(in[kValue]), 0, causal_, mask(in),
-          scale_);
+      const auto [output, log_sum] =
+          at::_scaled_dot_product_flash_attention_for_cpu(with_dense_rows(in[kQuery]), with_dense_rows(in[kKey]),
+                                                          with_dense_rows(in[kValue]), 0, causal_, mask(in), scale_);
       return {output, log_sum};
     }
     at::Tensor weights = scores(in);

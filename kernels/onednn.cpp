@@ -158,11 +158,13 @@ std::shared_ptr<const Primitive> convolution(const Convolution& problem) {
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 
   using Forward = dnnl::convolution_forward::primitive_desc;
-  const Forward forward = Describe<dnnl::convolution_forward>::with(
-      dnnl::prop_kind::forward_training, kDirect, x, w, bias, y, problem.stride, gaps, problem.padding, problem.padding);
+  const Forward forward =
+      Describe<dnnl::convolution_forward>::with(dnnl::prop_kind::forward_training, kDirect, x, w, bias, y,
+                                                problem.stride, gaps, problem.padding, problem.padding);
   if (!forward) return nullptr;
   if (problem.pass == Convolution::Pass::kForward) {
-    std::vector<Staged::Operand> inputs = {{DNNL_ARG_SRC, row_major(problem.x)}, {DNNL_ARG_WEIGHTS, row_major(filters)}};
+    std::vector<Staged::Operand> inputs = {{DNNL_ARG_SRC, row_major(problem.x)},
+                                           {DNNL_ARG_WEIGHTS, row_major(filters)}};
     if (problem.bias) inputs.push_back({DNNL_ARG_BIAS, bias});
     return Staged::make(forward, inputs, {DNNL_ARG_DST, row_major(problem.y)});
   }

@@ -35,8 +35,8 @@ bool is_one(const Arg& arg) { return arg == Arg(int64_t{1}) || arg == Arg(1.0); 
 
 bool tunable(const KernelSpec& spec) {
   auto usable = [&](BufferId id) {
-    return id == kNoValue || (spec.program.buffers[id].type.dtype == DType::kFloat32 &&
-                              product(spec.program.local_shape(id)) > 0);
+    return id == kNoValue ||
+           (spec.program.buffers[id].type.dtype == DType::kFloat32 && product(spec.program.local_shape(id)) > 0);
   };
   return spec.tuned && std::ranges::all_of(spec.op.inputs, usable);
 }
@@ -102,7 +102,8 @@ Kernel convolution_kernel(const KernelSpec& spec) {
     problem.bias = forward && op.inputs[2] != kNoValue;
     primitive = onednn::convolution(problem);
   }
-  if (!primitive) return forward ? aten_kernel(op) : plain_convolution_gradient(op, problem.pass == Pass::kInputGrad ? 0 : 1);
+  if (!primitive)
+    return forward ? aten_kernel(op) : plain_convolution_gradient(op, problem.pass == Pass::kInputGrad ? 0 : 1);
 
   std::vector<size_t> used = {0, problem.pass == Pass::kInputGrad ? 2U : 1U};
   if (problem.bias) used.push_back(2);

@@ -13,7 +13,7 @@ constexpr std::chrono::seconds kAnswerLimit{10};
 constexpr int64_t kActivationShare = 4;
 
 // The variables of a job's `env` that reach the workers too.
-constexpr std::array kTuningPrefixes = {"ATEN_CPU_CAPABILITY", "DNNL_", "GOMP_", "MKL_", "NCCL_",
+constexpr std::array kTuningPrefixes = {"ATEN_CPU_CAPABILITY", "DNNL_", "GOMP_",   "MKL_", "NCCL_",
                                         "OMPI_MCA_",           "OMP_",  "ONEDNN_", "UCX_"};
 
 bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }

@@ -81,8 +81,8 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"measured_seconds", seconds},
                      {"predicted_peak_bytes", plan.facts.predicted_peak_bytes}});
   }
-  const Json report = {{"version", kReportVersion}, {"ranks", ranks},        {"plans", plans},
-                       {"searches", searches},      {"host_ops", host_ops_}, {"unsplit_ops", unsplit},
+  const Json report = {{"version", kReportVersion},  {"ranks", ranks},        {"plans", plans},
+                       {"searches", searches},       {"host_ops", host_ops_}, {"unsplit_ops", unsplit},
                        {"recoveries", Json::array()}};
   std::ofstream stream(file);
   stream << report.dump(2) << std::endl;

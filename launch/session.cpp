@@ -37,9 +37,8 @@ Session::~Session() {
 }
 
 void Session::send(size_t node, Message message) {
-  loop_.post([this, node, held = std::make_shared<Message>(std::move(message))] {
-    channels_[node]->send(std::move(*held));
-  });
+  loop_.post(
+      [this, node, held = std::make_shared<Message>(std::move(message))] { channels_[node]->send(std::move(*held)); });
 }
 
 void Session::send_to_rank(Message message) {

@@ -11,7 +11,10 @@
 namespace meshwright {
 
 SegmentPlanner::SegmentPlanner(const Graph& graph, const Hardware& hardware, const Pins& pins)
-    : graph_(order_epilogue(rewrite(graph))), costs_(hardware), pins_(pins), analysis_(analyse(graph_, hardware.ranks)) {}
+    : graph_(order_epilogue(rewrite(graph))),
+      costs_(hardware),
+      pins_(pins),
+      analysis_(analyse(graph_, hardware.ranks)) {}
 
 Planned SegmentPlanner::plan(const Placements& placements) {
   require(placements.size() == graph_.inputs.size(), "the graph has ", graph_.inputs.size(), " inputs, but ",

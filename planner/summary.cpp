@@ -115,9 +115,9 @@ PlanSummary summarise(const Graph& graph, const Analysis& analysis, const Strate
     }
   }
   if (const std::string work = describe_work(graph, analysis, strategy); !work.empty()) {
-    summary.text = concat(summary.ops, " ops on a mesh of ", plan.size(), "\n  work         ", work,
-                          "\n  weights      ", describe_weights(fullest), "\n  collectives  ",
-                          describe_collectives(fullest));
+    summary.text =
+        concat(summary.ops, " ops on a mesh of ", plan.size(), "\n  work         ", work, "\n  weights      ",
+               describe_weights(fullest), "\n  collectives  ", describe_collectives(fullest));
   }
   return summary;
 }

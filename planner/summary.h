@@ -11,7 +11,7 @@ namespace meshwright {
 struct PlanSummary {
   int ops = 0;
   double predicted_seconds = 0;
-  int64_t predicted_peak_bytes = 0;         // Of the plan's own buffers, on the fullest rank.
+  int64_t predicted_peak_bytes = 0;        // Of the plan's own buffers, on the fullest rank.
   std::map<std::string, int> unsplit_ops;  // Those that run broadcast for want of a rule.
   std::map<std::string, int> conversions;  // By kind of boxing.
   std::string text;                        // A few lines for a person. Empty if the plan has no matmul-like work.

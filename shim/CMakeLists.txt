@@ -13,4 +13,5 @@ set_target_properties(_recorder PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;$
 
 file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION}")
 install(TARGETS _recorder DESTINATION meshwright)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/examples DESTINATION meshwright PATTERN __pycache__ EXCLUDE)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/torch_version.txt DESTINATION meshwright)

@@ -71,7 +71,9 @@ def launch(*args, prefix=(), **options):
         report = Path(folder) / "report.json"
         command = words_of(*prefix, COMMANDS / "meshwright", "launch", "--report", report, *args)
         done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, **options)
-        return Outcome(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None)
+        return Outcome(
+            done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None
+        )
 
 
 @contextlib.contextmanager

@@ -141,7 +141,8 @@ void Route::run(Transport& transport, std::span<const std::byte* const> sources,
   for (const Phase& phase : phases_) {
     std::vector<Send> sends;
     std::vector<Receive> receives;
-    for (const Stretch& packed : phase.packed_out) sends.push_back({packed.peer, {scratch + packed.offset, packed.size}});
+    for (const Stretch& packed : phase.packed_out)
+      sends.push_back({packed.peer, {scratch + packed.offset, packed.size}});
     for (const Stretch& packed : phase.packed_in) {
       receives.push_back({packed.peer, {scratch + packed.offset, packed.size}});
     }

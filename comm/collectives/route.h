@@ -46,7 +46,7 @@ class Route {
     Slice result;
     std::optional<size_t> staging;  // Where the source is packed, if it is scattered.
     std::vector<size_t> terms;      // Incoming parcels in rank order. None for a plain copy.
-    int own_place = 0;           // Among the terms.
+    int own_place = 0;              // Among the terms.
   };
   struct Phase {
     bool sends_results = false;

@@ -75,8 +75,8 @@ Executor::Step Executor::prepare(const Compute& compute, const std::vector<Buffe
 Executor::Step Executor::prepare(const Boxing& boxing, int position) {
   const auto route = std::make_shared<const Route>(program_, boxing);
   sent_bytes_ += static_cast<int64_t>(route->sent_bytes());
-  const bool overlaps = communicates(boxing.kind) && program_.instructions.at(position + 1).action !=
-                                                         decltype(Instruction::action)(Wait{position});
+  const bool overlaps = communicates(boxing.kind) &&
+                        program_.instructions.at(position + 1).action != decltype(Instruction::action)(Wait{position});
   return [this, &boxing, position, route, overlaps](Scalars) {
     Tensors held = {at::empty(static_cast<int64_t>(route->scratch_bytes()), at::kByte)};
     std::vector<const std::byte*> sources;

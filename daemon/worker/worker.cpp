@@ -23,7 +23,11 @@ int64_t peak_resident_bytes() {
 }  // namespace
 
 Worker::Worker(const WorkerLink& link, const Pool& pool, int rank, const wire::ConfigureT& settings)
-    : link_(link), pool_(pool), rank_(rank), tuned_kernels_(settings.tuned_kernels), transport_(join_mpi(settings.ranks)) {
+    : link_(link),
+      pool_(pool),
+      rank_(rank),
+      tuned_kernels_(settings.tuned_kernels),
+      transport_(join_mpi(settings.ranks)) {
   require(transport_->rank() == rank, "MPI made this worker rank ", transport_->rank());
   at::set_num_threads(settings.threads);
   link.send(Message(wire::WorkerReadyT(), rank));

@@ -55,6 +55,8 @@ def install(ticket: str) -> None:
     register_optimizer_step_post_hook(end_step)
     atexit.register(finish)
     _print_from_host()
+    # Hugging Face would swap in downloaded kernels, which need a tensor's memory and refuse an unknown device.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def _print_from_host() -> None:

@@ -64,7 +64,8 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, Optio
               bool causal, std::optional<double> scale, bool grouped) {
   TORCH_CHECK(dropout >= 0 && dropout <= 1, "dropout probability has to be between 0 and 1, but got ", dropout);
   std::optional<Tensor> mask;
-  if (given_mask && given_mask->defined()) mask = given_mask->requires_grad() ? *given_mask : without_repeats(*given_mask);
+  if (given_mask && given_mask->defined())
+    mask = given_mask->requires_grad() ? *given_mask : without_repeats(*given_mask);
   if (mask && mask->scalar_type() == at::kBool) {
     mask = at::zeros_like(*mask, query.scalar_type()).masked_fill_(mask->logical_not(), -INFINITY);
   }
@@ -80,7 +81,8 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, Optio
 
 std::tuple<Tensor, Tensor> describe_forward(const Tensor& query, const Tensor&, const Tensor& value, Optional, bool,
                                             double, double, const at::Scalar&) {
-  const Tensor log_sum = at::empty(query.sizes().slice(0, 3), query.options().dtype(at::toOpMathType(query.scalar_type())));
+  const Tensor log_sum =
+      at::empty(query.sizes().slice(0, 3), query.options().dtype(at::toOpMathType(query.scalar_type())));
   if (value.size(3) == query.size(3)) return {at::empty_like(query), log_sum};
   return {at::empty({query.size(0), query.size(1), query.size(2), value.size(3)}, query.options()), log_sum};
 }
@@ -89,7 +91,9 @@ std::tuple<Tensor, Tensor, Tensor> describe_backward(const Tensor& query, const 
                                                      Optional, bool, double, double, const at::Scalar&, const Tensor&,
                                                      const Tensor&, const Tensor&) {
   // Heads inside positions, as the CPU's and the GPUs' fused kernels leave them.
-  auto like = [](const Tensor& tensor) { return at::empty(tensor.transpose(1, 2).sizes(), tensor.options()).transpose(1, 2); };
+  auto like = [](const Tensor& tensor) {
+    return at::empty(tensor.transpose(1, 2).sizes(), tensor.options()).transpose(1, 2);
+  };
   return {like(query), like(key), like(value)};
 }
 
@@ -99,7 +103,9 @@ TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   const std::string arguments =
       "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale, float dropout, Scalar seed";
   library.def(("attention" + arguments + ") -> (Tensor, Tensor)").c_str());
-  library.def(("attention_backward" + arguments + ", Tensor output, Tensor log_sum, Tensor gradient) -> (Tensor, Tensor, Tensor)").c_str());
+  library.def(("attention_backward" + arguments +
+               ", Tensor output, Tensor log_sum, Tensor gradient) -> (Tensor, Tensor, Tensor)")
+                  .c_str());
   library.impl("attention", torch::dispatch(c10::DispatchKey::Meta, describe_forward));
   library.impl("attention_backward", torch::dispatch(c10::DispatchKey::Meta, describe_backward));
   // A second derivative is refused, as it is by PyTorch's own fused kernels.

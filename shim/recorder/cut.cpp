@@ -30,7 +30,8 @@ void describe_inputs(Cut& cut) {
     Segment::Input input{value->geometry, value->resident ? GraphInput::Source::kResident : GraphInput::Source::kUpload,
                          value->weight, value.use_count() > 1};
     const auto next = by_storage.extract(value->replaced_in);
-    if (next && cut.outputs[next.mapped()]->geometry->type() == value->geometry->type()) input.successor = next.mapped();
+    if (next && cut.outputs[next.mapped()]->geometry->type() == value->geometry->type())
+      input.successor = next.mapped();
     cut.segment.inputs.push_back(input);
   }
 }

@@ -67,9 +67,7 @@ at::Generator* default_slot() {
 
 at::Generator new_generator() { return at::make_generator<MeshGenerator>(); }
 
-const at::Generator& default_generator() {
-  return *default_slot();
-}
+const at::Generator& default_generator() { return *default_slot(); }
 
 void set_default_generator(const at::Generator& generator) { *default_slot() = generator; }
 

@@ -55,7 +55,8 @@ bool describe_call(const c10::OperatorHandle& op, Arguments arguments, Call& cal
       add_operand(at::Tensor());
       call.op.args.emplace_back(TensorArg{});
     } else if (for_each_tensor(value, add_operand)) {
-      call.op.args.push_back(value.isTensor() ? Arg(TensorArg{}) : TensorListArg{static_cast<int>(value.toListRef().size())});
+      call.op.args.push_back(value.isTensor() ? Arg(TensorArg{})
+                                              : TensorListArg{static_cast<int>(value.toListRef().size())});
     } else if (const std::optional<Arg> arg = constant_arg(value)) {
       call.op.args.push_back(*arg);
     } else {
@@ -124,7 +125,8 @@ const Geometry* result_geometry(const at::Tensor& result) {
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, "The mesh device has no ", result.layout(), " tensors.");
   Geometry geometry = geometry_of(result);
   geometry.offset = 0;
-  if (!result.is_non_overlapping_and_dense()) geometry.strides = at::infer_dense_strides(result.sizes(), result.strides());
+  if (!result.is_non_overlapping_and_dense())
+    geometry.strides = at::infer_dense_strides(result.sizes(), result.strides());
   return intern(geometry);
 }
 
@@ -167,7 +169,9 @@ bool is_optional_tensor(const c10::Argument& formal) {
   return optional != nullptr && optional->getElementType()->kind() == c10::TypeKind::TensorType;
 }
 
-bool is_written(const c10::Argument& formal) { return formal.alias_info() != nullptr && formal.alias_info()->isWrite(); }
+bool is_written(const c10::Argument& formal) {
+  return formal.alias_info() != nullptr && formal.alias_info()->isWrite();
+}
 
 bool is_scalar_input(const c10::FunctionSchema& schema, size_t index, const c10::IValue& value) {
   if (value.isTensor()) return value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();

@@ -96,7 +96,8 @@ Tensor download(const Tensor& source) {
   if (memory.strides() != IntArrayRef(base.strides)) {
     memory = at::empty_strided(base.sizes, base.strides, memory.options()).copy_(memory);
   }
-  return at::empty({0}, source.dtype()).set_(memory.storage(), source.storage_offset(), source.sizes(), source.strides());
+  return at::empty({0}, source.dtype())
+      .set_(memory.storage(), source.storage_offset(), source.sizes(), source.strides());
 }
 
 // The same memory without the flags that make it read as conjugated or negated.

@@ -28,7 +28,8 @@ void mark_weight(const at::Tensor& tensor) {
 // What takes a tensor or a generator is an op, so that this module needs none of PyTorch's Python bindings.
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("mark_weight(Tensor tensor) -> ()", mark_weight);
-  library.def("set_default_generator(Generator? generator) -> ()", [](const std::optional<at::Generator>& generator) { set_default_generator(generator.value()); });
+  library.def("set_default_generator(Generator? generator) -> ()",
+              [](const std::optional<at::Generator>& generator) { set_default_generator(generator.value()); });
 }
 
 }  // namespace meshwright
@@ -37,7 +38,10 @@ PYBIND11_MODULE(_recorder, module) {
   using meshwright::Recorder;
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
-  module.def("flush", [] { Recorder::get().flush(); }, without_gil);
-  module.def("synchronize", [] { Recorder::get().synchronize(); }, without_gil);
-  module.def("drain", [] { Recorder::get().drain(); }, without_gil);
+  module.def(
+      "flush", [] { Recorder::get().flush(); }, without_gil);
+  module.def(
+      "synchronize", [] { Recorder::get().synchronize(); }, without_gil);
+  module.def(
+      "drain", [] { Recorder::get().drain(); }, without_gil);
 }

@@ -169,7 +169,8 @@ void record_op(const c10::OperatorHandle& op, Stack* stack) {
   Recorder& recorder = Recorder::get();
   const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
   Reading reading(op, arguments);
-  const Inference& inference = cached(reading.key, [&] { return infer(op, Arguments(arguments.data(), arguments.size())); });
+  const Inference& inference =
+      cached(reading.key, [&] { return infer(op, Arguments(arguments.data(), arguments.size())); });
 
   using Route = Inference::Route;
   if (inference.route == Route::kTwin) return run_twin(op, *inference.twin, *stack);

@@ -34,7 +34,8 @@ Site find_site() {
 
 at::Tensor tensor_over(const Blob& blob, const TensorType& type) {
   const auto dtype = static_cast<at::ScalarType>(type.dtype);
-  return at::from_blob(blob.bytes.data(), type.shape, [owner = blob.owner](void*) {}, at::TensorOptions(dtype));
+  return at::from_blob(
+      blob.bytes.data(), type.shape, [owner = blob.owner](void*) {}, at::TensorOptions(dtype));
 }
 
 }  // namespace

@@ -53,7 +53,9 @@ class Hooks : public at::PrivateUse1HooksInterface {
   const at::Generator& getDefaultGenerator(DeviceIndex) const override { return default_generator(); }
   at::Generator getNewGenerator(DeviceIndex) const override { return new_generator(); }
   at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
-  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override { resize_storage(storage, bytes); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resize_storage(storage, bytes);
+  }
 };
 
 }  // namespace

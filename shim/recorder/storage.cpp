@@ -31,7 +31,9 @@ class MeshAllocator : public c10::Allocator {
   }
 };
 
-c10::Storage new_storage(size_t bytes) { return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), mesh_allocator(), true}; }
+c10::Storage new_storage(size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), mesh_allocator(), true};
+}
 
 Geometry flat_geometry(DType dtype, size_t bytes) {
   if (bytes % item_size(dtype) != 0) dtype = DType::kUInt8;

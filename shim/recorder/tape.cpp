@@ -17,7 +17,8 @@ void Tape::append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>
   for (const ValuePtr& input : node->inputs) {
     if (!input) continue;
     tainted = tainted || input->tainted;
-    if (input->upload && !input->weight && !std::exchange(input->on_tape, true)) input_bytes_since_cut_ += input->bytes();
+    if (input->upload && !input->weight && !std::exchange(input->on_tape, true))
+      input_bytes_since_cut_ += input->bytes();
   }
   for (int index = 0; index < std::ssize(outputs); ++index) {
     if (!outputs[index]) continue;
@@ -91,7 +92,8 @@ void Tape::cut(std::vector<ValuePtr> roots, std::optional<const Value*> required
 
   int64_t room = room_for_activations();
   auto keep = [&](const ValuePtr& value) {
-    if (!required || value.get() == *required || value->weight || value->producer->sequence < forward_start_) return true;
+    if (!required || value.get() == *required || value->weight || value->producer->sequence < forward_start_)
+      return true;
     value->deferred = value->bytes() > room;
     if (value->deferred) return false;
     room -= value->bytes();

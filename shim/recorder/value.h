@@ -69,7 +69,7 @@ struct Value {
   int64_t replaced_in = -1;      // The storage in which another value followed it.
   bool weight = false;
   bool tainted = false;   // It descends from a weight or a random draw.
-  bool on_tape = false;  // For an upload: an op that uses it has been recorded.
+  bool on_tape = false;   // For an upload: an op that uses it has been recorded.
   bool deferred = false;  // It was computed once and not kept, for want of memory.
 };
 using ValuePtr = std::shared_ptr<Value>;

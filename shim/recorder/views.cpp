@@ -89,7 +89,9 @@ std::optional<Grid> find_grid(int64_t elements, const Geometry& view) {
   return grid;
 }
 
-ValueId flatten(GraphBuilder& builder, ValueId value) { return builder.reshape(value, {builder.type(value).elements()}); }
+ValueId flatten(GraphBuilder& builder, ValueId value) {
+  return builder.reshape(value, {builder.type(value).elements()});
+}
 
 ValueId bitcast(GraphBuilder& builder, ValueId value, DType dtype) {
   const TensorType type{dtype, {builder.type(value).bytes() / item_size(dtype)}};
@@ -112,7 +114,8 @@ ValueId replace_slice(GraphBuilder& builder, ValueId whole, int64_t dim, Grid::C
 std::vector<ValueId> narrow_down(GraphBuilder& builder, ValueId memory, const Grid& grid) {
   std::vector<ValueId> stages = {builder.reshape(memory, grid.shape)};
   for (int64_t dim = 0; dim < std::ssize(grid.cuts); ++dim) {
-    stages.push_back(builder.slice(stages.back(), dim, grid.cuts[dim].start, grid.cuts[dim].length, grid.cuts[dim].step));
+    stages.push_back(
+        builder.slice(stages.back(), dim, grid.cuts[dim].start, grid.cuts[dim].length, grid.cuts[dim].step));
   }
   return stages;
 }
@@ -133,7 +136,8 @@ ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, co
   const ValueId memory = memory_of(builder, value, base, view.dtype);
   const std::optional<Grid> grid = find_grid(builder.type(memory).elements(), view);
   if (!grid) {
-    return builder.emit(ops::kStrided, {TensorArg{}, view.strides, view.offset}, {flatten(builder, memory)}, view.type());
+    return builder.emit(ops::kStrided, {TensorArg{}, view.strides, view.offset}, {flatten(builder, memory)},
+                        view.type());
   }
   const Ints order = memory_order(view);
   Shape ordered;

@@ -105,7 +105,9 @@ def exact_samples():
     yield lambda t: F.batch_norm(t(5, 4, 3), None, None, t(4), t(4), training=True)
     for how in REDUCTIONS:
         for name in LOSSES.split():
-            yield lambda t, op=partial(getattr(F, name), reduction=how): op(fraction(t, 5, 4), fraction(t, 5, 4, grad=False))
+            yield lambda t, op=partial(getattr(F, name), reduction=how): op(
+                fraction(t, 5, 4), fraction(t, 5, 4, grad=False)
+            )
         nll = partial(F.nll_loss, ignore_index=1, reduction=how)
         yield lambda t, nll=nll: (nll(t(7, 4), t.ints(4, 7), fraction(t, 4, grad=False)), nll(t(4), t.ints(1)))
         yield lambda t, nll=nll: nll(t(3, 4, 5, 2), t.ints(4, 3, 5, 2))
@@ -140,7 +142,9 @@ def draw():
     for dtype in (torch.float32, torch.float64):
         x = torch.ones(3, 4, 5, 7, device="mesh", dtype=dtype, requires_grad=True)
         query = F.dropout(x * torch.randn_like(x) + torch.rand_like(x))
-        F.scaled_dot_product_attention(query, query[:, :2], query[:, 2:], dropout_p=0.4, enable_gqa=True).sum().backward()
+        F.scaled_dot_product_attention(
+            query, query[:, :2], query[:, 2:], dropout_p=0.4, enable_gqa=True
+        ).sum().backward()
         torch.accelerator.synchronize()
 
 

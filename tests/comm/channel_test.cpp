@@ -27,7 +27,8 @@ class Tls : public testing::Test {
   Secret secret{{1, 2, 3}};
   std::shared_ptr<Channel> client;
   std::shared_ptr<Channel> server;
-  Listener listener{loop, {"127.0.0.1", 0}, secret, [this](auto channel) { server = std::move(channel); }, [](auto&) {}};
+  Listener listener{
+      loop, {"127.0.0.1", 0}, secret, [this](auto channel) { server = std::move(channel); }, [](auto&) {}};
 };
 
 TEST_F(Tls, MessagesArriveWholeAndInOrderAndThenTheClose) {

@@ -118,7 +118,7 @@ void check(const Mesh& mesh, Layout from, const Sbp& state) {
   }
 }
 
-const std::vector<Sbp> kStates = {Sbp::broadcast(),     Sbp::partial(),      Sbp::split(0, 1, 7), Sbp::split(1, 1, 12),
+const std::vector<Sbp> kStates = {Sbp::broadcast(),    Sbp::partial(),      Sbp::split(0, 1, 7), Sbp::split(1, 1, 12),
                                   Sbp::split(1, 1, 3), Sbp::split(1, 3, 4), Sbp::split(1, 2, 3), Sbp::split(2, 1, 1)};
 
 TEST(Route, ConvertsBetweenEveryPairOfStates) {

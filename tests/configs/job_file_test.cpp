@@ -68,7 +68,8 @@ TEST_F(JobFile, AMisspeltKeyGetsItsLineAndTheNearestKey) {
 }
 
 TEST_F(JobFile, ARepeatedKeyGetsBothLines) {
-  expect_error("cluster:\n  nodes: 2\n  nodes: 3\n", "job.yaml:3: the key 'cluster.nodes' is repeated. It was first set on line 2");
+  expect_error("cluster:\n  nodes: 2\n  nodes: 3\n",
+               "job.yaml:3: the key 'cluster.nodes' is repeated. It was first set on line 2");
   expect_error("cluster: {nodes: 2}\ncluster: {device: cpu}\n", "job.yaml:2: the key 'cluster' is repeated");
   expect_error("cluster: {nodes: 2}\ncluster.nodes: 3\n", "job.yaml:2: the key 'cluster.nodes' is repeated");
 }

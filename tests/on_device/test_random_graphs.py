@@ -51,7 +51,9 @@ class Program:
 
     def op_join(self, x, earlier):
         other = self.random.choice([y for y in earlier if y.numel() == x.numel()]).reshape(x.shape)
-        return self.random.choice((torch.add, torch.mul, lambda a, b: torch.where(a.sum() > 0.123, a, b)))(x, other.sin())
+        return self.random.choice((torch.add, torch.mul, lambda a, b: torch.where(a.sum() > 0.123, a, b)))(
+            x, other.sin()
+        )
 
     def op_linear(self, x, _):
         width = self.random.choice(SIZES)

@@ -55,7 +55,13 @@ def resized(t):
 def mixed_types(t):
     halves = t.data(5, 4, dtype=torch.bfloat16).round()
     whole = t.ints(9, 5, 4)
-    return (halves.sum(0), halves * 2, whole / 2, whole * torch.tensor(0.5), t.data(4, dtype=torch.float32).add_(t.data(4)))
+    return (
+        halves.sum(0),
+        halves * 2,
+        whole / 2,
+        whole * torch.tensor(0.5),
+        t.data(4, dtype=torch.float32).add_(t.data(4)),
+    )
 
 
 def channels_last(t):

@@ -55,7 +55,8 @@ TEST(Planner, SmallGradientsShareOneReduction) {
   std::vector<size_t> reductions;
   for (const Instruction& instruction : program.instructions) {
     const auto* boxing = std::get_if<Boxing>(&instruction.action);
-    if (boxing != nullptr && boxing->kind >= BoxingKind::kReduceScatter) reductions.push_back(boxing->conversions.size());
+    if (boxing != nullptr && boxing->kind >= BoxingKind::kReduceScatter)
+      reductions.push_back(boxing->conversions.size());
   }
   EXPECT_THAT(reductions, ElementsAre(6));
 }
@@ -75,7 +76,8 @@ TEST(Planner, WeightsThatLieElsewhereAreMovedWithoutANewSearch) {
   const Planned second = planner.plan({std::nullopt, Sbp::broadcast(), Sbp::broadcast()});
   EXPECT_TRUE(first.searched);
   EXPECT_FALSE(second.searched);
-  EXPECT_EQ(first.plan[0].buffers[first.plan[0].outputs[0].buffer], second.plan[0].buffers[second.plan[0].outputs[0].buffer]);
+  EXPECT_EQ(first.plan[0].buffers[first.plan[0].outputs[0].buffer],
+            second.plan[0].buffers[second.plan[0].outputs[0].buffer]);
 }
 
 TEST(Planner, AnOpWithoutARuleRunsBroadcastAndIsReported) {
@@ -90,7 +92,8 @@ TEST(Planner, AnOpWithoutARuleRunsBroadcastAndIsReported) {
 TEST(Planner, TheRanksWorkAddsUpOnAMeshOfAnySize) {
   for (const int ranks : {1, 2, 5, 33}) {
     int64_t flops = 0;
-    for (const Program& program : SegmentPlanner(training_step(70, 8), {ranks}, {.data = ranks}).plan(Placements(3)).plan) {
+    for (const Program& program :
+         SegmentPlanner(training_step(70, 8), {ranks}, {.data = ranks}).plan(Placements(3)).plan) {
       for (const Instruction& instruction : program.instructions) {
         if (const auto* compute = std::get_if<Compute>(&instruction.action)) flops += compute->flops;
       }
