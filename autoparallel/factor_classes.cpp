@@ -68,12 +68,16 @@ std::optional<int> FactorClasses::of(const Op& op, const Signature& signature) c
   return root(ids_.at(splits.front()));
 }
 
-std::optional<int> FactorClasses::batch() const {
+std::optional<int> FactorClasses::batch(int ranks) const {
   // The map is ordered by value, then from the outermost factor inwards, so the first of equals is the one to keep.
   std::optional<int> best;
+  std::pair<int64_t, bool> best_merit = {0, true};
   for (const auto& entry : ids_) {
     const int id = root(entry.second);
-    if (!classes_[id].indexes_weight && classes_[id].flops > (best ? classes_[*best].flops : 0)) best = id;
+    const std::pair merit = {classes_[id].flops, entry.first.second.extent >= ranks};
+    if (classes_[id].indexes_weight || merit <= best_merit) continue;
+    best = id;
+    best_merit = merit;
   }
   return best;
 }

@@ -18,8 +18,8 @@ class FactorClasses {
   bool indexes_weight(int id) const { return classes_[id].indexes_weight; }
   // Whether the graph has a matmul, convolution or attention at all.
   bool has_work() const { return has_work_; }
-  // The class that indexes no weight and divides the most work; the outermost on a tie.
-  std::optional<int> batch() const;
+  // The class that indexes no weight and divides the most work; on a tie, the outermost that reaches every rank.
+  std::optional<int> batch(int ranks) const;
 
  private:
   using Split = std::pair<ValueId, Sbp>;

@@ -27,8 +27,8 @@ std::vector<Sbp> input_options(const Graph& graph, const Analysis& analysis, con
   return options;
 }
 
-void pin_data(const Graph& graph, const FactorClasses& classes, Options& options) {
-  const std::optional<int> batch = classes.batch();
+void pin_data(const Graph& graph, const FactorClasses& classes, int ranks, Options& options) {
+  const std::optional<int> batch = classes.batch(ranks);
   if (!batch) {
     if (classes.has_work()) {
       options.notices.emplace_back("parallel.data is relaxed for one graph: it has no batch of more than one row");
@@ -77,7 +77,7 @@ Options list_options(const Graph& graph, const Analysis& analysis, const Placeme
   for (auto& choices : options.inputs) prefer(choices, [](const Sbp& sbp) { return sbp.extent != 1; });
 
   if (pins.data == ranks || pins.tensor == 1) {
-    pin_data(graph, FactorClasses(graph, analysis), options);
+    pin_data(graph, FactorClasses(graph, analysis), ranks, options);
   } else if (pins.tensor == ranks || pins.data == 1) {
     pin_tensor(graph, analysis, FactorClasses(graph, analysis), options);
   }

@@ -145,6 +145,11 @@ Define spatial(int dims) {
   };
 }
 
+void roll(B& b) {
+  const Ints dims = b.dims_arg(2);  // Without any, it rolls the flattened tensor.
+  if (!dims.empty()) b.except(dims);
+}
+
 void upsample_backward(B& b) { b.einsum("nc~->nc~").size_arg('n', 2, 0).size_arg('c', 2, 1); }
 
 void embedding_backward(B& b) {
@@ -232,6 +237,7 @@ Registry make_registry() {
       {"aten::cumsum", except(1, {{0}})},
       {"aten::cumprod", except(1)},
       {"aten::flip", except(1, {{0}})},
+      {"aten::roll", roll},
       {"aten::sort", except(1)},
       {"aten::sort.stable", except(2)},
       {"aten::topk", except(2)},

@@ -26,7 +26,7 @@ def main() -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model)
-    model.to(device)  # type: ignore[arg-type]
+    model.to(device)
     text = args.text.read_text() if args.text else " ".join(" ".join(topics.values()).split())
     rows = torch.tensor(tokenizer(text, verbose=False)["input_ids"]).unfold(0, args.context, args.context)
     rows = rows[torch.randperm(len(rows))]

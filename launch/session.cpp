@@ -57,7 +57,10 @@ void Session::wait(std::unique_lock<std::mutex>& lock, const std::function<bool(
 }
 
 void Session::receive(size_t node, Message message) {
-  if (message.kind() == wire::Body::Load) return channels_[ticket_.node_of(message.rank())]->send(std::move(message));
+  if (message.kind() == wire::Body::Load) {  // At once, so that it arrives ahead of the plan's first run.
+    const OwnedChannel& home = channels_[ticket_.node_of(message.rank())];
+    return home->send(std::move(message));
+  }
   const std::lock_guard lock(mutex_);
   if (const auto* done = message.as<wire::DoneT>()) {
     if (--running_.at(done->run).ranks_left == 0) running_.erase(done->run);

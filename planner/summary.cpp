@@ -41,10 +41,10 @@ std::string mebibytes(int64_t bytes) {
   return concat(std::fixed, std::setprecision(1), static_cast<double>(bytes) / (1 << 20), " MiB");
 }
 
-std::string describe_work(const Graph& graph, const Analysis& analysis, const Strategy& strategy) {
+std::string describe_work(const Graph& graph, const Analysis& analysis, const Strategy& strategy, int ranks) {
   const FactorClasses classes(graph, analysis);
   if (!classes.has_work()) return {};
-  const std::optional<int> batch = classes.batch();
+  const std::optional<int> batch = classes.batch(ranks);
   std::map<std::string, double> flops;
   double total = 0;
   for (size_t op = 0; op < graph.ops.size(); ++op) {
@@ -114,7 +114,7 @@ PlanSummary summarise(const Graph& graph, const Analysis& analysis, const Strate
       ++summary.conversions[name_of(boxing->kind)];
     }
   }
-  if (const std::string work = describe_work(graph, analysis, strategy); !work.empty()) {
+  if (const std::string work = describe_work(graph, analysis, strategy, costs.ranks()); !work.empty()) {
     summary.text =
         concat(summary.ops, " ops on a mesh of ", plan.size(), "\n  work         ", work, "\n  weights      ",
                describe_weights(fullest), "\n  collectives  ", describe_collectives(fullest));

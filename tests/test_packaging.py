@@ -1,4 +1,4 @@
-"""Installs as a user who already has PyTorch would. Each compiles everything, so only `scripts/test --long` runs them."""
+"""Installs as a user who already has PyTorch would. Each test compiles everything again."""
 
 import os
 import subprocess

@@ -15,8 +15,8 @@ std::vector<const Node*> collect(const std::vector<std::shared_ptr<Node>>& roots
     if (node != nullptr && steps.try_emplace(node).second) nodes.push_back(node);
   };
   for (const auto& root : roots) reach(root.get());
-  for (size_t next = 0; next < nodes.size(); ++next) {
-    for (const ValuePtr& input : nodes[next]->inputs) reach(input ? input->producer.get() : nullptr);
+  for (size_t next = 0; next < nodes.size();) {  // The list grows meanwhile.
+    for (const ValuePtr& input : nodes[next++]->inputs) reach(input ? input->producer.get() : nullptr);
   }
   std::ranges::sort(nodes, {}, &Node::sequence);
   for (int step = 0; step < std::ssize(nodes); ++step) steps[nodes[step]] = step;

@@ -76,7 +76,7 @@ std::optional<c10::OperatorHandle> functional_twin(const c10::OperatorHandle& op
   auto same = [](const c10::Argument& a, const c10::Argument& b) { return *a.type() == *b.type(); };
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     if (name.name != op.operator_name().name) continue;
-    const auto other = c10::Dispatcher::singleton().findSchema(name);
+    auto other = c10::Dispatcher::singleton().findSchema(name);
     if (other && !other->schema().is_mutable() && other->schema().returns().size() == outs &&
         std::ranges::equal(inputs, other->schema().arguments(), same) && is_recorded(*other)) {
       return other;

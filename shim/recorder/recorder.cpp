@@ -16,22 +16,6 @@ namespace {
 Recorder* installed = nullptr;
 bool forked = false;
 
-// A backward op has no Python frame of its own, so it takes the line of the forward op with its sequence number.
-Site find_site() {
-  constexpr size_t kRemembered = 1 << 16;
-  static std::vector<std::pair<uint64_t, Site>> forward(kRemembered, {UINT64_MAX, {}});
-  if (const auto node = torch::autograd::get_current_node()) {
-    const auto& [sequence, known] = forward[node->sequence_nr() % kRemembered];
-    Site site = sequence == node->sequence_nr() ? known : Site();
-    site.backward = true;
-    return site;
-  }
-  const Site site = current_site();
-  const uint64_t sequence = at::sequence_number::peek() - 1;
-  if (auto& entry = forward[sequence % kRemembered]; entry.first != sequence) entry = {sequence, site};
-  return site;
-}
-
 at::Tensor tensor_over(const Blob& blob, const TensorType& type) {
   const auto dtype = static_cast<at::ScalarType>(type.dtype);
   return at::from_blob(
@@ -66,17 +50,30 @@ void Recorder::follow_autograd() {
   });
 }
 
+// A backward op has no Python frame of its own, so it takes the line of the forward op with its sequence number.
+Site Recorder::attribute(const std::optional<Site>& forward_site) {
+  const uint64_t sequence =
+      forward_site ? at::sequence_number::peek() - 1 : torch::autograd::get_current_node()->sequence_nr();
+  auto& [remembered, site] = forward_sites_[sequence % forward_sites_.size()];
+  if (forward_site) {
+    if (remembered != sequence) std::tie(remembered, site) = std::pair(sequence, *forward_site);
+    return *forward_site;
+  }
+  return remembered == sequence ? Site{site.script, site.library, true} : Site{.backward = true};
+}
+
 std::vector<at::Tensor> Recorder::record(const Call& call, c10::ArrayRef<at::Tensor> operands,
                                          std::vector<Scalar> scalars) {
   const auto node = std::make_shared<Node>();
   node->call = &call;
   node->scalars = std::move(scalars);
-  node->site = find_site();
+  const std::optional<Site> site = torch::autograd::get_current_node() ? std::nullopt : std::optional(current_site());
   node->inputs.resize(operands.size());
   std::vector<at::Tensor> results;
   for (const Geometry* result : call.results) results.push_back(result == nullptr ? at::Tensor() : new_tensor(*result));
 
   const std::lock_guard lock(mutex_);
+  node->site = attribute(site);
   follow_autograd();
   tape_.limit_length();
   for (size_t index = 0; index < operands.size(); ++index) {
@@ -108,7 +105,7 @@ void Recorder::share(const Cell& from, Cell& to, const Geometry* base) {
 
 at::Tensor Recorder::read(const Cell& cell) {
   std::unique_lock lock(mutex_);
-  const ValuePtr value = cell.value();
+  const ValuePtr& value = cell.value();
   const TensorType type = value->geometry->type();
   if (value->upload) return tensor_over(*value->upload, type);
   tape_.compute(value);

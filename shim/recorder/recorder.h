@@ -36,11 +36,13 @@ class Recorder {
  private:
   explicit Recorder(Ticket ticket);
   void follow_autograd();
+  Site attribute(const std::optional<Site>& forward_site);
 
   std::mutex mutex_;
   Runner runner_;
   Tape tape_;
   bool in_backward_ = false;
+  std::vector<std::pair<uint64_t, Site>> forward_sites_{size_t{1} << 16, {UINT64_MAX, {}}};  // A ring.
 };
 
 }  // namespace meshwright

@@ -96,7 +96,7 @@ class Checker {
     };
     const std::vector<ValueId> inputs = bind(bound.inputs, signature.inputs, shared.inputs);
     const std::vector<ValueId> outputs = bind(bound.outputs, signature.outputs, shared.outputs);
-    shared.instructions.push_back({Compute{bound}});
+    shared.instructions.emplace_back().action = Compute{bound};
     const Plan plan = specialise(shared, Analysis{{rule}}, Strategy{{signature}});
     const std::string what = concat(op, " as ", signature.inputs, " -> ", signature.outputs, " on ", ranks, " ranks");
 

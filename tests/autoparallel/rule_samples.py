@@ -22,6 +22,10 @@ REDUCTIONS = ("none", "sum", "mean")
 UPSAMPLING = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,)}
 
 
+def ops(module, names):
+    return [getattr(module, name) for name in names.split()]
+
+
 def fraction(t, *shape, **options):
     return t(*shape, low=0.1, high=0.9, **options)
 
@@ -52,14 +56,14 @@ def convolution(t, groups, dtype, transposed=False):
 
 
 def exact_samples():
-    for name in UNARY.split():
-        yield lambda t, op=getattr(torch, name): op(fraction(t, 5, 4))
-    for name in ACTIVATIONS.split():
-        yield lambda t, op=getattr(F, name): op(t(5, 4))
-    for name in BINARY.split():
-        yield lambda t, op=getattr(torch, name): op(fraction(t, 5, 1, 4), fraction(t, 2, 1))
-    for name in LOGICAL.split():
-        yield lambda t, op=getattr(torch, name): op(t.flags(5, 4), t.flags(4))
+    for op in ops(torch, UNARY):
+        yield lambda t, op=op: op(fraction(t, 5, 4))
+    for op in ops(F, ACTIVATIONS):
+        yield lambda t, op=op: op(t(5, 4))
+    for op in ops(torch, BINARY):
+        yield lambda t, op=op: op(fraction(t, 5, 1, 4), fraction(t, 2, 1))
+    for op in ops(torch, LOGICAL):
+        yield lambda t, op=op: op(t.flags(5, 4), t.flags(4))
     yield lambda t: (t(5, 4, low=1.1).acosh(), ~t.flags(5, 4), t.flags(5, 4).logical_not(), t.ints(9, 5, 4) // 2)
     yield lambda t: (t(5, 4) + 3, 3 - t(5, 4), t(5, 4) * 3, t(5, 4) / 3, 3 / t(5, 4), t.ints(9, 5) + t(5))
     yield lambda t: (t(5, 4).clone().add_(t(4), alpha=2).mul_(t(5, 1)), t(5).div(t(5), rounding_mode="floor"))
@@ -72,7 +76,7 @@ def exact_samples():
     yield lambda t: (t(3, 4, 5).permute(2, 0, 1) * 2, t(4, 1).expand(3, 4, 5) * 2, t(5, 12)[1:, 4:8] * 2)
     yield lambda t: (t.ints(9, 5, 4).double(), torch.full((5, 4), 2.0, device=t.device), written(t))
     yield lambda t: (torch.cat([t(5, 4), t(5, 8)], 1), torch.cat([t(2, 3), t(3, 3)]), torch.stack([t(5), t(5)]))
-    yield lambda t: (t(5, 4).flip(1), t(3, 5, 4).tril(), t(3, 5, 4).triu(1))
+    yield lambda t: (t(5, 4).flip(1), t(5, 4).roll(1, 0), t(5, 4).roll(3), t(3, 5, 4).tril(), t(3, 5, 4).triu(1))
     yield lambda t: (torch.arange(5, device=t.device), torch.linspace(0, 1, 5, device=t.device))
     yield lambda t: torch.eye(3, device=t.device)
 
@@ -80,10 +84,10 @@ def exact_samples():
     yield lambda t: (t(7).addmm(t(4, 5), t(5, 7)), t(4, 1).addmm(t(4, 2), t(2, 7), beta=2, alpha=3))
     yield lambda t: t(3, 1, 7).baddbmm(t(3, 4, 5), t(3, 5, 7))
 
-    for name in ("sum", "mean", "amax", "amin", "logsumexp", "var", "std"):
-        yield lambda t, op=getattr(torch, name): (op(t(5, 2, 4), (0, -1)), op(t(5, 2, 4), 1, keepdim=True))
-    for name in ("max", "min"):
-        yield lambda t, op=getattr(torch, name): (op(t(5, 2)), op(t.ints(9, 2, 5)), *op(t(5, 4), 1))
+    for op in ops(torch, "sum mean amax amin logsumexp var std"):
+        yield lambda t, op=op: (op(t(5, 2, 4), (0, -1)), op(t(5, 2, 4), 1, keepdim=True))
+    for op in (torch.max, torch.min):
+        yield lambda t, op=op: (op(t(5, 2)), op(t.ints(9, 2, 5)), *op(t(5, 4), 1))
     for op in (torch.any, torch.all):
         yield lambda t, op=op: (op(t.flags(2, 2)), op(t.flags(5, 2), 1), op(t.flags(2, 5, 2), (0, 2)))
     yield lambda t: (t(5, 4).sum(), t.flags(5, 4).sum(0), t(5, 4).argmax(1), t(5, 4).argmin(0), t.data(5, 4).prod(1))
@@ -104,10 +108,9 @@ def exact_samples():
     yield lambda t: (F.group_norm(t(5, 6, 4), 3, t(6), t(6)), F.group_norm(t(5, 6, 2, 2), 2))
     yield lambda t: F.batch_norm(t(5, 4, 3), None, None, t(4), t(4), training=True)
     for how in REDUCTIONS:
-        for name in LOSSES.split():
-            yield lambda t, op=partial(getattr(F, name), reduction=how): op(
-                fraction(t, 5, 4), fraction(t, 5, 4, grad=False)
-            )
+        for op in ops(F, LOSSES):
+            loss = partial(op, reduction=how)
+            yield lambda t, loss=loss: loss(fraction(t, 5, 4), fraction(t, 5, 4, grad=False))
         nll = partial(F.nll_loss, ignore_index=1, reduction=how)
         yield lambda t, nll=nll: (nll(t(7, 4), t.ints(4, 7), fraction(t, 4, grad=False)), nll(t(4), t.ints(1)))
         yield lambda t, nll=nll: nll(t(3, 4, 5, 2), t.ints(4, 3, 5, 2))
@@ -118,8 +121,8 @@ def exact_samples():
         yield partial(convolution, groups=groups, dtype=torch.float64)
         yield partial(convolution, groups=groups, dtype=torch.float64, transposed=True)
     for dims in (2, 3):
-        for name in ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool"):
-            yield lambda t, op=getattr(F, f"{name}{dims}d"), dims=dims: op(t(2, 5, *[5] * dims), 2)
+        for op in ops(F, f"max_pool{dims}d avg_pool{dims}d adaptive_avg_pool{dims}d adaptive_max_pool{dims}d"):
+            yield lambda t, op=op, dims=dims: op(t(2, 5, *[5] * dims), 2)
     for mode, all_dims in UPSAMPLING.items():
         for dims in all_dims:
             yield lambda t, mode=mode, dims=dims: F.interpolate(t(2, 5, *[3] * dims), scale_factor=2, mode=mode)
