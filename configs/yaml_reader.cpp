@@ -15,6 +15,10 @@ class Reader {
   Reader(JobConfig& config, std::string text, std::string source, bool numbered)
       : config_(config), text_(std::move(text)), source_(std::move(source)), numbered_(numbered) {
     if (text_.starts_with("\xEF\xBB\xBF")) text_.erase(0, 3);
+    // yaml-cpp does not end a line at a carriage return alone. In UTF-16, a zero byte comes next.
+    for (size_t at = text_.find('\r'); at != std::string::npos; at = text_.find('\r', at + 1)) {
+      if (text_[at + 1] != '\n' && text_[at + 1] != '\0') text_[at] = '\n';
+    }
   }
 
   void read(const std::string& key) {
@@ -22,7 +26,7 @@ class Reader {
     try {
       documents = YAML::LoadAll(text_);
     } catch (const YAML::Exception& error) {
-      fail(place(error.mark), ": this is not valid YAML: ", error.msg);
+      fail(place(error.mark), ": this is not valid YAML: ", error.msg, invisible_cause(error.mark));
     }
     std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
     if (documents.empty()) return;
@@ -35,6 +39,14 @@ class Reader {
 
  private:
   std::string place(const YAML::Mark& mark) const { return numbered_ ? concat(source_, ':', mark.line + 1) : source_; }
+
+  const char* invisible_cause(const YAML::Mark& mark) const {
+    std::istringstream lines(text_);
+    std::string line;
+    for (int number = 0; number <= mark.line; ++number) std::getline(lines, line);
+    if (line.find('\t') != std::string::npos) return ". The line has a tab, but YAML is indented with spaces.";
+    return line.find("\xC2\xA0") == std::string::npos ? "" : ". The line has a no-break space.";
+  }
 
   void read_keys(const std::string& prefix, const YAML::Node& map) {
     for (const auto& entry : map) read_entry(prefix + entry.first.Scalar(), entry.first.Mark(), entry.second);

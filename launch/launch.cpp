@@ -86,14 +86,13 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
   return alarm.sound() && code.value_or(0) == 0 ? 1 : code.value_or(1);
 }
 
-int run_job(const LaunchRequest& request, Ledger& ledger) {
+int run_job(EventLoop& loop, const LaunchRequest& request, Ledger& ledger) {
   const JobConfig& config = request.config;
   std::vector<Endpoint> nodes;
   for (const std::string& host : config.hosts) nodes.push_back(Endpoint::parse(host));
   const auto secret_file = request.secret_file.empty() ? default_secret_file() : request.secret_file;
   Secret::read(secret_file);  // A bad file is reported here once, and not by each daemon.
   const LocalDaemons local(nodes.empty() ? config.nodes : 0, secret_file);
-  EventLoop loop;
   Job job(loop, config, nodes.empty() ? local.endpoints() : nodes, secret_file, ledger);
   return supervise(loop, request, job);
 }
@@ -107,14 +106,15 @@ int launch(const LaunchRequest& request) {
   };
   // A path that cannot be written should fail now, not after the training.
   if (!std::filesystem::is_other(request.report_file)) report();
+  EventLoop loop;  // It outlives the message below, as its end may wait for a slow name look-up.
+  int code = 1;
   try {
-    const int code = run_job(request, ledger);
-    report();
-    return code;
-  } catch (...) {
-    report();
-    throw;
+    code = run_job(loop, request, ledger);
+  } catch (const std::exception& error) {
+    std::cerr << concat("meshwright: ", error.what(), '\n');
   }
+  report();
+  return code;
 }
 
 }  // namespace meshwright

@@ -26,7 +26,7 @@ void check(int code, const char* what) {
 }
 
 // There is no MPI_Finalize: it waits for all ranks, and a job ends by its daemons stopping the workers.
-class MpiTransport : public Transport {
+class MpiTransport final : public Transport {
  public:
   explicit MpiTransport(int ranks) {
     int level = 0;
@@ -38,6 +38,10 @@ class MpiTransport : public Transport {
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     require(size == ranks, "MPI formed a world of ", size, " ranks instead of ", ranks,
             ". Meshwright needs OpenMPI built with the same PMIx as its daemon.");
+    // MPI connects on first use. Passing a byte round shows a blocked network now, while the launcher limits the wait.
+    std::array<std::byte, 2> tokens{};
+    exchange({{(rank_ + 1) % size, std::span(tokens).first(1)}},
+             {{(rank_ + size - 1) % size, std::span(tokens).last(1)}});
   }
 
   int rank() const override { return rank_; }

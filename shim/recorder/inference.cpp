@@ -19,6 +19,8 @@ namespace {
 
 using torch::jit::Stack;
 
+constexpr int64_t kLargestZeroed = 1 << 20;
+
 std::optional<Arg> constant_arg(const c10::IValue& value) {
   if (value.isNone() || value.isGenerator()) return Arg();
   if (value.isBool()) return value.toBool();
@@ -94,8 +96,11 @@ struct Rehearsal {
     auto stand_in = [&](const at::Tensor& tensor) {
       if (tensor.device().type() != kMesh) return tensor;
       const at::TensorOptions options = at::TensorOptions(tensor.dtype()).device(device);
-      return stand_ins.emplace_back(device == at::kMeta ? at::empty_strided(tensor.sizes(), tensor.strides(), options)
-                                                        : at::zeros(tensor.sizes(), options));
+      if (device == at::kMeta)
+        return stand_ins.emplace_back(at::empty_strided(tensor.sizes(), tensor.strides(), options));
+      // Indices must be valid, but a large table need not be touched.
+      const bool large = tensor.is_floating_point() && tensor.numel() > kLargestZeroed;
+      return stand_ins.emplace_back(large ? at::empty(tensor.sizes(), options) : at::zeros(tensor.sizes(), options));
     };
     for (const c10::IValue& value : arguments) {
       if (value.isDevice()) {
@@ -111,6 +116,11 @@ struct Rehearsal {
 // Nothing if only the data can tell. Where the Meta kernel fails, the CPU's is asked with zeros: it either stands in
 // for a missing kernel, or words the error as plain PyTorch would.
 std::optional<Rehearsal> rehearse(const c10::OperatorHandle& op, Arguments arguments) {
+  // These ops' Meta kernels give their auxiliary results the shapes that CUDA's do.
+  const std::string& name = op.operator_name().name;
+  if (name.starts_with("aten::_embedding_bag") || name.find("batch_norm") != std::string::npos) {
+    return Rehearsal(op, arguments, at::kCPU);
+  }
   try {
     return Rehearsal(op, arguments, at::kMeta);
   } catch (const std::exception&) {

@@ -81,6 +81,8 @@ TEST_F(JobFile, BadValuesAreNamed) {
   expect_error("cluster: 2", "cluster is a section");
   expect_error("script:\nargs: []", "job.yaml:1: script lacks a value");
   expect_error("args: --lr 3", "args takes a list");
+  expect_error("cluster:\n\tnodes: 2\n", "has a tab");
+  expect_error("# old Mac\rcluster:\r  nodes: 0\r", "job.yaml:3: cluster.nodes is '0'");
   expect_error("args: [a\n", "not valid YAML");
   expect_error("script: a\n---\nscript: b\n", "one YAML document");
 }

@@ -85,6 +85,11 @@ def without_rules(t):
     return torch.linalg.inv(square), square.roll(1, 0), square.median(1).values, torch.nn.functional.logsigmoid(square)
 
 
+def bags(t):
+    offsets = torch.tensor([0, 2, 2, 5], device=t.device)
+    return [torch.nn.functional.embedding_bag(t.ints(6, 7), t(6, 3), offsets, mode=m) for m in ("sum", "mean", "max")]
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -97,6 +102,7 @@ def without_rules(t):
         without_elements,
         data_dependent_shapes,
         without_rules,
+        bags,
     ],
 )
 def test_same_as_eager(function):
