@@ -2,6 +2,8 @@
 
 #include <array>
 #include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <thread>
 
 #include "comm/collectives/transport.h"
@@ -12,8 +14,11 @@ namespace {
 
 // MPI counts in int.
 constexpr size_t kLargestMessage = size_t{1} << 30;
-// MPI makes progress only inside its calls, so a wait must poll. It gives way to whatever else can use the core, and
-// once it is clear that the peer is far behind it sleeps between polls.
+// MPI makes progress only inside its calls, so a wait must poll. While the rank computes, polling would take the core
+// from it, even with yields, so it comes in rare bursts. Once the rank waits it is constant, until it is clear that the
+// peer is far behind.
+constexpr int kPollsPerBurst = 4;
+constexpr std::chrono::milliseconds kBetweenBursts{2};
 constexpr std::chrono::milliseconds kEagerPolling{200};
 constexpr std::chrono::microseconds kNap{50};
 
@@ -51,9 +56,13 @@ class MpiTransport final : public Transport {
     for (const Receive& receive : receives) post(MPI_Irecv, receive.peer, receive.bytes);
     for (const Send& send : sends) post(MPI_Isend, send.peer, send.bytes);
     const auto start = std::chrono::steady_clock::now();
-    for (int done = 0;;) {
-      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE), "exchange");
-      if (done != 0) return;
+    while (!poll()) {
+      std::unique_lock lock(mutex_);
+      if (!urgent_) {
+        became_urgent_.wait_for(lock, kBetweenBursts);
+        continue;
+      }
+      lock.unlock();
       if (std::chrono::steady_clock::now() - start < kEagerPolling) {
         std::this_thread::yield();
       } else {
@@ -62,7 +71,21 @@ class MpiTransport final : public Transport {
     }
   }
 
+  void set_urgent(bool urgent) override {
+    const std::lock_guard lock(mutex_);
+    urgent_ = urgent;
+    if (urgent) became_urgent_.notify_one();
+  }
+
  private:
+  bool poll() {
+    int done = 0;
+    for (int turn = 0; turn < kPollsPerBurst && done == 0; ++turn) {
+      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE), "exchange");
+    }
+    return done != 0;
+  }
+
   template <class Begin, class Byte>
   void post(Begin begin, int peer, std::span<Byte> bytes) {
     for (size_t at = 0; at < bytes.size(); at += kLargestMessage) {
@@ -73,6 +96,9 @@ class MpiTransport final : public Transport {
 
   int rank_ = 0;
   std::vector<MPI_Request> requests_;
+  std::mutex mutex_;
+  std::condition_variable became_urgent_;
+  bool urgent_ = true;
 };
 
 }  // namespace

@@ -26,6 +26,8 @@ class Transport {
   // Returns when all have finished, which they may do in any order. Between two ranks, the n-th send of one meets the
   // n-th receive of the other, and both must have the same size. Throws if a peer is lost.
   virtual void exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives) = 0;
+  // Says whether the rank has nothing to do but wait for its exchanges. Any thread may call it.
+  virtual void set_urgent(bool /*urgent*/) {}
 };
 
 // Joins the MPI world that the daemons' PMIx servers describe, and throws unless it has `ranks` ranks.

@@ -34,7 +34,9 @@ Executor::Executor(Program program, bool tuned_kernels, Transport& transport, Ta
         [&](const Boxing& boxing) { return prepare(boxing, static_cast<int>(steps_.size())); },
         [&](const Wait& wait) -> Step {
           return [this, wait](Scalars) {
+            transport_.set_urgent(true);
             if (auto entry = in_flight_.extract(wait.instruction)) entry.mapped().get();
+            transport_.set_urgent(in_flight_.empty());
           };
         },
     };
@@ -92,6 +94,7 @@ Executor::Step Executor::prepare(const Boxing& boxing, int position) {
     if (!communicates(boxing.kind) || (!overlaps && in_flight_.empty())) return work();
     const auto task = std::make_shared<std::packaged_task<void()>>(std::move(work));
     in_flight_[position] = task->get_future();
+    transport_.set_urgent(false);
     communication_.post([task] { (*task)(); });
   };
 }
