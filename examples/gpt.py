@@ -24,8 +24,8 @@ class Block(nn.Module):
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        change: torch.Tensor = self.mlp(self.mlp_norm(x))
-        return x + change
+        output: torch.Tensor = x + self.mlp(self.mlp_norm(x))
+        return output
 
 
 class GPT(nn.Module):
