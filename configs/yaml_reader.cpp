@@ -17,7 +17,7 @@ class Reader {
     if (text_.starts_with("\xEF\xBB\xBF")) text_.erase(0, 3);
     // yaml-cpp does not end a line at a carriage return alone. In UTF-16, a zero byte comes next.
     for (size_t at = text_.find('\r'); at != std::string::npos; at = text_.find('\r', at + 1)) {
-      if (text_[at + 1] != '\n' && text_[at + 1] != '\0') text_[at] = '\n';
+      if (at + 1 == text_.size() || (text_[at + 1] != '\n' && text_[at + 1] != '\0')) text_[at] = '\n';
     }
   }
 
