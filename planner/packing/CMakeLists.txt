@@ -1,0 +1,1 @@
+meshwright_library(packing SOURCES packing.cpp problem.cpp skyline.cpp waiting.cpp)

@@ -1,0 +1,57 @@
+#include "planner/packing/problem.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace meshwright::packing {
+
+Problem::Problem(std::span<const Tenant> tenants) : tenant_count(tenants.size()) {
+  std::vector<std::pair<int64_t, int>> arrivals;
+  for (size_t id = 0; id < tenants.size(); ++id) {
+    if (tenants[id].bytes > 0 && tenants[id].lower < tenants[id].upper) arrivals.emplace_back(tenants[id].lower, id);
+  }
+  std::ranges::sort(arrivals);
+  std::vector<std::pair<int64_t, int>> departures;
+  for (const auto& [time, id] : arrivals) {
+    departures.emplace_back(tenants[id].upper, blocks.size());
+    blocks.push_back({.bytes = tenants[id].bytes});
+    tenant_of.push_back(id);
+    grain = std::gcd(grain, tenants[id].bytes);
+  }
+  std::ranges::sort(departures);
+
+  // A section ends at each departure that follows an arrival.
+  int arrived = 0;
+  int64_t live = 0;
+  for (const auto& [time, leaving] : departures) {
+    const int before = arrived;
+    for (; arrived < size() && arrivals[arrived].first < time; ++arrived) {
+      blocks[arrived].begin = sections();
+      live += blocks[arrived].bytes;
+    }
+    if (arrived > before) loads.push_back(live);
+    peak = std::max(peak, live);
+    blocks[leaving].end = sections();
+    live -= blocks[leaving].bytes;
+  }
+}
+
+int64_t Problem::height_of(const Offsets& offsets) const {
+  int64_t height = 0;
+  for (int id = 0; id < size(); ++id) height = std::max(height, offsets[id] + blocks[id].bytes);
+  return height;
+}
+
+Offsets Problem::offsets_of(const Packing& packing) const {
+  Offsets offsets;
+  for (const int tenant : tenant_of) offsets.push_back(packing.offsets[tenant]);
+  return offsets;
+}
+
+Packing Problem::packing_of(const Offsets& offsets) const {
+  Packing packing{std::vector<int64_t>(tenant_count), height_of(offsets)};
+  for (int id = 0; id < size(); ++id) packing.offsets[tenant_of[id]] = offsets[id];
+  return packing;
+}
+
+}  // namespace meshwright::packing

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "planner/packing.h"
+
+namespace meshwright::packing {
+
+// A tenant that takes up room, in the sections from `begin` up to but not including `end`.
+struct Block {
+  int begin = 0;
+  int end = 0;
+  int64_t bytes = 0;
+
+  int length() const { return end - begin; }
+};
+
+using Offsets = std::vector<int64_t>;  // By block.
+
+// Tenants with their times reduced to as few sections as keep the same pairs overlapping.
+struct Problem {
+  explicit Problem(std::span<const Tenant> tenants);
+
+  int size() const { return static_cast<int>(blocks.size()); }
+  int sections() const { return static_cast<int>(loads.size()); }
+  int64_t height_of(const Offsets& offsets) const;
+  Offsets offsets_of(const Packing& packing) const;
+  Packing packing_of(const Offsets& offsets) const;
+
+  std::vector<Block> blocks;   // In the order of their beginnings.
+  std::vector<int> tenant_of;  // By block.
+  std::vector<int64_t> loads;  // By section, the bytes that are live.
+  int64_t peak = 0;
+  int64_t grain = 0;  // Divides every size, and so every offset and height.
+  size_t tenant_count = 0;
+};
+
+}  // namespace meshwright::packing
