@@ -18,18 +18,18 @@ struct Tenant {
 };
 
 struct Packing {
-  std::vector<int64_t> offsets;  // By tenant. Each is a sum of other tenants' sizes, and so keeps their alignment.
+  std::vector<int64_t> offsets;  // By tenant. Each is a multiple of any alignment that all the sizes have.
   int64_t height = 0;
 };
 
 // The most bytes that are needed at once. No packing is lower.
 int64_t live_peak(std::span<const Tenant> tenants);
 
-// Gives tenants whose times overlap places that do not. It takes about as long as sorting them a few times.
+// Gives tenants whose times overlap places that do not. It takes about as long as sorting them a few dozen times.
 Packing pack(std::span<const Tenant> tenants);
 
-// Lowers a packing until its height is at most `good_enough` or the live peak, or until `effort` is spent. Effort
-// counts work, about a second of it for each unit, so equal questions get equal answers.
+// Lowers a packing until its height is at most `good_enough` or is known to be the least, or until `effort` is spent.
+// Effort counts work, about a second of it for each unit, so equal questions get equal answers.
 Packing compress(std::span<const Tenant> tenants, Packing start, int64_t good_enough, double effort);
 
 }  // namespace meshwright

@@ -1,1 +1,3 @@
-meshwright_library(packing SOURCES packing.cpp problem.cpp skyline.cpp waiting.cpp)
+meshwright_library(packing
+  SOURCES backtracking.cpp compression.cpp greedy.cpp packing.cpp problem.cpp repair.cpp skyline.cpp stacking.cpp
+          waiting.cpp)

@@ -14,11 +14,13 @@ Problem::Problem(std::span<const Tenant> tenants) : tenant_count(tenants.size())
   std::vector<std::pair<int64_t, int>> departures;
   for (const auto& [time, id] : arrivals) {
     departures.emplace_back(tenants[id].upper, blocks.size());
-    blocks.push_back({.bytes = tenants[id].bytes});
+    blocks.push_back({.size = tenants[id].bytes});
     tenant_of.push_back(id);
     grain = std::gcd(grain, tenants[id].bytes);
   }
   std::ranges::sort(departures);
+  grain = std::max<int64_t>(grain, 1);
+  for (Block& block : blocks) block.size /= grain;
 
   // A section ends at each departure that follows an arrival.
   int arrived = 0;
@@ -27,30 +29,30 @@ Problem::Problem(std::span<const Tenant> tenants) : tenant_count(tenants.size())
     const int before = arrived;
     for (; arrived < size() && arrivals[arrived].first < time; ++arrived) {
       blocks[arrived].begin = sections();
-      live += blocks[arrived].bytes;
+      live += blocks[arrived].size;
     }
     if (arrived > before) loads.push_back(live);
     peak = std::max(peak, live);
     blocks[leaving].end = sections();
-    live -= blocks[leaving].bytes;
+    live -= blocks[leaving].size;
   }
 }
 
 int64_t Problem::height_of(const Offsets& offsets) const {
   int64_t height = 0;
-  for (int id = 0; id < size(); ++id) height = std::max(height, offsets[id] + blocks[id].bytes);
+  for (int id = 0; id < size(); ++id) height = std::max(height, offsets[id] + blocks[id].size);
   return height;
 }
 
 Offsets Problem::offsets_of(const Packing& packing) const {
   Offsets offsets;
-  for (const int tenant : tenant_of) offsets.push_back(packing.offsets[tenant]);
+  for (const int tenant : tenant_of) offsets.push_back(packing.offsets[tenant] / grain);
   return offsets;
 }
 
 Packing Problem::packing_of(const Offsets& offsets) const {
-  Packing packing{std::vector<int64_t>(tenant_count), height_of(offsets)};
-  for (int id = 0; id < size(); ++id) packing.offsets[tenant_of[id]] = offsets[id];
+  Packing packing{std::vector<int64_t>(tenant_count), height_of(offsets) * grain};
+  for (int id = 0; id < size(); ++id) packing.offsets[tenant_of[id]] = offsets[id] * grain;
   return packing;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "planner/packing.h"
 
 namespace meshwright::packing {
@@ -8,14 +10,20 @@ namespace meshwright::packing {
 struct Block {
   int begin = 0;
   int end = 0;
-  int64_t bytes = 0;
+  int64_t size = 0;
 
   int length() const { return end - begin; }
+  // The size after taking its square root so many times, which unlike a power is the same with every library.
+  double rooted_size(int roots) const {
+    return roots == 0 ? static_cast<double>(size) : std::sqrt(rooted_size(roots - 1));
+  }
+  bool operator==(const Block&) const = default;
 };
 
 using Offsets = std::vector<int64_t>;  // By block.
 
-// Tenants with their times reduced to as few sections as keep the same pairs overlapping.
+// Tenants with their times reduced to as few sections as keep the same pairs overlapping. Sizes, offsets
+// and heights are in grains.
 struct Problem {
   explicit Problem(std::span<const Tenant> tenants);
 
@@ -27,9 +35,9 @@ struct Problem {
 
   std::vector<Block> blocks;   // In the order of their beginnings.
   std::vector<int> tenant_of;  // By block.
-  std::vector<int64_t> loads;  // By section, the bytes that are live.
+  std::vector<int64_t> loads;  // By section, the size of all its blocks.
   int64_t peak = 0;
-  int64_t grain = 0;  // Divides every size, and so every offset and height.
+  int64_t grain = 0;  // The most bytes that divide every size.
   size_t tenant_count = 0;
 };
 

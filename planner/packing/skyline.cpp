@@ -42,7 +42,7 @@ Offsets fill_skyline(const Problem& problem, std::span<const int> order, Waiting
       --left;
       if (block.end < here.end) after.push_back({block.end, here.end, here.height});
       if (here.begin < block.begin) before.push_back({here.begin, block.begin, here.height});
-      here = {block.begin, block.end, here.height + block.bytes};
+      here = {block.begin, block.end, here.height + block.size};
     } else {
       here.height = std::min(before.back().height, after.back().height);
     }
