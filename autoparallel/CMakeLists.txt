@@ -1,6 +1,6 @@
 meshwright_library(autoparallel
   SOURCES candidate.cpp cost_model.cpp factor_classes.cpp options.cpp provenance.cpp refine.cpp rule_builder.cpp
-          rules.cpp search.cpp shape_rules.cpp signature.cpp step.cpp ties.cpp
+          fusing.cpp rules.cpp search.cpp shape_rules.cpp signature.cpp step.cpp ties.cpp
   USES ir solver)
 
 meshwright_library(solver

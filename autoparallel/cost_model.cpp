@@ -12,6 +12,8 @@ namespace {
 // Operands up to the first size stay in the cache from one op to the next, and those from the second on do not.
 constexpr double kCachedBytes = 1 << 20;
 constexpr double kUncachedBytes = 32 << 20;
+// Between the ops of a fused chain, values pass this much faster than through the cache between two kernels.
+constexpr double kTileSpeedup = 6;
 // Each further peer of an exchange adds this part of a latency.
 constexpr double kLatencyPerPeer = 0.1;
 
@@ -116,12 +118,15 @@ double CostModel::compute(const Study& study, size_t index, std::span<const Sign
     return States(states).first(signatures.size());
   };
   double touched = 0;
+  double passed = 0;
+  const Fusing& fusing = study.fusing[index];
   auto touch = [&](const std::vector<ValueId>& values, std::vector<Sbp> Signature::*side,
                    const std::optional<Sbp>& slice) {
+    const unsigned at_hand = side == &Signature::inputs ? fusing.inputs_at_hand : unsigned{fusing.result_stays};
     for (size_t i = 0; i < values.size(); ++i) {
       if (values[i] == kNoValue) continue;
       const std::optional<Sbp>& turn = slice ? slice : study.step.turns[values[i]];
-      touched += bytes(study.graph().values[values[i]], layout([&](auto* each) { return (each->*side)[i]; }), turn);
+      (at_hand != 0 && (at_hand >> i & 1) != 0 ? passed : touched) += bytes(study.graph().values[values[i]], layout([&](auto* each) { return (each->*side)[i]; }), turn);
     }
   };
   // What enters or leaves a turn touches only that turn's slice of the whole. A lookup touches only the rows it finds.
@@ -130,7 +135,8 @@ double CostModel::compute(const Study& study, size_t index, std::span<const Sign
     touch(op.inputs, &Signature::inputs, op.name == ops::kEnterTurn ? study.step.turns[op.outputs[0]] : none);
   touch(op.outputs, &Signature::outputs, op.name == ops::kLeaveTurn ? study.step.turns[op.inputs[0]] : none);
   const double part = share(layout([](const Signature* each) { return each->loop; }), study.step.places[index].turn);
-  return overhead + part * arithmetic_seconds(study, index, hardware_.per_second) + memory_seconds(touched);
+  return (fusing.result_stays ? 0 : overhead) + part * arithmetic_seconds(study, index, hardware_.per_second) +
+         memory_seconds(touched) + passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
 }
 
 Price CostModel::travel(double bytes, int peers, double remote) const {

@@ -47,9 +47,10 @@ class CostModel {
   // Of each rank's piece, to its counterpart in another mesh.
   Price transfer(double bytes, int from_rank, int to_rank) const;
   double upload(const TensorType& type, States layout) const;
+  // For reading or writing so much in one op.
+  double memory_seconds(double bytes) const;
 
  private:
-  double memory_seconds(double bytes) const;
   Price travel(double bytes, int peers, double remote) const;
 
   Hardware hardware_;

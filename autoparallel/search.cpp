@@ -13,9 +13,15 @@ namespace {
 // Among equal predictions, the one that stores less wins, and then the earlier option: an outer dimension, whose
 // pieces are contiguous.
 constexpr double kSecondsPerStoredByte = 1e-13;
+constexpr double kSecondsPerScarceByte = 1e-6;
+// Only a few temporaries are there at once.
+constexpr double kTemporaryShare = 0.25;
 constexpr double kTieBreakSeconds = 1e-9;
 // The search cannot see the schedule. It counts on hiding this part of the wait for a weight or a gradient.
 constexpr double kHidden = 0.5;
+
+// Memory is counted at two moments.
+enum Moment : uint8_t { kEndOfForward, kEndOfBackward, kMoments };
 
 // The layout that one node of the problem gives to a value, or needs of it, under each of its choices.
 struct Terminal {
@@ -26,8 +32,8 @@ struct Terminal {
 // States the choice on one axis as a ChoiceProblem, with a node for each of the ties' nodes and each shared value.
 class Formulation {
  public:
-  Formulation(const Study& study, const Candidate& candidate, const CostModel& costs, Strategy& strategy, size_t axis)
-      : study_(study), candidate_(candidate), costs_(costs), strategy_(strategy), axis_(axis) {
+  Formulation(const Study& study, const Candidate& candidate, const CostModel& costs, const Allowance& allowance, Strategy& strategy, size_t axis)
+      : study_(study), candidate_(candidate), costs_(costs), allowance_(allowance), strategy_(strategy), axis_(axis) {
     const Ties& ties = study.ties;
     // Message passing visits nodes in order, and does best when neighbours in the graph are near in that order.
     std::vector<std::vector<size_t>> made_by(ties.nodes.size());
@@ -42,8 +48,8 @@ class Formulation {
     for (size_t flow = 0; flow < ties.flows.size(); ++flow) connect(flow);
   }
 
-  void solve(int64_t memory_bytes) {
-    problem_.usage_limit = memory_bytes;
+  void solve() {
+    problem_.usage_limit = allowance_.bytes;
     const Solution solution = meshwright::solve(problem_);
     const std::vector<int>& choices = solution.choices;
     for (size_t node = 0; node < options_.size(); ++node) {
@@ -53,6 +59,10 @@ class Formulation {
       if (hubs_[flow].node >= 0) strategy_.shared[flow] = hubs_[flow].layouts[choices[hubs_[flow].node]];
     }
     strategy_.fits = solution.fits;
+    strategy_.counted_bytes = problem_.peak_of(choices);
+    double saved = 0;
+    for (const size_t index : saved_) saved += static_cast<double>(problem_.usages[index].amounts[choices[problem_.usages[index].node]]);
+    strategy_.saved_bytes = static_cast<int64_t>(saved / allowance_.kept_share);
     strategy_.turn_seconds = 0;
     for (size_t node = 0; node < choices.size(); ++node) {
       if (node_per_turn_[node]) strategy_.turn_seconds += problem_.nodes[node][choices[node]];
@@ -84,15 +94,15 @@ class Formulation {
   }
 
   // The terminal's node holds `copies` of the value, spread over the stages.
-  void store(const Terminal& holder, ValueId value, double copies) {
-    ChoiceProblem::Usage usage{holder.node, 0, 1};
+  void store(const Terminal& holder, ValueId value, double copies, Moment from, Moment until) {
+    ChoiceProblem::Usage usage{holder.node, from, until};
     for (size_t choice = 0; choice < holder.layouts.size(); ++choice) {
       const double bytes =
           copies * costs_.bytes(study_.graph().values[value], holder.layouts[choice], study_.step.turns[value]);
       usage.amounts.push_back(static_cast<int64_t>(bytes / candidate_.stages));
-      problem_.nodes[holder.node][choice] += bytes * kSecondsPerStoredByte;
+      problem_.nodes[holder.node][choice] += bytes * (allowance_.least ? kSecondsPerScarceByte / candidate_.stages : kSecondsPerStoredByte);
     }
-    problem_.usages.push_back(std::move(usage));
+    if (from < until) problem_.usages.push_back(std::move(usage));
   }
 
   double slot_seconds(const Step::Slot& slot, const Layout& layout) const {
@@ -125,7 +135,7 @@ class Formulation {
       for (size_t choice = 0; choice < options.size(); ++choice) {
         problem_.nodes[number][choice] += tied.runs * slot_seconds(study_.step.slots[place.slot], own.layouts[choice]);
       }
-      return store(own, op.outputs[0], tied.members);
+      return store(own, op.outputs[0], tied.members, study_.step.slots[place.slot].gradient ? kEndOfBackward : kEndOfForward, kMoments);
     }
     std::vector<const Signature*> signatures;
     for (const Signature& signature : strategy_.signatures[node]) signatures.push_back(&signature);
@@ -134,7 +144,8 @@ class Formulation {
       problem_.nodes[number][choice] +=
           tied.runs * (place.turn ? candidate_.turns : 1) * costs_.compute(study_, tied.op, signatures);
     }
-    if (op.name == ops::kLeaveTurn) store(terminal({node, 0}, &Signature::outputs), op.outputs[0], tied.members);
+    // An accumulator later becomes the gradient.
+    if (op.name == ops::kLeaveTurn) store(terminal({node, 0}, &Signature::outputs), op.outputs[0], tied.members, kEndOfForward, kEndOfBackward);
   }
 
   void add_edge(const Ties::Flow& flow, const Terminal& from, const Terminal& to) {
@@ -187,19 +198,27 @@ class Formulation {
     }
     const Terminal& holder = hub.node >= 0 ? hub : source;
     for (const Terminal& use : uses) add_edge(flow, holder, use);
+    if (allowance_.least) {
+      uses.push_back(source);
+      for (const Terminal& end : uses) store(end, flow.value, kTemporaryShare * candidate_.stages, kMoments, kMoments);
+    }
+    if (flow.saved == 0) return;
     // The first stage has as many turns under way as there are stages.
-    if (flow.saved > 0)
-      store(holder, flow.value, flow.saved * (per_turn(flow) ? std::min(candidate_.stages, candidate_.turns) : 1));
+    const int turns = per_turn(flow) ? std::min(candidate_.stages, candidate_.turns) : 1;
+    saved_.push_back(problem_.usages.size());
+    store(holder, flow.value, allowance_.kept_share * flow.saved * turns, kEndOfForward, kEndOfBackward);
   }
 
   const Study& study_;
   const Candidate& candidate_;
   const CostModel& costs_;
+  Allowance allowance_;
   Strategy& strategy_;
   size_t axis_;
   ChoiceProblem problem_;
   std::vector<bool> node_per_turn_;
   std::vector<size_t> edges_per_turn_;
+  std::vector<size_t> saved_;  // The usages that are activations.
   // By the ties' node.
   std::vector<std::vector<Signature>> options_;
   std::vector<int> numbers_;
@@ -231,7 +250,7 @@ Layout Strategy::layout(int node, std::vector<Sbp> Signature::*side, size_t oper
   return layout;
 }
 
-Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware, int64_t memory_bytes,
+Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware, const Allowance& allowance,
                        const Strategy* start) {
   Strategy strategy = start == nullptr ? all_broadcast(study, candidate) : *start;
   const CostModel costs(hardware, candidate.mesh(), candidate.turns);
@@ -240,9 +259,10 @@ Strategy find_strategy(const Study& study, const Candidate& candidate, const Har
   const size_t axes = candidate.axes.size();
   for (size_t step = 0; step < 2 * axes - 1; ++step) {
     const size_t axis = step < axes ? axes - 1 - step : step - axes + 1;
-    double allowed = static_cast<double>(memory_bytes);
+    double allowed = static_cast<double>(allowance.bytes);
     for (size_t outer = 0; start == nullptr && step < axes && outer < axis; ++outer) allowed *= candidate.axes[outer];
-    Formulation(study, candidate, costs, strategy, axis).solve(static_cast<int64_t>(std::min(allowed, 1e18)));
+    const Allowance own{static_cast<int64_t>(std::min(allowed, 1e18)), allowance.kept_share, allowance.least};
+    Formulation(study, candidate, costs, own, strategy, axis).solve();
   }
   return strategy;
 }

@@ -17,14 +17,26 @@ struct Strategy {
   // What the search made least, with all stages' work added up: that of the turns, and the rest.
   double turn_seconds = 0;
   double other_seconds = 0;
-  bool fits = true;  // Weights, states and saved activations are within the limit.
+  // On a rank, with all stages alike: the most that the search has counted at once, and all saved activations.
+  int64_t counted_bytes = 0;
+  int64_t saved_bytes = 0;
+  bool fits = true;  // What it counted is within the allowance.
 
   Layout layout(int node, std::vector<Sbp> Signature::*side, size_t operand) const;
 };
 
-// The strategy with the least predicted time that the search can find within `memory_bytes` on a rank. It solves one
+// What the search may store on a rank. It counts weights, states, gradients and saved activations, but no temporaries.
+struct Allowance {
+  int64_t bytes = INT64_MAX;
+  double kept_share = 1;  // Of the saved activations. The rest is left to recomputation.
+  bool least = false;     // Memory matters, temporaries included, and time only breaks ties.
+
+  bool operator==(const Allowance&) const = default;
+};
+
+// The strategy with the least predicted time that the search can find within the allowance. It solves one
 // axis at a time with the others held, starting from `start` or else from all broadcast.
-Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware, int64_t memory_bytes,
+Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware, const Allowance& allowance,
                        const Strategy* start = nullptr);
 
 // Any legal one.

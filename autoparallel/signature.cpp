@@ -89,12 +89,6 @@ std::vector<Sbp> splits_of(const Graph& graph, const Analysis& analysis, ValueId
   return splits;
 }
 
-bool compatible(const Sbp& a, const Sbp& b) {
-  if (a.is_partial() && b.is_partial()) return a.reduction == b.reduction;
-  if (!a.is_split() || !b.is_split() || a.dim != b.dim || a == b) return true;
-  return b.outer % (a.outer * a.extent) == 0 || a.outer % (b.outer * b.extent) == 0;
-}
-
 Compute compute_of(const Op& op, const std::optional<Rule>& rule, const std::vector<Signature>& signatures,
                    const Mesh& mesh) {
   Compute compute{op, {.mesh = mesh}};

@@ -30,9 +30,6 @@ std::vector<Signature> signatures_of(const Graph& graph, const Analysis& analysi
 // Those that refinement found.
 std::vector<Sbp> splits_of(const Graph& graph, const Analysis& analysis, ValueId value, int ranks);
 
-// Whether two axes may have these states at once: splits must be of one factor, or of factors that do not overlap.
-bool compatible(const Sbp& a, const Sbp& b);
-
 // The instruction that runs an op with one signature for each mesh axis. Its operands are still the graph's values.
 Compute compute_of(const Op& op, const std::optional<Rule>& rule, const std::vector<Signature>& signatures,
                    const Mesh& mesh);

@@ -10,6 +10,22 @@ namespace {
 
 using Port = StepTrace::Port;
 
+enum class Origin : uint8_t { kForward, kBackward, kUpdate };
+
+// By value: the part of the step in which its tensor was first written. Clipping leaves a gradient a gradient.
+std::vector<Origin> origins_of(const Graph& graph) {
+  std::vector<Origin> origins(graph.values.size());
+  Origin now = Origin::kForward;
+  for (const Op& op : graph.ops) {
+    if (op.backward || now != Origin::kForward) now = op.backward ? Origin::kBackward : Origin::kUpdate;
+    const bool continues = (op.in_place() || op.name == ops::kReshape || op.name == ops::kPermute) && !op.backward;
+    for (const ValueId value : op.outputs) {
+      if (value != kNoValue) origins[value] = continues ? origins[op.inputs.at(0)] : now;
+    }
+  }
+  return origins;
+}
+
 class Joiner {
  public:
   Joiner(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links) : segments_(segments) {
@@ -100,12 +116,19 @@ class Joiner {
       joint.ops.push_back(std::move(op));
       step_.places.push_back({part});
     }
+    std::vector<Origin> origins = origins_of(graph);
     for (int index = 0; index < std::ssize(graph.outputs); ++index) {
       const GraphOutput& output = graph.outputs[index];
       Step::Slot& slot =
           add_port({part, index, true}, joint.add_value(graph.values[output.value]), output.value + offset);
-      slot.written = true;
       slot.weight = slot.weight || output.weight;
+      if (!slot.read && !slot.written) {
+        slot.gradient = !output.weight && origins[output.value] == Origin::kBackward;
+        slot.born = output.weight || origins[output.value] == Origin::kUpdate;
+      }
+      // A second copy of a gradient is an optimizer's first momentum.
+      if (origins[output.value] == Origin::kBackward) origins[output.value] = Origin::kUpdate;
+      slot.written = true;
     }
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "autoparallel/fusing.h"
 #include "autoparallel/ties.h"
 
 namespace meshwright {
@@ -7,12 +8,13 @@ namespace meshwright {
 // A step, with everything about it that holds on any mesh.
 struct Study {
   // `wanted_rows` is as for FactorClasses.
-  Study(Step studied, int64_t wanted_rows, bool tie_layers)
+  Study(Step studied, int64_t wanted_rows, bool tie_layers, bool fuses = true)
       : step(std::move(studied)),
         analysis(analyse(step.graph)),
         provenance(trace_provenance(step, analysis)),
         classes(step.graph, analysis, provenance, wanted_rows),
-        ties(find_ties(step, analysis, provenance, classes, tie_layers)) {}
+        ties(find_ties(step, analysis, provenance, classes, tie_layers)),
+        fusing(fuses ? foresee_fusion(step) : std::vector<Fusing>(step.graph.ops.size())) {}
 
   const Graph& graph() const { return step.graph; }
   int64_t flops(size_t op) const { return analysis.rules[op] ? analysis.rules[op]->flops : 0; }
@@ -28,6 +30,7 @@ struct Study {
   std::vector<Provenance> provenance;
   FactorClasses classes;
   Ties ties;
+  std::vector<Fusing> fusing;  // By op.
 };
 
 }  // namespace meshwright

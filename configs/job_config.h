@@ -11,11 +11,12 @@
 
 namespace meshwright {
 
-// An entry of the `modules` section.
+// One key of an entry in the `modules` section: a stage, or whether to recompute.
 struct ModulePin {
   std::string glob;
-  int stage = 0;
+  int stage = -1;
   std::string origin;
+  Recompute recompute = Recompute::kAuto;
 
   // For messages: job.yaml:9: modules."h.[0-5]".stage
   std::string describe() const;

@@ -39,6 +39,12 @@ void set_schedule(JobConfig& config, const Reading& value) {
   value.one_of(choices);
 }
 
+void set_recompute(JobConfig& config, const Reading& value) {
+  const std::vector<std::string> choices = {"auto", "never", "always"};  // In Recompute's order.
+  value.one_of(choices);
+  config.pins.recompute = static_cast<Recompute>(std::ranges::find(choices, value.text()) - choices.begin());
+}
+
 using Setter = void (*)(JobConfig&, const Reading&);
 
 const std::map<std::string, Setter>& setters() {
@@ -66,6 +72,8 @@ const std::map<std::string, Setter>& setters() {
       {"parallel.schedule", set_schedule},
       {"parallel.zero", [](C& c, R& value) { c.pins.zero = value.index_or_auto(3); }},
       {"parallel.random_plan", [](C& c, R& value) { c.pins.random_plan = value.integer(0, UINT32_MAX); }},
+      {"memory.limit", [](C& c, R& value) { c.pins.memory_limit = value.capacity_or_auto(); }},
+      {"memory.recompute", set_recompute},
       {"memory.saved_activations", [](C& c, R& value) { c.saved_activation_bytes = value.bytes_or_auto(); }},
       {"kernels.tuned", [](C& c, R& value) { c.tuned_kernels = value.flag(); }},
   };
@@ -82,15 +90,17 @@ std::vector<std::string> known_keys() {
 }
 
 void set_module_key(JobConfig& config, const std::string& key, const Reading& value, const std::string& origin) {
-  require(key.ends_with(".stage"), "unknown key '", key,
-          "'. The one key of a module is 'stage', as in \"layers.[0-5]\": {stage: 0}.");
+  const bool is_stage = key.ends_with(".stage");
+  require(is_stage || key.ends_with(".recompute"), "unknown key '", key,
+          "'. The keys of a module are 'stage' and 'recompute', as in \"layers.[0-5]\": {stage: 0, recompute: true}.");
   const size_t end = std::max(key.rfind('.'), kModulePrefix.size());
   std::string glob = key.substr(kModulePrefix.size(), end - kModulePrefix.size());
   if (glob.size() > 1 && glob.starts_with('"') && glob.ends_with('"')) glob = glob.substr(1, glob.size() - 2);
   require(!glob.empty(), "'", key, "' names no module. Give a path or a glob, in quotes if it has brackets.");
-  const std::optional<int> stage = value.index_or_auto(kLargestCount - 1);
-  std::erase_if(config.modules, [&](const ModulePin& pin) { return pin.glob == glob; });
-  if (stage) config.modules.push_back({glob, *stage, origin});
+  std::erase_if(config.modules, [&](const ModulePin& pin) { return pin.glob == glob && (pin.stage >= 0) == is_stage; });
+  if (!value.text_or_auto()) return;
+  if (is_stage) return config.modules.push_back({glob, value.index_or_auto(kLargestCount - 1).value(), origin});
+  config.modules.push_back({glob, -1, origin, value.flag() ? Recompute::kAlways : Recompute::kNever});
 }
 
 std::string place_of(const JobConfig& config, const std::string& key) {
@@ -142,7 +152,7 @@ void validate_random_plan(const JobConfig& config) {
 
 }  // namespace
 
-std::string ModulePin::describe() const { return concat(origin, ": modules.\"", glob, "\".stage"); }
+std::string ModulePin::describe() const { return concat(origin, ": modules.\"", glob, stage < 0 ? "\".recompute" : "\".stage"); }
 
 bool is_section(const std::string& key) {
   return key == "env" || key == "modules" ||

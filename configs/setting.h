@@ -36,6 +36,8 @@ class Reading {
   std::optional<int64_t> bytes_or_auto() const {
     return text_or_auto() ? std::optional(size("auto or ")) : std::nullopt;
   }
+  // A size that has a unit, and is not 0.
+  std::optional<int64_t> capacity_or_auto() const;
 
  private:
   int64_t size(const char* alternative) const;

@@ -14,7 +14,6 @@ HostedJob::HostedJob(const Services& services, const wire::StartJobT& spec, std:
       spec_(spec),
       launcher_(std::move(launcher)),
       world_(services.pmix, spec.job, {spec.node, spec.nodes, spec.devices_per_node, spec.loopback}) {
-  if (spec.hardware) use_hardware(*spec.hardware);
   require(spec.interface.empty() || has_interface(spec.interface), "cluster.interface is '", spec.interface,
           "', but this node has no such network interface");
   wire::JobStartedT started;
@@ -109,13 +108,35 @@ void HostedJob::measure(const wire::MeasureT& order) {
   for (const Worker& each : workers_) each.channel->send(Message(order));
 }
 
+PlanningService::AskWorker HostedJob::way_to_worker() {
+  return [job = weak_from_this(), loop = &services_.loop](Message order) {
+    auto promise = std::make_shared<std::promise<wire::GaugedT>>();
+    std::future<wire::GaugedT> answer = promise->get_future();
+    loop->post([job, promise = std::move(promise), order = std::make_shared<Message>(std::move(order))] {
+      const auto self = job.lock();
+      if (!self || self->failure_) return;
+      self->gauged_ = promise;
+      self->workers_.at(0).channel->send(std::move(*order));
+    });
+    // A daemon that is ending may never run what has been posted.
+    while (answer.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
+      if (job.expired()) throw std::future_error(std::future_errc::broken_promise);
+    }
+    return answer.get();
+  };
+}
+
 void HostedJob::use_hardware(const wire::HardwareT& hardware) {
-  planner_ = std::make_shared<PlanningService>(from_wire(hardware), from_wire(*spec_.pins), spec_.plans_only);
+  planner_ = std::make_shared<PlanningService>(from_wire(hardware), from_wire(*spec_.pins), spec_.plans_only, spec_.described ? PlanningService::AskWorker() : way_to_worker());
   if (first_request_) plan(*std::exchange(first_request_, std::nullopt));
 }
 
 void HostedJob::from_worker(Message message) {
   if (message.kind() == wire::Body::Measured) return launcher_->send(std::move(message));
+  if (const auto* gauged = message.as<wire::GaugedT>()) {
+    if (gauged_) std::exchange(gauged_, nullptr)->set_value(*gauged);
+    return;
+  }
   if (const auto* failure = message.as<wire::FailureT>()) return fail_job(*failure, message.rank());
   if (message.kind() == wire::Body::WorkerReady) {
     if (++ready_workers_ == spec_.devices_per_node) launcher_->send(Message(wire::WorkersReadyT()));
@@ -134,6 +155,7 @@ void HostedJob::from_script(Message message) {
 }
 
 void HostedJob::plan(Message request) {
+  if (!planner_ && spec_.hardware) use_hardware(*spec_.hardware);
   if (!planner_) {  // The script now waits, so the measurements have the machine to themselves.
     first_request_ = std::move(request);
     return launcher_->send(Message(wire::NeedHardwareT()));
@@ -145,6 +167,8 @@ void HostedJob::plan(Message request) {
       conclude = [answer = std::make_shared<PlanningService::Answer>(planner->answer(*asked))](HostedJob& self) {
         self.deliver(*answer);
       };
+    } catch (const std::future_error&) {
+      return;  // The job has failed or ended meanwhile.
     } catch (const std::exception& error) {
       conclude = [text = concat("planning failed: ", error.what())](HostedJob& self) {
         self.fail_job(failure_of(text), -1);
@@ -176,6 +200,7 @@ void HostedJob::tell_script(Message message) {
 void HostedJob::fail_job(const wire::FailureT& failure, int rank) {
   spdlog::info("job {} failed at rank {}: {}", spec_.job, rank, failure.text);
   if (!failure_) failure_ = {failure, rank};
+  gauged_.reset();
   launcher_->send(Message(failure, rank));
   tell_script(Message(failure, rank));
 }

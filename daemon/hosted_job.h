@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <memory>
 
 #include "comm/control/channel.h"
@@ -45,6 +46,7 @@ class HostedJob : public std::enable_shared_from_this<HostedJob> {
   Worker* worker(int rank);
   void from_worker(Message message);
   void from_script(Message message);
+  PlanningService::AskWorker way_to_worker();
   void plan(Message request);
   void deliver(PlanningService::Answer& answer);
   void tell_script(Message message);
@@ -59,6 +61,7 @@ class HostedJob : public std::enable_shared_from_this<HostedJob> {
   int ready_workers_ = 0;
   std::deque<PmixServer::Release> fences_;
   std::shared_ptr<PlanningService> planner_;               // Null until the hardware is known.
+  std::shared_ptr<std::promise<wire::GaugedT>> gauged_;  // The planning thread waits for it, or for its end.
   std::optional<Message> first_request_;                   // Which waits for that.
   std::optional<std::pair<wire::FailureT, int>> failure_;  // The first, and its rank, for a script that comes late.
 };

@@ -40,6 +40,8 @@ wire::PlannedT facts_of(const Planned& planned) {
   facts.stages = static_cast<int>(plan.stages.size());
   facts.micro_batches = plan.turns;
   facts.ops = planned.ops;
+  facts.recomputed_ops = planned.segment.recomputed_ops;
+  facts.arena_bytes = std::ranges::max_element(plan.stages, {}, &Stage::arena_bytes)->arena_bytes;
   facts.searched = planned.search.has_value();
   for (size_t part = 0; planned.search && part < Stopwatch::kNames.size(); ++part) {
     wire::TimingT& phase = *facts.phases.emplace_back(std::make_unique<wire::TimingT>());
@@ -55,18 +57,33 @@ wire::PlannedT facts_of(const Planned& planned) {
   return facts;
 }
 
-Message ready(const Planned* planned) {
+Gauge gauge_by(PlanningService::AskWorker ask_worker) {
+  if (!ask_worker) return {};
+  return [ask_worker = std::move(ask_worker)](const Plan& ops, int64_t memory_limit) {
+    wire::GaugeT order;
+    order.memory_limit = memory_limit;
+    return ask_worker(Message(order, -1, Blob::of(encode(ops, 0)))).scratch_bytes;
+  };
+}
+
+}  // namespace
+
+PlanningService::PlanningService(const Hardware& hardware, const Pins& pins, bool plans_only, AskWorker ask_worker)
+    : planner_(hardware, pins, gauge_by(std::move(ask_worker))), plans_only_(plans_only) {
+  if (plans_only && !pins.memory_limit) planner_.tolerate_shortage();
+}
+
+Message PlanningService::ready(const Planned* planned) const {
   wire::PlanReadyT answer;
   answer.plan = planned == nullptr ? -1 : planned->id;
   if (planned != nullptr) {
     answer.has_work = planned->has_work;
+    answer.spare_bytes = planner_.spare_bytes(*planned);
     answer.inputs = to_wire(planned->segment.inputs);
     answer.outputs = to_wire(planned->segment.outputs);
   }
   return Message(std::move(answer));
 }
-
-}  // namespace
 
 bool PlanningService::takes(const Message& message) {
   using enum wire::Body;
@@ -77,7 +94,7 @@ bool PlanningService::takes(const Message& message) {
 Message PlanningService::reply_to(const Message& request) {
   if (const auto* asked = request.as<wire::PlanRequestT>()) {
     if (!request.payload.bytes.empty()) planner_.add_segment(asked->segment, decode_graph(request.payload.bytes));
-    return ready(&planner_.plan(asked->segment, from_wire(asked->inputs)));
+    return ready(&planner_.plan(asked->segment, from_wire(asked->inputs), asked->held_bytes));
   }
   if (const auto* moves = request.as<wire::MoveRequestT>()) return ready(&planner_.plan_moves(from_wire(*moves)));
   if (const auto* step = request.as<wire::StepRequestT>()) return ready(planner_.plan_step(from_wire(*step)));
@@ -96,6 +113,7 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
     const Plan& plan = planned.segment.plan;
     wire::LoadT load;
     load.plan = planned.id;
+    load.memory_limit = planner_.memory_limit();
     for (size_t stage = 0; stage < plan.stages.size() && !plans_only_; ++stage) {
       const Blob bytes = Blob::of(encode(plan, stage));
       const Mesh& mesh = plan.stages[stage].mesh;

@@ -14,14 +14,18 @@ class PlanningService {
     Message for_script;
   };
 
-  PlanningService(const Hardware& hardware, const Pins& pins, bool plans_only)
-      : planner_(hardware, pins), plans_only_(plans_only) {}
+  // Sends a Gauge to a worker, and waits for its answer.
+  using AskWorker = std::function<wire::GaugedT(Message)>;
+
+  // `ask_worker` is empty for a described cluster.
+  PlanningService(const Hardware& hardware, const Pins& pins, bool plans_only, AskWorker ask_worker);
 
   static bool takes(const Message& message);
   Answer answer(const Message& request);
 
  private:
   Message reply_to(const Message& request);
+  Message ready(const Planned* planned) const;
 
   Planner planner_;
   bool plans_only_;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/error.h"
+#include "ir/pins.h"
 #include "ir/tensor_type.h"
 
 namespace meshwright {
@@ -98,8 +99,9 @@ struct Module {
   std::string path;  // As named_modules() spells it. Empty for a root.
   int stage = -1;    // If it is pinned, itself or by way of a module that holds it.
   std::string pin;   // Where the stage was set, for messages: job.yaml:9: modules."h.[0-5]".stage
+  Recompute recompute = Recompute::kAuto;  // Pinned in the same way.
 
-  bool operator==(const Module&) const = default;
+  auto operator<=>(const Module&) const = default;
 };
 
 // One segment of a script, in single-assignment form and in an order in which it can run.

@@ -27,6 +27,12 @@ bool same_placement(const Sbp& a, const Sbp& b, int ranks) {
          b.extent % ranks == 0;
 }
 
+bool compatible(const Sbp& a, const Sbp& b) {
+  if (a.is_partial() && b.is_partial()) return a.reduction == b.reduction;
+  if (!a.is_split() || !b.is_split() || a.dim != b.dim || a == b) return true;
+  return b.outer % (a.outer * a.extent) == 0 || a.outer % (b.outer * b.extent) == 0;
+}
+
 void validate(const Layout& layout, const Shape& shape, const Mesh& mesh) {
   require(layout.size() == mesh.axes.size(), "layout ", layout, " is not for a mesh of ", mesh.axes.size(), " axes");
   for (const Sbp& sbp : layout) {

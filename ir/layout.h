@@ -77,6 +77,9 @@ Run share_of(int64_t extent, int parts, int index);
 // Whether two states give every one of `ranks` ranks the same elements, as 4 of 4x6 and 24 of 24 do on two.
 bool same_placement(const Sbp& a, const Sbp& b, int ranks);
 
+// Whether two axes may have these states at once: splits must be of one factor, or of factors that do not overlap.
+bool compatible(const Sbp& a, const Sbp& b);
+
 // Throws unless `layout` has one state per axis, and each split names a factor of `shape`.
 void validate(const Layout& layout, const Shape& shape, const Mesh& mesh);
 

@@ -22,6 +22,10 @@ constexpr const char* kStridedScatter = "meshwright::strided_scatter";
 constexpr const char* kBitcast = "meshwright::bitcast";
 // (x): converts the element type.
 constexpr const char* kCast = "meshwright::cast";
+// (x): x in memory of its own.
+constexpr const char* kCopy = "meshwright::copy";
+// A chain of pointwise ops. ir/formula.h has its arguments.
+constexpr const char* kFused = "meshwright::fused";
 // (x, states): x, which must lie so on each mesh axis: split along that dimension, or for -1 broadcast.
 constexpr const char* kPin = "meshwright::pin";
 // (x): a micro-batch's slice of x, or as a term of a sum over micro-batches x in the first and zero in the others.

@@ -13,6 +13,9 @@ constexpr const char* name_of(Schedule schedule) {
   return schedule == Schedule::kZeroBubble ? "zero_bubble" : "1f1b";
 }
 
+// Whether the backward pass makes the forward pass's values again, instead of finding them kept.
+enum class Recompute : uint8_t { kAuto, kNever, kAlways };
+
 // The choices that the user has taken from the planner.
 struct Pins {
   std::optional<int> data;    // Ranks that divide the batch.
@@ -22,6 +25,9 @@ struct Pins {
   std::optional<Schedule> schedule;
   std::optional<int> zero;
   std::optional<int64_t> random_plan;
+  std::optional<int64_t> memory_limit;  // For each device.
+  Recompute recompute = Recompute::kAuto;
+  bool fuses = true;
 };
 
 }  // namespace meshwright

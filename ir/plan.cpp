@@ -1,5 +1,6 @@
 #include "ir/plan.h"
 
+#include <algorithm>
 #include <ostream>
 
 #include "ir/overloaded.h"
@@ -23,6 +24,30 @@ std::vector<BufferId> operands(const Instruction& instruction, std::vector<Value
 Region Buffer::piece(Seat seat) const {
   const Region held = piece_of(type.shape, layout, mesh, seat.rank);
   return turn && turn->is_split() ? intersect(held, turn_of(type.shape, *turn, seat.turn, seat.turns)) : held;
+}
+
+Shape Buffer::largest_shape(int turns) const {
+  Shape shape = type.shape;
+  int64_t rows = turn ? turn->extent : 0;  // Of the turn's factor, on one rank.
+  bool entangled = false;
+  for (size_t axis = 0; axis < layout.size(); ++axis) {
+    const Sbp& state = layout[axis];
+    if (!state.is_split()) continue;
+    int64_t before = state.extent;
+    for (size_t outer = 0; outer < axis; ++outer) {
+      if (layout[outer] == state) before = share_of(before, mesh.axes[outer], 0).length;
+    }
+    const int64_t after = share_of(before, mesh.axes[axis], 0).length;
+    shape[state.dim] = shape[state.dim] / before * after;
+    if (state == turn) rows = after;
+    entangled = entangled || (turn && !compatible(state, *turn));
+  }
+  if (!turn || !turn->is_split()) return shape;
+  int64_t& size = shape[turn->dim];
+  // Where the factors overlap, any seat may have the most.
+  size = entangled ? std::min(size, type.shape[turn->dim] / turn->extent * share_of(turn->extent, turns, 0).length)
+                   : size / rows * share_of(rows, turns, 0).length;
+  return shape;
 }
 
 Compute::Share Compute::share(Seat seat) const {

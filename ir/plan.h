@@ -25,10 +25,16 @@ struct Buffer {
   Mesh mesh;
   // Its state on the axis of time, if each turn has its own: a slice of the batch, a term of a sum, or a copy.
   std::optional<Sbp> turn;
+  // For its largest shape. Empty for row-major.
+  Ints strides;
+  int block = -1;  // Among its stage's. Without one, it lies wherever its kernel puts it.
 
   Placement placement() const { return {mesh, layout}; }
   Region piece(Seat seat) const;
   Shape local_shape(Seat seat) const { return shape_of(piece(seat)); }
+  // No seat's piece is longer in any dimension.
+  Shape largest_shape(int turns) const;
+  int64_t largest_bytes(int turns) const { return product(largest_shape(turns)) * item_size(type.dtype); }
   bool operator==(const Buffer&) const = default;
 };
 using BufferId = int32_t;
@@ -73,17 +79,22 @@ struct Conversion {
 // Converts a bucket of buffers. If that communicates it only joins a queue, its lane, which runs in order.
 //
 // Within a stage, the sources and results belong to the queue until a Wait. A send between stages stands in both, and
-// has a lane to itself. Only the receiver waits; the sender's queue keeps the sources alive.
+// has a lane to itself. If it is made in every turn, the sender has no Wait, but a `window`.
 struct Boxing {
   // Activations have a lane of their own, so that they do not queue behind weights and gradients.
   static constexpr int kActivationLane = 0;
   static constexpr int kWeightLane = 1;
   static constexpr int kFirstSendLane = 2;
+  // A smaller part is copied into one message with the peer's others, which costs less than a message of its own.
+  static constexpr int64_t kPackedBelow = int64_t{64} << 10;
+  static constexpr int64_t kPackingAlignment = 16;
 
   BoxingKind kind = BoxingKind::kSlice;
   int axis = 0;  // A send has none.
   std::vector<Conversion> conversions;
   int lane = kActivationLane;
+  int window = 0;          // Before it begins, the sender waits for its send of so many turns earlier.
+  int scratch_block = -1;  // For packing and for incoming terms.
 
   bool joins_stages() const { return lane >= kFirstSendLane; }
   bool operator==(const Boxing&) const = default;
@@ -118,11 +129,27 @@ struct Pass {
   bool operator==(const Pass&) const = default;
 };
 
+// Memory that holds a buffer and its views, and then the buffers that overwrite it.
+struct Block {
+  int64_t bytes = 0;
+  int64_t offset = 0;  // In the arena.
+  int copies = 1;      // They lie side by side, and the turns take them in rotation.
+  int input = -1;      // It is this input's memory instead, and outside the arena.
+
+  static constexpr int64_t kAlignment = 64;
+  static int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+  int64_t offset_in(int turn) const { return offset + turn % copies * bytes; }
+  bool operator==(const Block&) const = default;
+};
+
 // What every rank of one mesh does. It holds each instruction once, however many turns run it.
 struct Stage {
   Mesh mesh;
   std::vector<Instruction> instructions;
   std::vector<Pass> passes;
+  std::vector<Block> blocks;
+  int64_t arena_bytes = 0;
+  int64_t scratch_bytes = 0;  // The most that one kernel takes for itself.
 
   bool operator==(const Stage&) const = default;
 };
@@ -132,6 +159,9 @@ struct Binding {
   BufferId buffer = 0;
   bool weight = false;
   bool kept = true;  // An input that is not kept passes into the plan's ownership.
+  // It stands for no value of the script's, but for a cast of this other input or output. A worker keeps such a cast
+  // from one run to the next while it has room, and makes it again if it has not.
+  int cast_of = -1;
 
   bool operator==(const Binding&) const = default;
 };

@@ -30,6 +30,7 @@ struct StepTrace {
 
   std::vector<Entry> segments;  // Each once, in the order of their first runs.
   std::vector<Link> links;
+  std::vector<int64_t> held_bytes;  // By rank: what the script holds there throughout, and the step does not use.
 };
 
 }  // namespace meshwright

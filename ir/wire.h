@@ -14,7 +14,7 @@ struct PlacementT;
 struct Scalar;
 }  // namespace wire
 
-constexpr int kWireVersion = 2;
+constexpr int kWireVersion = 3;
 
 using Bytes = std::vector<std::byte>;
 

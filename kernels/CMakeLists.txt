@@ -1,8 +1,22 @@
 # What must not see PyTorch's headers.
-meshwright_library(native SOURCES onednn.cpp pool.cpp USES ir PRIVATE ${DNNL_LIBRARY})
+meshwright_library(native SOURCES onednn.cpp pointwise.cpp pointwise_loops.cpp pool.cpp USES ir PRIVATE ${DNNL_LIBRARY})
 target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+# Without contraction, a product and a sum round alike on every processor.
+target_compile_options(meshwright_native PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+include(CheckLibraryExists)
+check_library_exists(mvec _ZGVdN8v_tanhf "" MESHWRIGHT_HAS_VECTOR_MATH)
+if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  target_compile_definitions(meshwright_native PRIVATE MESHWRIGHT_HAS_VECTOR_MATH)
+  target_link_libraries(meshwright_native PRIVATE mvec)
+endif()
 
 meshwright_library(kernels
-  SOURCES allocator.cpp aten_kernel.cpp attention.cpp kernel.cpp layout_kernels.cpp random.cpp tuned.cpp
+  SOURCES allocator.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp random.cpp tuned.cpp
           turns.cpp vocabulary.cpp
   USES ir native torch)
+# at::parallel_for is inline, and runs on one thread without this. The runtime is the one that libtorch has loaded.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  set_source_files_properties(fused.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
+  target_link_libraries(meshwright_kernels PRIVATE ${OpenMP_CXX_LIBRARIES})
+endif()

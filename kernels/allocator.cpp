@@ -5,25 +5,64 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include <unordered_set>
+
 namespace meshwright {
 namespace {
+
+// libtorch keeps some tiny tensors for good. In the pool they could never move, and so would stand in the arena's way.
+constexpr size_t kLargestUnpooled = 2 * Pool::kAlignment;
 
 Pool& pool() {
   static Pool& instance = *new Pool(2 * static_cast<size_t>(get_phys_pages()) * getpagesize());
   return instance;
 }
 
-class PoolAllocator : public c10::Allocator {
+thread_local std::span<Place> open_places;
+
+// The places that tensors have been given. A raw allocation is freed by its address alone, which may also be that of
+// the block around it.
+class Loans {
  public:
-  c10::DataPtr allocate(size_t bytes) override {
-    void* block = bytes == 0 ? nullptr : pool().allocate(bytes);
-    return {block, block, release, c10::Device(c10::kCPU)};
+  void add(void* address) {
+    const std::lock_guard lock(mutex_);
+    addresses_.insert(address);
   }
-  c10::DeleterFnPtr raw_deleter() const override { return release; }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  bool end(void* address) {
+    const std::lock_guard lock(mutex_);
+    return !addresses_.extract(address).empty();
+  }
 
  private:
-  static void release(void* block) { pool().release(block); }
+  std::mutex mutex_;
+  std::unordered_multiset<void*> addresses_;
+};
+
+Loans& loans() {
+  static Loans& instance = *new Loans();
+  return instance;
+}
+
+void* take(size_t bytes) {
+  if (bytes == 0) return nullptr;
+  for (Place& place : open_places) {
+    if (place.bytes != bytes || std::exchange(place.taken, true)) continue;
+    loans().add(place.address);
+    return place.address;
+  }
+  return bytes > kLargestUnpooled ? pool().allocate(bytes) : std::aligned_alloc(Pool::kAlignment, kLargestUnpooled);
+}
+
+void give_back(void* block) {
+  if (!loans().end(block)) return pool().contains(block) ? pool().release(block) : std::free(block);
+  for (Place& place : open_places) place.taken = place.taken && place.address != block;
+}
+
+class PoolAllocator : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return adopt(take(bytes)); }
+  c10::DeleterFnPtr raw_deleter() const override { return give_back; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
 }  // namespace
@@ -34,8 +73,14 @@ Pool& install_allocator() {
   // BLAS libraries take their packing buffers from malloc, which should keep them too.
   constexpr int kLargestFromHeap = 32 << 20;
   mallopt(M_MMAP_THRESHOLD, kLargestFromHeap);
-  mallopt(M_TRIM_THRESHOLD, 8 * kLargestFromHeap);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargestFromHeap);
   return pool();
 }
+
+c10::DataPtr adopt(void* block) { return {block, block, give_back, c10::Device(c10::kCPU)}; }
+
+Steering::Steering(std::span<Place> places) : outer_(std::exchange(open_places, places)) {}
+
+Steering::~Steering() { open_places = outer_; }
 
 }  // namespace meshwright

@@ -1,11 +1,36 @@
 #pragma once
 
+#include <c10/core/Allocator.h>
+
 #include "kernels/pool.h"
 
 namespace meshwright {
 
-// Makes ATen take all its CPU memory, for results and for its kernels' scratch, from one pool, and returns that pool.
+// Makes ATen take its CPU memory, for results and for its kernels' scratch, from one pool, and returns that pool.
 // It lasts as long as the process, as libtorch's own statics may hold tensors.
 Pool& install_allocator();
+
+// Takes over a block of that pool.
+c10::DataPtr adopt(void* block);
+
+// Memory that a plan has set aside for one result.
+struct Place {
+  void* address = nullptr;
+  size_t bytes = 0;
+  bool taken = false;
+};
+
+// While it lives, ATen's allocations on this thread get the first free place of just their size. In this way a kernel
+// that makes its own result makes it where the plan wants it. Without places, it hides those of an outer one.
+class Steering {
+ public:
+  explicit Steering(std::span<Place> places = {});
+  Steering(const Steering&) = delete;
+  Steering& operator=(const Steering&) = delete;
+  ~Steering();
+
+ private:
+  std::span<Place> outer_;
+};
 
 }  // namespace meshwright

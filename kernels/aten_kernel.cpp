@@ -46,7 +46,7 @@ class AtenKernel {
     auto take = [&](const Slot& slot) {
       at::Tensor tensor = std::move(*next++);
       if (!tensor.defined()) return tensor;
-      if (contiguous_) tensor = tensor.contiguous();
+      if (contiguous_) tensor = slot.written ? tensor.contiguous() : row_major(tensor);
       return slot.written ? results.emplace_back(writable(std::move(tensor))) : tensor;
     };
     torch::jit::Stack stack;

@@ -2,6 +2,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/ones.h>
 
+#include "kernels/allocator.h"
 #include "kernels/families.h"
 #include "kernels/random.h"
 
@@ -14,6 +15,7 @@ enum Input : uint8_t { kQuery, kKey, kValue, kMask, kOutput, kLogSumExp, kGradie
 // The flash kernel reads rows through raw pointers.
 at::Tensor with_dense_rows(const at::Tensor& tensor) {
   const bool usable = tensor.stride(3) == 1 && tensor.stride(2) >= tensor.size(3);
+  const Steering into_scratch;
   return usable ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
@@ -42,6 +44,7 @@ class Attention {
                                                           with_dense_rows(in[kValue]), 0, causal_, mask(in), scale_);
       return {output, log_sum};
     }
+    const Steering into_scratch;  // The results come out in another order than the plan's.
     at::Tensor weights = scores(in);
     // A row that is masked throughout attends to nothing.
     const at::Tensor log_sum = weights.logsumexp(3).nan_to_num_(NAN, INFINITY, 0);
@@ -57,6 +60,7 @@ class Attention {
           with_dense_rows(in[kValue]), with_dense_rows(in[kOutput]), in[kLogSumExp], 0, causal_, mask(in), scale_);
       return {query, key, value};
     }
+    const Steering into_scratch;
     const at::Tensor gradient = in[kGradient].to(dtype_);
     const at::Tensor weights = scores(in).sub_(in[kLogSumExp].unsqueeze(3)).exp_();
     at::Tensor slopes = gradient.matmul(per_head(in, kValue).transpose(2, 3));
@@ -74,7 +78,7 @@ class Attention {
 
  private:
   static std::optional<at::Tensor> mask(const Tensors& in) {
-    return in[kMask].defined() ? std::optional(in[kMask].contiguous()) : std::nullopt;
+    return in[kMask].defined() ? std::optional(row_major(in[kMask])) : std::nullopt;
   }
 
   // A key or value with one head for each of the query's.

@@ -9,6 +9,8 @@ namespace meshwright {
 Kernel aten_kernel(const Op& op);
 // Views, casts and fills. Null for any other op.
 Kernel layout_kernel(const KernelSpec& spec);
+// Its inputs are followed by the tensors that it is to fill.
+Kernel fused_kernel(const KernelSpec& spec);
 Kernel random_kernel(const KernelSpec& spec);
 Kernel attention_kernel(const KernelSpec& spec);
 Kernel attention_backward_kernel(const KernelSpec& spec);

@@ -8,6 +8,7 @@
 
 #include "ir/ops.h"
 #include "ir/overloaded.h"
+#include "kernels/allocator.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -30,6 +31,7 @@ Kernel with_default_dtype(const KernelSpec& spec, Kernel kernel) {
 
 Kernel make_kernel(const KernelSpec& spec) {
   static const std::map<std::string, Kernel (*)(const KernelSpec&)> makers = {
+      {ops::kFused, fused_kernel},
       {ops::kUniform, random_kernel},
       {ops::kNormal, random_kernel},
       {ops::kAttention, attention_kernel},
@@ -65,6 +67,11 @@ at::Scalar scalar_of(const Arg& arg, Scalars scalars) {
   };
   const auto* input = std::get_if<ScalarInput>(&arg);
   return input == nullptr ? std::visit(convert, arg) : std::visit(convert, scalars[input->slot]);
+}
+
+at::Tensor row_major(const at::Tensor& tensor) {
+  const Steering into_scratch;
+  return tensor.contiguous();
 }
 
 at::Tensor writable(at::Tensor&& tensor) {

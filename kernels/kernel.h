@@ -14,7 +14,8 @@ using Tensors = std::vector<at::Tensor>;
 using Scalars = std::span<const Scalar>;
 
 // Computes one op's pieces. Absent operands are undefined tensors. Inputs may have any strides, and so may results,
-// which may alias them. A kernel may overwrite an input only if it holds the sole reference to its memory.
+// which may alias them. A kernel may overwrite an input only if it holds the sole reference to its memory, and keeps no
+// tensor from one call to the next.
 using Kernel = std::function<Tensors(Tensors& inputs, Scalars scalars)>;
 
 // One op as one rank sees it in one turn. A kernel may refer to the buffers and the op for as long as it lives.
@@ -36,6 +37,9 @@ Kernel make_kernel(const KernelSpec& spec);
 
 // The number in a constant argument, or in the scalar input that it names.
 at::Scalar scalar_of(const Arg& arg, Scalars scalars);
+
+// `tensor` itself if it is row-major, or else a copy in scratch memory.
+at::Tensor row_major(const at::Tensor& tensor);
 
 // `tensor` itself if it may be overwritten, or else a copy.
 at::Tensor writable(at::Tensor&& tensor);

@@ -21,7 +21,7 @@ at::Tensor strided_view(const at::Tensor& flat, const Op& op, size_t first, at::
 
 at::Tensor bitcast(const at::Tensor& flat, at::ScalarType dtype, const Shape& shape) {
   at::Tensor result = at::empty(shape, dtype);
-  std::memcpy(result.data_ptr(), flat.contiguous().const_data_ptr(), std::min(result.nbytes(), flat.nbytes()));
+  std::memcpy(result.data_ptr(), row_major(flat).const_data_ptr(), std::min(result.nbytes(), flat.nbytes()));
   return result;
 }
 
@@ -40,11 +40,12 @@ Kernel layout_kernel(const KernelSpec& spec) {
   if (op.name == ops::kPermute) return single([&op](Tensors& in) { return in[0].permute(op.arg<Ints>(1)); });
   if (op.name == ops::kExpand) return single([=](Tensors& in) { return in[0].expand(shape); });
   if (op.name == ops::kPin) return single([](Tensors& in) { return in[0]; });
+  if (op.name == ops::kCopy) return single([](Tensors& in) { return in[0].contiguous(); });
   if (op.name == ops::kCast) return single([=](Tensors& in) { return in[0].to(dtype); });
   if (op.name == ops::kBitcast) return single([=](Tensors& in) { return bitcast(in[0], dtype, shape); });
   if (op.name == ops::kSlice) return single([&op, shape](Tensors& in) { return slice_of(in[0], op, 1, shape); });
   if (op.name == ops::kStrided) {
-    return single([&op, shape](Tensors& in) { return strided_view(in[0].contiguous(), op, 1, shape); });
+    return single([&op, shape](Tensors& in) { return strided_view(row_major(in[0]), op, 1, shape); });
   }
   if (op.name == ops::kSliceScatter) {
     return single([&op](Tensors& in) {

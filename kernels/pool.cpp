@@ -3,13 +3,17 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-
-#include "ir/error.h"
+#include <cstring>
+#include <utility>
 
 namespace meshwright {
 namespace {
 
 constexpr size_t kGrowth = size_t{2} << 20;  // One huge page.
+
+// So little is not worth sliding many times as much for.
+constexpr size_t kMostWaste = size_t{8} << 20;
+constexpr size_t kMovedPerGainedByte = 64;
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -32,6 +36,11 @@ Pool::~Pool() { munmap(base_, capacity_); }
 void* Pool::allocate(size_t bytes) {
   const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
   const std::lock_guard lock(mutex_);
+  if (usage_.live + size > limit_) {
+    throw OutOfMemory(concat("out of memory: ", size >> 10, " KiB more are needed, with ", usage_.live >> 10,
+                             " KiB in use and a memory.limit of ", limit_ >> 10, " KiB"),
+                      usage_.live + size);
+  }
   if (gaps_by_size_.empty() || gaps_by_size_.rbegin()->first < size) grow(size);
   const auto [room, offset] = *gaps_by_size_.lower_bound({size, 0});
   remove_gap(offset, room);
@@ -50,15 +59,71 @@ void Pool::release(void* block) {
   add_gap(entry.key(), entry.mapped());
 }
 
+void Pool::set_limit(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  limit_ = bytes;
+}
+
+void Pool::split(void* block, std::span<const Run> parts) {
+  const std::lock_guard lock(mutex_);
+  const auto whole = blocks_.extract(static_cast<std::byte*>(block) - base_);
+  const size_t end = whole.key() + whole.mapped();
+  for (const Run& part : parts) blocks_[whole.key() + part.start] = round_up(part.length, kAlignment);
+  for (size_t offset = whole.key(); offset < end;) {
+    const auto next = blocks_.lower_bound(offset);
+    const size_t gap = (next == blocks_.end() ? end : std::min(next->first, end)) - offset;
+    if (gap > 0) add_gap(offset, gap);
+    usage_.live -= gap;
+    offset += gap > 0 ? gap : next->second;
+  }
+}
+
+void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable) {
+  const std::lock_guard lock(mutex_);
+  if (gaps_by_size_.empty() || gaps_by_size_.rbegin()->first >= bytes) return;
+  const Movable movable = list_movable();
+  // From the end down, until the gaps that have been passed are enough.
+  size_t first = usage_.reserved;
+  size_t room = end_gap();
+  size_t moved = 0;
+  for (auto block = blocks_.rbegin(); block != blocks_.rend() && room < bytes; ++block) {
+    if (!movable.contains(base_ + block->first)) break;
+    moved += block->second;
+    const auto below = std::next(block);
+    const size_t start = below == blocks_.rend() ? 0 : below->first + below->second;
+    const size_t gained = usage_.reserved - start - moved - room;
+    if (gained == 0 || gained < std::min(moved / kMovedPerGainedByte, kMostWaste)) continue;
+    first = start;
+    room += gained;
+  }
+  if (first == usage_.reserved) return;
+
+  for (auto gap = gaps_.lower_bound(first); gap != gaps_.end(); gap = gaps_.lower_bound(first)) {
+    remove_gap(gap->first, gap->second);
+  }
+  for (auto block = blocks_.lower_bound(first); block != blocks_.end();) {
+    auto entry = blocks_.extract(block++);
+    std::memmove(base_ + first, base_ + entry.key(), entry.mapped());
+    movable.at(base_ + entry.key())(base_ + first);
+    entry.key() = std::exchange(first, first + entry.mapped());
+    blocks_.insert(std::move(entry));
+  }
+  add_gap(first, usage_.reserved - first);
+}
+
 Pool::Usage Pool::usage() const {
   const std::lock_guard lock(mutex_);
   return usage_;
 }
 
-void Pool::forget_peak() {
+void Pool::set_peak(size_t bytes) {
   const std::lock_guard lock(mutex_);
-  usage_.peak = usage_.live;
-  if (gaps_.empty() || gaps_.rbegin()->first + gaps_.rbegin()->second != usage_.reserved) return;
+  usage_.peak = std::max(bytes, usage_.live);
+}
+
+void Pool::trim() {
+  const std::lock_guard lock(mutex_);
+  if (end_gap() == 0) return;
   const auto [start, size] = *gaps_.rbegin();
   remove_gap(start, size);
   const size_t end = round_up(start, kGrowth);
@@ -67,9 +132,13 @@ void Pool::forget_peak() {
   usage_.reserved = end;
 }
 
-void Pool::grow(size_t bytes) {
+size_t Pool::end_gap() const {
   const bool ends_in_gap = !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == usage_.reserved;
-  const size_t extra = round_up(bytes - (ends_in_gap ? gaps_.rbegin()->second : 0), kGrowth);
+  return ends_in_gap ? gaps_.rbegin()->second : 0;
+}
+
+void Pool::grow(size_t bytes) {
+  const size_t extra = round_up(bytes - end_gap(), kGrowth);
   require(extra <= capacity_ - usage_.reserved && mprotect(base_ + usage_.reserved, extra, PROT_READ | PROT_WRITE) == 0,
           "out of memory: a tensor needs ", bytes >> 20, " MiB, with ", usage_.live >> 20, " MiB in use");
   add_gap(usage_.reserved, extra);

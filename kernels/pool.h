@@ -1,12 +1,22 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
-#include <unordered_map>
+#include <span>
+
+#include "ir/error.h"
+#include "ir/layout.h"
 
 namespace meshwright {
+
+class OutOfMemory : public Error {
+ public:
+  OutOfMemory(const std::string& text, size_t bytes) : Error(text), wanted(bytes) {}
+  size_t wanted;  // In all, with what was in use.
+};
 
 // A counted best-fit heap in one range of addresses, which grows and shrinks only when told. A step that repeats
 // therefore finds its memory mapped already. Any thread may use it.
@@ -20,8 +30,20 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
   ~Pool();
 
+  // Throws OutOfMemory instead of letting the live bytes pass the limit.
   void* allocate(size_t bytes);
   void release(void* block);
+  bool contains(const void* address) const { return address >= base_ && address < base_ + capacity_; }
+  void set_limit(size_t bytes);
+
+  // Makes blocks of these disjoint and aligned parts of `block`, and releases the rest of it.
+  void split(void* block, std::span<const Run> parts);
+
+  // Blocks that may move, each with the function that is told its new address.
+  using Movable = std::map<const void*, std::function<void(void*)>>;
+  // Slides as few blocks as it can towards the start, so that a block of `bytes` makes the pool grow as little as
+  // possible. No other thread may be using those blocks.
+  void make_room(size_t bytes, const std::function<Movable()>& list_movable);
 
   struct Usage {
     size_t live = 0;
@@ -29,19 +51,23 @@ class Pool {
     size_t reserved = 0;  // Taken from the system.
   };
   Usage usage() const;
-  // Gives the unused end back to the system, and counts the peak from here.
-  void forget_peak();
+  // Or to the live bytes, if they are more.
+  void set_peak(size_t bytes);
+  // Gives the unused end back to the system.
+  void trim();
 
  private:
+  size_t end_gap() const;
   void grow(size_t bytes);
   void add_gap(size_t offset, size_t size);
   void remove_gap(size_t offset, size_t size);
 
   std::byte* base_ = nullptr;
   size_t capacity_;
+  size_t limit_ = SIZE_MAX;
   mutable std::mutex mutex_;
   Usage usage_;
-  std::unordered_map<size_t, size_t> blocks_;         // Sizes by offset.
+  std::map<size_t, size_t> blocks_;                   // Sizes by offset.
   std::map<size_t, size_t> gaps_;                     // Sizes by offset. No two touch.
   std::set<std::pair<size_t, size_t>> gaps_by_size_;  // Size, then offset.
 };

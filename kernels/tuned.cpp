@@ -28,7 +28,7 @@ at::Tensor as_matrix(const at::Tensor& tensor) {
   const bool by_rows = tensor.stride(-1) == 1 && tensor.stride(-2) >= tensor.size(-1);
   const bool by_columns = tensor.stride(-2) == 1 && tensor.stride(-1) >= tensor.size(-2);
   const bool batches_apart = tensor.dim() == 2 || tensor.is_non_overlapping_and_dense();
-  return (by_rows || by_columns) && batches_apart ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  return (by_rows || by_columns) && batches_apart ? tensor : row_major(tensor);
 }
 
 bool is_one(const Arg& arg) { return arg == Arg(int64_t{1}) || arg == Arg(1.0); }
@@ -76,7 +76,7 @@ Kernel matmul_kernel(const KernelSpec& spec) {
     const auto [entry, added] = primitives.try_emplace({a.strides, b.strides});
     if (added) entry->second = onednn::matmul(a, b, bias);
     if (!entry->second) return plain(inputs, scalars);
-    if (bias) operands.push_back(inputs[0].contiguous());
+    if (bias) operands.push_back(row_major(inputs[0]));
     return run(*entry->second, operands, shape);
   };
 }
@@ -109,7 +109,7 @@ Kernel convolution_kernel(const KernelSpec& spec) {
   if (problem.bias) used.push_back(2);
   return [primitive, used, shape = spec.output_shape()](Tensors& inputs, Scalars) {
     Tensors operands;
-    for (const size_t index : used) operands.push_back(inputs[index].contiguous());
+    for (const size_t index : used) operands.push_back(row_major(inputs[index]));
     return run(*primitive, operands, shape);
   };
 }

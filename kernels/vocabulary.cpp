@@ -2,11 +2,11 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/exp.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/sub.h>
 #include <ATen/ops/sum.h>
 
 #include "ir/ops.h"
+#include "kernels/allocator.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -19,29 +19,29 @@ constexpr int64_t kBlockElements = 1 << 15;
 // Turns indices along one dimension of a whole value into positions in the rank's piece.
 class Renumbering {
  public:
-  Renumbering(const Buffer& buffer, int dim, Seat seat) {
-    const int64_t size = buffer.type.shape[dim];
-    if (buffer.local_shape(seat)[dim] == size) return;
-    table_ = at::full(size, kElsewhere, at::kLong);
-    int64_t position = 0;
-    const Region piece = buffer.piece(seat);
-    for (const Run& run : piece[dim]) {
-      std::iota(table_.data_ptr<int64_t>() + run.start, table_.data_ptr<int64_t>() + run.end(), position);
-      position += run.length;
-    }
+  Renumbering(const Buffer& buffer, int dim, Seat seat)
+      : size_(buffer.type.shape[dim]), held_(buffer.piece(seat)[dim]), positions_({0}) {
+    for (const Run& run : held_) positions_.push_back(positions_.back() + run.length);
   }
 
-  bool changes_nothing() const { return !table_.defined(); }
+  bool changes_nothing() const { return positions_.back() == size_; }
   // kElsewhere for what another rank holds, and for `ignored`. Any other index that is out of range throws.
   at::Tensor operator()(const at::Tensor& indices, std::optional<int64_t> ignored = {}) const {
-    const at::Tensor flat = indices.reshape(-1).to(at::kLong);
-    if (!ignored) return table_.index_select(0, flat).view(indices.sizes());
-    const at::Tensor skipped = flat.eq(*ignored);
-    return table_.index_select(0, flat.masked_fill(skipped, 0)).masked_fill_(skipped, kElsewhere).view(indices.sizes());
+    const Steering into_scratch;
+    at::Tensor result = at::empty(indices.sizes(), at::kLong).copy_(indices);
+    for (int64_t& index : std::span(result.data_ptr<int64_t>(), result.numel())) {
+      require(index == ignored || (index >= 0 && index < size_), "index ", index, " is out of range for size ", size_);
+      const auto run = std::ranges::upper_bound(held_, index, {}, &Run::end);
+      const bool is_here = index != ignored && run != held_.end() && run->start <= index;
+      index = is_here ? positions_[run - held_.begin()] + index - run->start : kElsewhere;
+    }
+    return result;
   }
 
  private:
-  at::Tensor table_;
+  int64_t size_;
+  std::vector<Run> held_;
+  Ints positions_;  // Of each run's start.
 };
 
 // Runs the op with input `input` renumbered, and with the index that argument `arg` makes it skip set to kElsewhere.

@@ -10,8 +10,6 @@ namespace meshwright {
 namespace {
 
 constexpr std::chrono::seconds kAnswerLimit{10};
-// Unless told otherwise, a read may keep activations in this part of the free memory.
-constexpr int64_t kActivationShare = 4;
 
 // The variables of a job's `env` that reach the workers too.
 constexpr std::array kTuningPrefixes = {"ATEN_CPU_CAPABILITY", "DNNL_", "GOMP_",   "MKL_", "NCCL_",
@@ -30,6 +28,7 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoi
               nodes,
               request.cluster ? request.cluster->ranks() : request.config.devices_per_node,
               0,
+              request.config.saved_activation_bytes.value_or(-1),
               request.purpose},
       nodes_(nodes.size()) {
   std::vector<OwnedChannel> channels = connect_all(loop, nodes, Secret::read(secret_file));
@@ -62,8 +61,7 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoi
     calibration_.emplace(identity, Hardware{static_cast<int>(nodes.size()), ticket_.devices_per_node, free_bytes},
                          describe(request, 0).loopback);
   }
-  const int64_t per_rank = request.config.saved_activation_bytes.value_or(free_bytes / kActivationShare);
-  ticket_.saved_activation_bytes = std::min(per_rank, INT64_MAX / ticket_.ranks()) * ticket_.ranks();
+  ticket_.memory_bytes = std::min(free_bytes, request.config.pins.memory_limit.value_or(INT64_MAX));
 
   const std::optional<Hardware> hardware = request.cluster ? request.cluster : calibration_->known();
   for (size_t node = 0; node < nodes.size(); ++node) {
@@ -105,6 +103,7 @@ wire::StartJobT Job::describe(const LaunchRequest& request, size_t node) const {
     }
   }
   spec.pins = std::make_unique<wire::PinsT>(to_wire(config.pins));
+  spec.pins->fuses = config.tuned_kernels;
   spec.plans_only = request.purpose != Ticket::Purpose::kRun;
   spec.described = request.cluster.has_value();
   return spec;

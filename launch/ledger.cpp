@@ -80,14 +80,15 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"stages", plan.facts.stages},
                      {"micro_batches", plan.facts.micro_batches},
                      {"ops", plan.facts.ops},
-                     {"recomputed_ops", 0},
+                     {"recomputed_ops", plan.facts.recomputed_ops},
                      {"conversions", conversions},
                      {"runs", plan.runs},
                      {"planning_seconds", plan.facts.planning_seconds},
                      {"planning_phases", phases},
                      {"predicted_seconds", plan.facts.predicted_seconds},
                      {"measured_seconds", seconds},
-                     {"predicted_peak_bytes", plan.facts.predicted_peak_bytes}});
+                     {"predicted_peak_bytes", plan.facts.predicted_peak_bytes},
+ {"arena_bytes", plan.facts.arena_bytes}});
   }
   const Json report = {{"version", kReportVersion},
                        {"ranks", ranks},

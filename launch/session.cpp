@@ -1,5 +1,6 @@
 #include "launch/session.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <numeric>
 
@@ -14,10 +15,14 @@ constexpr size_t kRunsAhead = 2;
 
 PlanInfo info_of(const Message& answer) {
   const auto& ready = *answer.as<wire::PlanReadyT>();
-  return {ready.plan, ready.has_work, from_wire(ready.inputs), from_wire(ready.outputs)};
+  return {ready.plan, ready.has_work, from_wire(ready.inputs), from_wire(ready.outputs), ready.spare_bytes};
 }
 
 }  // namespace
+
+bool PlanInfo::leaves_room_for(const std::vector<int64_t>& held_bytes) const {
+  return std::ranges::equal(held_bytes, spare_bytes, std::less_equal());
+}
 
 Session::Session(Ticket ticket)
     : ticket_(std::move(ticket)), channels_(connect_all(loop_, ticket_.nodes, Secret::read(ticket_.secret_file))) {
@@ -84,16 +89,18 @@ void Session::receive(size_t node, Message message) {
 }
 
 Message Session::ask(Message request) {
+  send_releases();
   send(0, std::move(request));
   std::unique_lock lock(mutex_);
   wait(lock, [&] { return answer_.has_value(); });
   return *std::exchange(answer_, std::nullopt);
 }
 
-PlanInfo Session::plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs) {
+PlanInfo Session::plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs, const std::vector<int64_t>& held_bytes) {
   wire::PlanRequestT request;
   request.segment = segment;
   request.inputs = to_wire(inputs);
+  request.held_bytes = held_bytes;
   return info_of(ask(Message(std::move(request), -1, graph == nullptr ? Blob() : Blob::of(encode(*graph)))));
 }
 
@@ -115,6 +122,11 @@ Handle Session::upload(const TensorType& type, const Placement& placement, const
   wire::UploadT upload;
   upload.handle = next_handle_++;
   upload.dtype = static_cast<uint8_t>(type.dtype);
+  send_releases();
+  {
+    const std::lock_guard lock(release_mutex_);
+    holdings_.add(upload.handle, type, placement);
+  }
   for (int rank = placement.mesh.first; computes() && placement.mesh.contains(rank); ++rank) {
     const Region piece = piece_of(type.shape, placement.layout, placement.mesh, rank);
     const Slice slice(whole_region(type.shape), piece, type.dtype);
@@ -127,8 +139,8 @@ Handle Session::upload(const TensorType& type, const Placement& placement, const
   return upload.handle;
 }
 
-std::vector<Handle> Session::run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Scalar>& scalars,
-                                 Locate locate) {
+std::vector<Handle> Session::run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Handle>& consumed,
+const std::vector<TensorType>& outputs, const std::vector<Scalar>& scalars, Locate locate) {
   wire::RunT run;
   run.run = next_run_++;
   run.plan = plan.id;
@@ -136,6 +148,11 @@ std::vector<Handle> Session::run(const PlanInfo& plan, std::vector<Handle> input
   run.outputs.resize(plan.outputs.size());
   std::iota(run.outputs.begin(), run.outputs.end(), next_handle_);
   next_handle_ += std::ssize(run.outputs);
+  {
+    const std::lock_guard lock(release_mutex_);
+    for (const Handle handle : consumed) holdings_.remove(handle);
+    for (size_t index = 0; index < outputs.size(); ++index) holdings_.add(run.outputs[index], outputs[index], plan.outputs[index]);
+  }
   if (!computes()) return run.outputs;
   run.scalars = to_wire(scalars);
   {
@@ -189,6 +206,12 @@ std::vector<Blob> Session::read(Handle handle, const TensorType& type, const Pla
 void Session::release(Handle handle) {
   const std::lock_guard lock(release_mutex_);
   released_.push_back(handle);
+  holdings_.remove(handle);
+}
+
+std::vector<int64_t> Session::held_bytes(std::span<const Handle> except) {
+  const std::lock_guard lock(release_mutex_);
+  return holdings_.bytes(ticket_.ranks(), except);
 }
 
 void Session::send_releases() {

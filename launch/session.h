@@ -9,18 +9,19 @@
 
 #include "comm/control/channel.h"
 #include "ir/step_trace.h"
+#include "launch/holdings.h"
 #include "launch/ticket.h"
 
 namespace meshwright {
-
-// Names a value that lies on the workers.
-using Handle = int64_t;
 
 struct PlanInfo {
   int id = 0;
   bool has_work = false;  // Matmuls or their like.
   std::vector<Placement> inputs;
   std::vector<Placement> outputs;
+  std::vector<int64_t> spare_bytes;  // By rank: what the script may hold there besides the inputs.
+
+  bool leaves_room_for(const std::vector<int64_t>& held_bytes) const;
 };
 
 struct PlanDescription {
@@ -45,7 +46,7 @@ class Session {
   bool computes() const { return ticket_.purpose == Ticket::Purpose::kRun; }
 
   // `graph` is needed only the first time for each segment. An input that is not resident is an upload.
-  PlanInfo plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs);
+  PlanInfo plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs, const std::vector<int64_t>& held_bytes);
   PlanInfo plan_moves(const std::vector<Move>& moves);
   // The first segment's new plan, if planning them together has given them new ones.
   std::optional<PlanInfo> plan_step(const StepTrace& trace);
@@ -53,11 +54,14 @@ class Session {
   // `data` is the whole value, dense. Each rank is sent only its piece.
   Handle upload(const TensorType& type, const Placement& placement, const Blob& data);
   // Returns the outputs at once, unless too many earlier runs are unfinished.
-  std::vector<Handle> run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Scalar>& scalars,
-                          Locate locate);
+  // The inputs in `consumed` are gone afterwards.
+  std::vector<Handle> run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Handle>& consumed,
+                          const std::vector<TensorType>& outputs, const std::vector<Scalar>& scalars, Locate locate);
+  // By rank: the memory that the script's values take there, but for these.
+  std::vector<int64_t> held_bytes(std::span<const Handle> except = {});
   // The whole value, dense, or for a partial one each of its terms.
   std::vector<Blob> read(Handle handle, const TensorType& type, const Placement& placement);
-  // May be called from any thread. The workers hear of it before the next run.
+  // May be called from any thread. The workers hear of it before they next need memory.
   void release(Handle handle);
   void synchronize();
   // Tells the launcher of an op that no worker could run.
@@ -78,8 +82,9 @@ class Session {
   Handle next_handle_ = 0;
   int64_t next_run_ = 0;
 
-  std::mutex release_mutex_;
+  std::mutex release_mutex_;  // Guards these two.
   std::vector<Handle> released_;
+  Holdings holdings_;
 
   struct Running {
     int ranks_left = 0;

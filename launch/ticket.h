@@ -20,7 +20,8 @@ struct Ticket {
   std::string secret_file;
   std::vector<Endpoint> nodes;  // The first is the lead, which plans.
   int devices_per_node = 1;
-  int64_t saved_activation_bytes = 0;  // For all ranks together.
+  int64_t memory_bytes = 0;            // The limit for each rank.
+  int64_t saved_activation_bytes = -1;  // For each rank, or -1 for `auto`.
   Purpose purpose = Purpose::kRun;
 
   int ranks() const { return static_cast<int>(nodes.size()) * devices_per_node; }

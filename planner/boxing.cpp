@@ -69,7 +69,7 @@ class Boxer {
 
   BufferId define(ValueId value, Layout layout, const User& user, const std::optional<Sbp>& turn) {
     return copies_[value].emplace_back(
-        draft_.add({graph_.values[value], std::move(layout), draft_.plan.stages[user.stage].mesh, turn}));
+        draft_.add({graph_.values[value], std::move(layout), draft_.plan.stages[user.stage].mesh, turn}, value));
   }
 
   void drop_gathered_weights() {

@@ -5,6 +5,15 @@
 
 namespace meshwright {
 
+// How far a plan goes to save memory, at a cost in time.
+struct Thrift {
+  bool tight = false;         // Its instructions are ordered for a low peak, and not for overlap.
+  std::vector<int64_t> shed;  // By stage, or empty: the bytes of one turn's saved activations that are to be dropped.
+
+  static constexpr int64_t kAll = INT64_MAX / 4;
+  int64_t shed_bytes(size_t stage) const { return shed.empty() ? 0 : shed[stage]; }
+};
+
 // Everything that has been decided about a step.
 struct Decisions {
   const Study* study = nullptr;
@@ -12,6 +21,7 @@ struct Decisions {
   Strategy strategy;
   Stages stages;
   Schedule schedule = Schedule::kOneForwardOneBackward;
+  Thrift thrift;
 
   std::string name() const {
     return candidate.name() + (candidate.stages > 1 && candidate.turns > 1 ? concat(", ", name_of(schedule)) : "");

@@ -7,24 +7,37 @@
 namespace meshwright {
 namespace {
 
-// So many candidates are lowered, and up to three times as many while none fits.
+// So many candidates are lowered, and up to twice as many while none fits.
 constexpr size_t kFinalists = 8;
 // No more of them share a mesh.
 constexpr int kFinalistsPerMesh = 2;
+// Once a plan fits and so many ops have been lowered, each round has only its best finalists.
+constexpr int64_t kManyOps = 250'000;
+constexpr size_t kLeastFinalists = 2;
 // Of the best, so many are searched again with their axes free of roles.
 constexpr size_t kReleased = 2;
+constexpr size_t kLeanFinalists = 6;
 // An estimate misses overlap and idle time by up to about this factor.
 constexpr double kEstimateSlack = 1.5;
 // A candidate whose estimate is worse than the best forecast by this factor is not even lowered as a runner-up.
 constexpr double kFinalistSlack = 2;
-// The search counts only weights, states and saved activations, and leaves the rest of the memory to temporaries.
+// The search counts no temporaries, and leaves the rest of the memory to them.
 constexpr double kPlannedMemory = 0.9;
+// A strategy that takes more of its allowance than this may have paid for memory with time.
+constexpr double kBinding = 0.85;
+// The saved activations that remain when those that need no matmul are dropped, and when all are that can be.
+constexpr double kKeptCheaply = 0.5;
+constexpr double kKeptAtLeast = 0.125;
+// Of a step's time, what a second forward pass adds.
+constexpr double kForwardShare = 0.3;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
 struct Searched {
   Candidate candidate;
+  Allowance allowance;
   Strategy strategy;
   double estimate = 0;
+  bool lowered = false;
 };
 
 // With a zero-bubble schedule, about half of a turn idles for each stage after the first.
@@ -34,37 +47,75 @@ double slowdown(const Candidate& candidate) {
 
 class Chooser {
  public:
-  Chooser(Space& space, const Hardware& hardware, const Pins& pins, Stopwatch& watch)
-      : space_(space), hardware_(hardware), pins_(pins), watch_(watch) {}
+  Chooser(Space& space, const Conditions& conditions, Stopwatch& watch)
+      : space_(space), conditions_(conditions), pins_(conditions.pins), watch_(watch), trials_(conditions, watch) {}
 
-  Choice draw() && {
+  void draw() {
     std::mt19937_64 random(*pins_.random_plan * 1000003 + space_.whole().study.graph().ops.size());
     const Candidate candidate = space_.draw(random);
     const Form& form = space_.form(candidate);
     Decisions decisions{&form.study, candidate, draw_strategy(form.study, candidate, random),
                         draw_stages(form.study, form.timeline, candidate, random), static_cast<Schedule>(random() % 3)};
-    if (!judge(decisions)) judge(decisions, Schedule::kGpipe);
-    return std::move(*best_);
+    decisions.thrift.tight = random() % 2 == 0;
+    if (random() % 2 == 0) decisions.thrift.shed.assign(candidate.stages, int64_t{1} << random() % 24);
+    if (trials_.squeeze(decisions)) return;
+    decisions.schedule = Schedule::kGpipe;
+    trials_.squeeze(decisions);
   }
 
-  Choice search() && {
+  void search() {
     const std::vector<Candidate> meshes = space_.meshes();
     search_meshes(meshes, false);
     lower_finalists();
-    // Micro-batches without a pipeline, and weights that are gathered for each use, only cost time when memory is
-    // ample.
-    if (squeezed_ || !too_large_.empty()) {
+    // Recomputation, micro-batches without a pipeline, and weights that are gathered for each use only cost time when
+    // memory is ample.
+    if (squeezed_) {
       search_meshes(meshes, true);
       lower_finalists();
     }
-    release_roles();
-    return conclude();
+    if (trials_.found()) release_roles();
+  }
+
+  void search_leanest() {
+    trials_.forget_best();
+    std::vector<Searched> lean;
+    for (Candidate mesh : space_.meshes()) {
+      if (!mesh.zero && std::ranges::count(mesh.roles, Role::kData) > 0) mesh.zero = 3;
+      std::vector<Candidate> variants = space_.variants(mesh, true);
+      // Turns divide the activations, but their accumulators are there throughout.
+      if (variants.size() > 2) variants.erase(variants.begin() + 1, variants.end() - 1);
+      for (const Candidate& candidate : variants) lean.push_back(solve(candidate, {INT64_MAX, least_kept(), true}));
+    }
+    std::ranges::stable_sort(lean, {}, [](const Searched& each) { return each.strategy.counted_bytes; });
+    if (lean.size() > kLeanFinalists) lean.resize(kLeanFinalists);
+    for (const Searched& searched : lean) {
+      Decisions decisions = decide(searched);
+      decisions.thrift = {true, std::vector(searched.candidate.stages, Thrift::kAll)};
+      std::optional<Trial> trial = trials_.judge(decisions);
+      if (!trial) decisions.schedule = Schedule::kGpipe;
+      if (!trial) trial = trials_.judge(decisions);
+      decisions.thrift.shed.clear();
+      if (trials_.fits(trial.value().peak_bytes)) trials_.squeeze(decisions);
+    }
+  }
+
+  bool found() const { return trials_.found(); }
+
+  Choice conclude() && {
+    Choice choice = std::move(trials_).conclude();
+    choice.notices = space_.relaxations(choice.decisions.candidate);
+    if (pins_.schedule && pins_.schedule != choice.decisions.schedule && space_.has_backward()) {
+      choice.notices.emplace_back(
+          "parallel.schedule is relaxed to gpipe for one graph: some of its values flow against the pipeline");
+    }
+    return choice;
   }
 
  private:
-  bool fits(int64_t bytes) const { return bytes <= hardware_.memory_bytes; }
-  std::pair<bool, double> rank_of(int64_t peak_bytes, double seconds) const {
-    return {!fits(peak_bytes), fits(peak_bytes) ? seconds : static_cast<double>(peak_bytes)};
+  double least_kept() const { return pins_.recompute == Recompute::kNever ? 1 : kKeptAtLeast; }
+  Allowance allowance(double kept_share) const {
+    const int64_t room = conditions_.usable_bytes() - conditions_.held_on({{conditions_.hardware.ranks()}});
+    return {static_cast<int64_t>(kPlannedMemory * static_cast<double>(std::max<int64_t>(room, 0))), kept_share};
   }
 
   // With the same degrees, fewer turns and a lower ZeRO level hold no less.
@@ -75,17 +126,45 @@ class Chooser {
     });
   }
 
-  Searched solve(const Candidate& candidate, const Strategy* start = nullptr) {
+  Searched solve(const Candidate& candidate, const Allowance& allowance, const Strategy* start = nullptr) {
     const Study& study = space_.form(candidate).study;
     watch_.lap(Stopwatch::kAnalysis);
-    const auto memory = static_cast<int64_t>(kPlannedMemory * static_cast<double>(hardware_.memory_bytes));
-    Searched searched{candidate, find_strategy(study, candidate, hardware_, memory, start)};
+    Searched searched{candidate, allowance, find_strategy(study, candidate, conditions_.hardware, allowance, start)};
     const Strategy& strategy = searched.strategy;
     searched.estimate = candidate.turns == 1
                             ? strategy.other_seconds
                             : (strategy.turn_seconds * slowdown(candidate) + strategy.other_seconds) / candidate.stages;
+    // The first activations to go cost next to nothing.
+    const auto saved = static_cast<double>(std::max<int64_t>(strategy.saved_bytes, 1));
+    const double excess = static_cast<double>(strategy.counted_bytes - allowance.bytes) + (1 - allowance.kept_share) * saved;
+    const double dropped = std::clamp(excess / saved, 0.0, 1.0);
+    searched.estimate *= 1 + kForwardShare * dropped * dropped;
     watch_.lap(Stopwatch::kSearch);
     return searched;
+  }
+
+  const Searched& solved(const Candidate& candidate, double kept_share) {
+    for (const Searched& known : searched_) {
+      if (known.candidate == candidate && known.allowance.kept_share == kept_share) return known;
+    }
+    return searched_.emplace_back(solve(candidate, allowance(kept_share)));
+  }
+
+  // The best of those that fit, with ever fewer activations kept. kNever if none does.
+  double estimate(const Candidate& candidate, bool saving_memory) {
+    double best = kNever;
+    for (const double kept_share : {1.0, kKeptCheaply, kKeptAtLeast}) {
+      if (kept_share > kKeptAtLeast && pins_.recompute == Recompute::kAlways) continue;
+      const Searched& searched = solved(candidate, kept_share);
+      const Strategy& strategy = searched.strategy;
+      const bool binds = static_cast<double>(strategy.counted_bytes) > kBinding * static_cast<double>(searched.allowance.bytes);
+      squeezed_ = squeezed_ || binds;
+      if (strategy.fits) best = std::min(best, searched.estimate);
+      const double irreducible = static_cast<double>(strategy.counted_bytes) - (kept_share - kKeptAtLeast) * static_cast<double>(strategy.saved_bytes);
+      const bool hopeless = !strategy.fits && irreducible > static_cast<double>(searched.allowance.bytes);
+      if (!binds || hopeless || !saving_memory || kept_share <= least_kept() || (strategy.fits && kept_share < 1)) break;
+    }
+    return best;
   }
 
   // Time falls and then rises with the number of turns, and with the tensor degree, so each is followed only so far.
@@ -116,18 +195,15 @@ class Chooser {
     if (mesh.stages > 1) std::ranges::reverse(variants);
     for (const Candidate& candidate : variants) {
       if (candidate.zero == 2 && candidate.turns == 1 && !pins_.zero) continue;  // It has no accumulators to split.
-      const double bound = space_.work_seconds() / hardware_.ranks() * slowdown(candidate);
+      const double bound = space_.work_seconds() / conditions_.hardware.ranks() * slowdown(candidate);
       if (bound > kEstimateSlack * best_estimate_) break;
-      auto known = std::ranges::find(searched_, candidate, &Searched::candidate);
-      if (known == searched_.end()) known = searched_.insert(known, solve(candidate));
-      squeezed_ = squeezed_ || !known->strategy.fits;
-      if (!known->strategy.fits || is_too_large(candidate)) {
+      const double seconds = is_too_large(candidate) ? kNever : estimate(candidate, saving_memory);
+      if (seconds == kNever) {
         if (mesh.stages > 1) break;
         continue;
       }
-      if (known->estimate > best) break;
-      best = known->estimate;
-      if (mesh.stages == 1 && candidate.turns > 1) break;
+      if (seconds > best && (mesh.stages > 1 || candidate.turns > 2)) break;
+      best = std::min(best, seconds);
     }
     best_estimate_ = std::min(best_estimate_, best);
     return best;
@@ -138,16 +214,17 @@ class Chooser {
                              [](const Searched& each) { return std::pair(!each.strategy.fits, each.estimate); });
     std::map<std::pair<std::vector<int>, std::vector<Role>>, int> by_mesh;
     size_t count = 0;
-    for (const Searched& searched : searched_) {
-      const bool found = best_ && fits(best_->plan.peak_bytes);
-      if (count >= (found ? 1 : 3) * kFinalists) break;
-      if (found && (!searched.strategy.fits || searched.estimate > kFinalistSlack * best_->plan.seconds())) break;
-      if (std::ranges::count(lowered_, searched.candidate) > 0 || is_too_large(searched.candidate)) continue;
+    for (Searched& searched : searched_) {
+      const bool found = trials_.found();
+      if (count >= (found ? (trials_.lowered_ops() > kManyOps ? kLeastFinalists : kFinalists) : 2 * kFinalists)) break;
+      if (!searched.strategy.fits || searched.estimate > kFinalistSlack * trials_.best_seconds()) break;
+      if (searched.lowered || is_too_large(searched.candidate)) continue;
       if (by_mesh[{searched.candidate.axes, searched.candidate.roles}]++ >= kFinalistsPerMesh && found) continue;
+      searched.lowered = true;
       try_schedules(searched);
       ++count;
     }
-    best_estimate_ = fits(best_->plan.peak_bytes) ? best_->plan.seconds() : kNever;
+    best_estimate_ = trials_.best_seconds();
   }
 
   void release_roles() {
@@ -162,7 +239,7 @@ class Chooser {
       if (pins_.data == 1 || pins_.tensor == 1 || candidate.zero || candidate == searched.candidate) continue;
       if (std::ranges::count(released, candidate) > 0) continue;
       released.push_back(candidate);
-      const Searched freed = solve(candidate, &searched.strategy);
+      const Searched freed = solve(candidate, searched.allowance, &searched.strategy);
       const bool is_new = std::ranges::none_of(searched_, [&](const Searched& other) {
         return other.candidate.axes == candidate.axes && other.strategy.signatures == freed.strategy.signatures;
       });
@@ -171,68 +248,70 @@ class Chooser {
     }
   }
 
-  void try_schedules(const Searched& searched) {
-    const Candidate& candidate = lowered_.emplace_back(searched.candidate);
+  Decisions decide(const Searched& searched) {
+    const Candidate& candidate = searched.candidate;
     const auto [cut, added] = cuts_.try_emplace({candidate.stages, candidate.turns > 1});
     if (added) cut->second = space_.stages(candidate);
-    const Decisions decisions{&space_.form(candidate).study, candidate, searched.strategy, cut->second};
     watch_.lap(Stopwatch::kStages);
+    return {&space_.form(candidate).study, candidate, searched.strategy, cut->second,
+            pins_.schedule.value_or(Schedule::kOneForwardOneBackward)};
+  }
+
+  void try_schedules(const Searched& searched, bool again = false) {
+    const Candidate& candidate = searched.candidate;
+    Decisions decisions = decide(searched);
+    decisions.thrift.tight = again || (searched.allowance.kept_share < 1 && pins_.recompute != Recompute::kAlways);
+    const int64_t lowered_before = trials_.lowered_ops();
     // Only GPipe's order is safe when gradients or activations flow against the pipeline.
-    const bool flows = judge(decisions, pins_.schedule.value_or(Schedule::kOneForwardOneBackward));
-    if (!flows) judge(decisions, Schedule::kGpipe);
-    const Trial trial = trials_.back();
-    if (!fits(trial.peak_bytes)) return too_large_.push_back(candidate);
+    std::optional<Trial> trial = trials_.squeeze(decisions);
+    const bool flows = trial.has_value();
+    if (!flows) decisions.schedule = Schedule::kGpipe;
+    if (!flows) trial = trials_.squeeze(decisions);
+    const bool was_squeezed = trials_.lowered_ops() - lowered_before > (flows ? 1 : 2) * std::ssize(decisions.study->graph().ops);
+    squeezed_ = squeezed_ || was_squeezed || !trials_.fits(trial.value().peak_bytes);
+
+    if (!trials_.fits(trial->peak_bytes)) {
+      if (trial->seconds >= trials_.best_seconds()) return;
+      // The temporaries take more than was left to them, so the search is given that much less.
+      Allowance less = searched.allowance;
+      less.bytes = searched.strategy.counted_bytes - (trial->peak_bytes - conditions_.usable_bytes()) * 5 / 4;
+      const std::optional<Searched> leaner = again || less.bytes <= 0 ? std::nullopt : std::optional(solve(candidate, less));
+      return leaner && leaner->strategy.fits ? try_schedules(*leaner, true) : too_large_.push_back(candidate);
+    }
     // The zero-bubble schedule holds more, and at best removes the idle time.
-    const bool may_gain = trial.seconds - trial.time.idle < best_->plan.seconds();
+    const bool may_gain = trial->seconds - trial->time.idle < trials_.best_seconds();
     if (flows && may_gain && !pins_.schedule && candidate.stages > 1 && candidate.turns > 1 && space_.has_backward()) {
-      judge(decisions, Schedule::kZeroBubble);
+      decisions.schedule = Schedule::kZeroBubble;
+      trials_.squeeze(decisions);
     }
-  }
-
-  bool judge(Decisions decisions, std::optional<Schedule> schedule = {}) {
-    decisions.schedule = schedule.value_or(decisions.schedule);
-    std::optional<StepPlan> plan = lower(decisions, hardware_);
-    watch_.lap(Stopwatch::kLowering);
-    if (!plan) return false;
-    trials_.push_back({decisions.name(), plan->time, plan->seconds(), plan->peak_bytes});
-    if (!best_ || rank_of(plan->peak_bytes, plan->seconds()) < rank_of(best_->plan.peak_bytes, best_->plan.seconds())) {
-      best_ = {std::move(decisions), std::move(*plan)};
-    }
-    return true;
-  }
-
-  Choice conclude() {
-    Choice choice = std::move(*best_);
-    const Decisions& decisions = choice.decisions;
-    std::ranges::stable_sort(trials_, {}, [&](const Trial& trial) { return rank_of(trial.peak_bytes, trial.seconds); });
-    choice.runners_up.assign(trials_.begin() + 1, trials_.end());
-    choice.notices = space_.relaxations(decisions.candidate);
-    if (pins_.schedule && pins_.schedule != decisions.schedule && space_.has_backward()) {
-      choice.notices.emplace_back(
-          "parallel.schedule is relaxed to gpipe for one graph: some of its values flow against the pipeline");
-    }
-    return choice;
   }
 
   Space& space_;
-  const Hardware& hardware_;
+  const Conditions& conditions_;
   const Pins& pins_;
   Stopwatch& watch_;
+  Trials trials_;
   std::vector<Searched> searched_;
-  std::vector<Candidate> lowered_;
   std::vector<Candidate> too_large_;
-  std::vector<Trial> trials_;
   std::map<std::pair<int, bool>, Stages> cuts_;  // By stage count, and whether there are turns.
   double best_estimate_ = kNever;
   bool squeezed_ = false;
-  std::optional<Choice> best_;
 };
 
 }  // namespace
 
-Choice choose(Space& space, const Hardware& hardware, const Pins& pins, Stopwatch& watch) {
-  Chooser chooser(space, hardware, pins, watch);
-  return pins.random_plan ? std::move(chooser).draw() : std::move(chooser).search();
+Choice choose(Space& space, const Conditions& conditions, Stopwatch& watch) {
+  Chooser chooser(space, conditions, watch);
+  if (conditions.pins.random_plan) chooser.draw();
+  if (!chooser.found()) chooser.search();
+  if (!chooser.found()) chooser.search_leanest();
+  return std::move(chooser).conclude();
+}
+
+Choice choose_leanest(Space& space, const Conditions& conditions, Stopwatch& watch) {
+  Chooser chooser(space, conditions, watch);
+  chooser.search_leanest();
+  return std::move(chooser).conclude();
 }
 
 }  // namespace meshwright

@@ -1,28 +1,17 @@
 #pragma once
 
-#include "planner/lower.h"
 #include "planner/space.h"
+#include "planner/trials.h"
 
 namespace meshwright {
 
-// How a candidate did when it was lowered and played through.
-struct Trial {
-  std::string name;
-  TimeSpent time;
-  double seconds = 0;
-  int64_t peak_bytes = 0;
-};
+// The fastest plan that fits the devices' memory, or else what choose_leanest gives. Candidates are searched in the
+// order of a lower bound on their time, and the most promising are lowered and compared by their forecasts. The effort
+// is a count of candidates, so equal questions get equal answers. With `random_plan` pinned the choice is any legal one.
+Choice choose(Space& space, const Conditions& conditions, Stopwatch& watch);
 
-struct Choice {
-  Decisions decisions;  // It refers to the space.
-  StepPlan plan;
-  std::vector<Trial> runners_up;  // Those that fit come first, the fastest first.
-  std::vector<std::string> notices;
-};
-
-// The fastest plan that fits the devices' memory, or else the smallest. Candidates are searched in the order of a lower
-// bound on their time, and the most promising are lowered and compared by their forecasts. The effort is a count of
-// candidates, so equal questions get equal answers. With `pins.random_plan` the choice is any legal one.
-Choice choose(Space& space, const Hardware& hardware, const Pins& pins, Stopwatch& watch);
+// The best of the plans that give up any amount of time for memory. Which plans those are does not depend on the limit,
+// so `choose` finds one that fits whenever the limit is as large as the smallest of them.
+Choice choose_leanest(Space& space, const Conditions& conditions, Stopwatch& watch);
 
 }  // namespace meshwright

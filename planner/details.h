@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "ir/plan.h"
+#include "planner/lower.h"
 
 namespace meshwright {
 
 // Every op of a plan under its module, with its ranks, its results' shapes, and the SBP of its inputs and results.
-std::string describe_by_module(const Plan& plan, const std::vector<Module>& modules);
+std::string describe_by_module(const SegmentPlan& segment, const std::vector<Module>& modules);
 
 }  // namespace meshwright

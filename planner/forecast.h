@@ -18,7 +18,6 @@ struct TimeSpent {
 
 struct Forecast {
   struct OfStage {
-    int64_t peak_bytes = 0;
     int64_t sent_bytes = 0;
   };
 

@@ -7,6 +7,7 @@
 #include "planner/details.h"
 #include "planner/order.h"
 #include "planner/rewrite.h"
+#include "planner/shortage.h"
 #include "planner/summary.h"
 #include "planner/verify.h"
 
@@ -15,10 +16,13 @@ namespace {
 
 // Steps whose work differs by less than this factor share a mesh, so that changing shapes do not move the weights.
 constexpr double kSimilarWork = 4;
+// Each choice may bring in ops whose scratch memory is yet to be measured.
+constexpr int kMostChoices = 3;
 
 struct Character {
   double work_seconds = 0;
   int weighty_segments = 0;  // Those with weights or work.
+  bool updates = false;
   bool trains = false;       // It has a forward pass, a backward pass, and an update.
 };
 
@@ -51,6 +55,7 @@ Character character_of(const std::vector<StepSegment>& segments, const Rates& ra
     updates = updates || std::ranges::any_of(segment.graph->outputs,
                                              [&](auto& output) { return output.weight && late[output.value]; });
   }
+  character.updates = updates;
   character.trains = forward && backward && updates;
   return character;
 }
@@ -74,19 +79,35 @@ bool serves(const Planned& planned, const Graph& graph, const std::vector<Placem
 
 }  // namespace
 
+Planner::Planner(const Hardware& hardware, const Pins& pins, Gauge gauge)
+    : hardware_(hardware), pins_(pins), gauge_(std::move(gauge)) {
+  hardware_.memory_bytes = std::min(hardware.memory_bytes, pins.memory_limit.value_or(INT64_MAX));
+}
+
+std::vector<int64_t> Planner::spare_bytes(const Planned& planned) const {
+  const SegmentPlan& segment = planned.segment;
+  std::vector<int64_t> spare;
+  for (size_t stage = 0; stage < segment.footprints.size(); ++stage) {
+    const int64_t bytes = tolerates_shortage_ ? INT64_MAX : hardware_.memory_bytes - segment.footprints[stage].own;
+    spare.insert(spare.end(), segment.plan.stages[stage].mesh.ranks(), bytes);
+  }
+  return spare;
+}
+
 void Planner::add_segment(int64_t segment, const Graph& graph) {
   segments_[segment].graph = order_epilogue(rewrite(graph));
 }
 
-const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& placements) {
+const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& placements, const std::vector<int64_t>& held_bytes) {
   Segment& known = segments_.at(segment);
   require(placements.size() == known.graph.inputs.size(), "the graph has ", known.graph.inputs.size(), " inputs, but ",
           placements.size(), " placements were given");
-  if (known.in_step) return plans_[*known.in_step];
+  auto has_room = [&](int id) { return held_bytes.empty() || std::ranges::equal(held_bytes, spare_bytes(plans_[id]), std::less_equal()); };
+  if (known.in_step && has_room(*known.in_step)) return plans_[*known.in_step];
   for (const int id : known.plans) {
-    if (serves(plans_[id], known.graph, placements)) return plans_[id];
+    if (serves(plans_[id], known.graph, placements) && has_room(id)) return plans_[id];
   }
-  return plans_[known.plans.emplace_back(plan_together({{&known.graph, 1, placements}}, {}, false))];
+  return plans_[known.plans.emplace_back(plan_together({{&known.graph, 1, placements}}, {}, held_bytes, false))];
 }
 
 const Planned* Planner::plan_step(const StepTrace& trace) {
@@ -106,7 +127,7 @@ const Planned* Planner::plan_step(const StepTrace& trace) {
     from.segment = positions.at(from.segment);
     to.segment = positions.at(to.segment);
   }
-  const int first = plan_together(segments, links, true);
+  const int first = plan_together(segments, links, trace.held_bytes, true);
   for (int part = 0; first >= 0 && part < std::ssize(segments); ++part)
     segments_.at(trace.segments[part].segment).in_step = first + part;
   return first < 0 ? nullptr : &plans_[first];
@@ -130,9 +151,23 @@ std::optional<Planner::Settlement> Planner::settlement_for(const Step& step, boo
   return Settlement{{axes, std::vector(axes.size(), Role::kMixed), hardware_.ranks() / Mesh{axes}.ranks()}};
 }
 
+// Measuring takes about as long as running each kind of op once, which is worth it only near a limit.
+Choice Planner::choose_and_gauge(Space& space, const Conditions& conditions, Stopwatch& watch) {
+  for (int round = 1;; ++round) {
+    Choice choice = choose(space, conditions, watch);
+    if (!gauge_ || (!pins_.memory_limit && choice.plan.peak_bytes < hardware_.memory_bytes / 2)) return choice;
+    const int64_t limit = choice.plan.peak_bytes <= conditions.usable_bytes() ? hardware_.memory_bytes : INT64_MAX;
+    bool learnt = false;
+    for (const SegmentPlan& segment : choice.plan.segments) learnt = scratch_.learn(segment.plan, gauge_, limit) || learnt;
+    if (learnt) choice.plan = lower(choice.decisions, conditions).value();
+    watch.lap(Stopwatch::kLowering);
+    if (!learnt || choice.plan.peak_bytes <= conditions.usable_bytes() || round == kMostChoices) return choice;
+  }
+}
+
 // Returns the first segment's plan, which the others' follow. -1 if a repeating step is best left as it is.
 int Planner::plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links,
-                           bool repeats) {
+                           const std::vector<int64_t>& held_bytes, bool repeats) {
   Stopwatch watch;
   const Character character = character_of(segments, hardware_.per_second);
   Step step = join_segments(segments, links);
@@ -153,9 +188,22 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   if (settlement) hold_in_place(step, settlement->candidate);
 
   const bool has_weights = std::ranges::any_of(step.slots, &Step::Slot::weight);
-  Space space(std::move(step), hardware_, pins_, settlement ? std::optional(settlement->candidate) : std::nullopt);
+  const Conditions conditions{hardware_, pins_, held_bytes, &scratch_};
+  std::optional<Space> searched(std::in_place, std::move(step), hardware_, pins_, settlement ? std::optional(settlement->candidate) : std::nullopt);
   watch.lap(Stopwatch::kAnalysis);
-  Choice choice = choose(space, hardware_, pins_, watch);
+  Choice choice = choose_and_gauge(*searched, conditions, watch);
+  auto fits = [&] { return choice.plan.peak_bytes <= conditions.usable_bytes(); };
+  if (!fits() && repeats) return -1;
+  if (!fits() && settlement) {  // The weights will have to move.
+    settlement.reset();
+    choice = choose_and_gauge(searched.emplace(join_segments(segments, links), hardware_, pins_, std::nullopt), conditions, watch);
+  }
+  if (!fits()) {
+    const std::string text = explain_shortage(choice, join_segments(segments, links), conditions, character.updates);
+    require(tolerates_shortage_, text);
+    choice.notices.push_back(text);
+  }
+  const Space& space = *searched;
   for (const SegmentPlan& segment : choice.plan.segments) verify(segment.plan);
   watch.lap(Stopwatch::kVerification);
   // The layout of a later training step is explained by the search that chose its mesh.
@@ -168,11 +216,6 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     latest_->turns = 1;
     settlements_[latest_->axes] = {*latest_, character.trains ? character.work_seconds : 0, runners_up, effort,
                                    space.has_backward()};
-  }
-  if (choice.plan.peak_bytes > hardware_.memory_bytes) {
-    choice.notices.push_back(concat("no plan was found that fits: the smallest needs ",
-                                    spell_bytes(static_cast<double>(choice.plan.peak_bytes)), " on a device that has ",
-                                    spell_bytes(static_cast<double>(hardware_.memory_bytes))));
   }
 
   const std::string summary = space.has_work() ? summarise(choice, hardware_, runners_up, effort) : "";
@@ -215,7 +258,7 @@ std::string Planner::details(int plan) const {
   std::vector<std::string> texts;
   for (const int id : step) {
     if (step.size() > 1) texts.push_back(concat("Segment ", id - step[0] + 1, " of ", step.size()));
-    texts.push_back(describe_by_module(plans_[id].segment.plan, plans_[id].modules));
+    texts.push_back(describe_by_module(plans_[id].segment, plans_[id].modules));
   }
   return join(texts, "\n");
 }

@@ -33,11 +33,19 @@ struct Planned {
 // was made for.
 class Planner {
  public:
-  Planner(const Hardware& hardware, const Pins& pins) : hardware_(hardware), pins_(pins) {}
+  // Without a gauge, kernels' scratch memory is only estimated.
+  Planner(const Hardware& hardware, const Pins& pins, Gauge gauge = {});
+
+  int64_t memory_limit() const { return hardware_.memory_bytes; }
+  // By rank: what the script may hold besides the plan's inputs while it runs.
+  std::vector<int64_t> spare_bytes(const Planned& planned) const;
+  // From then on a step that does not fit gets its smallest plan and a notice, instead of an error.
+  void tolerate_shortage() { tolerates_shortage_ = true; }
 
   void add_segment(int64_t segment, const Graph& graph);
   // `placements` say where the inputs lie. Those that the plan needs elsewhere must be moved before it runs.
-  const Planned& plan(int64_t segment, const std::vector<Placement>& placements);
+  // `held_bytes` are as in Conditions. Throws if no plan fits.
+  const Planned& plan(int64_t segment, const std::vector<Placement>& placements, const std::vector<int64_t>& held_bytes = {});
   // Plans a repeating step's segments together, if that could be better. Gives the first one's new plan, or null.
   const Planned* plan_step(const StepTrace& trace);
   const Planned& plan_moves(const std::vector<Move>& moves);
@@ -51,7 +59,7 @@ class Planner {
   struct Segment {
     Graph graph;
     std::vector<int> plans;
-    std::optional<int> in_step;  // Its plan within a repeating step, which is then the only one.
+    std::optional<int> in_step;  // Its plan within a repeating step, which is then the only one while it fits.
   };
   // A mesh that a search has put weights on.
   struct Settlement {
@@ -63,11 +71,15 @@ class Planner {
   };
 
   std::optional<Settlement> settlement_for(const Step& step, bool has_work) const;
-  int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links, bool repeats);
+  int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links, const std::vector<int64_t>& held_bytes, bool repeats);
+  Choice choose_and_gauge(Space& space, const Conditions& conditions, Stopwatch& watch);
   Planned& add(SegmentPlan segment);
 
   Hardware hardware_;
   Pins pins_;
+  Gauge gauge_;
+  ScratchTable scratch_;
+  bool tolerates_shortage_ = false;
   std::map<int64_t, Segment> segments_;
   std::map<std::vector<int>, Settlement> settlements_;  // By the stages' axes.
   std::optional<Candidate> latest_;

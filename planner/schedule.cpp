@@ -4,6 +4,8 @@
 #include <deque>
 #include <map>
 
+#include "ir/ops.h"
+
 namespace meshwright {
 namespace {
 
@@ -38,6 +40,7 @@ class Scheduler {
       while (!open_.empty()) start(open_.begin()->first);
     }
     for (size_t id = 0; id < begun_.size(); ++id) await(static_cast<int>(id));
+    while (!sending_.empty()) finish_sending(sending_.begin()->first);
     for (size_t stage = 0; stage < stages_.size(); ++stage) assemble(stage, order);
     return std::move(plan_);
   }
@@ -119,10 +122,24 @@ class Scheduler {
     const std::vector<BufferId> writes = instruction.writes();
     for (const BufferId buffer : instruction.reads()) need(buffer);
     const auto* compute = std::get_if<Compute>(&instruction.action);
+    if (phase_ == Phase::kEpilogue && compute != nullptr && (compute->op.in_place() || compute->op.name == ops::kFused)) {
+      for (const BufferId buffer : instruction.reads()) {
+        if (sending_.contains(buffer) && std::ranges::count(plan_.inputs, buffer, &Binding::buffer) > 0) finish_sending(buffer);
+      }
+    }
     const size_t stage =
         compute == nullptr ? stage_of(writes[0]) : compute->loops.mesh.first / plan_.stages[0].mesh.ranks();
     body(stage).push_back({std::move(instruction)});
     for (const BufferId buffer : writes) ready(buffer);
+  }
+
+  // Only then may the source be overwritten, as a tied weight is by its update.
+  void finish_sending(BufferId source) {
+    for (auto send = sending_.find(source); send != sending_.end(); send = sending_.find(source)) {
+      const int id = send->second;
+      body(begun_[id].key.from_stage).push_back({{Wait{id}}});
+      std::erase_if(sending_, [id](const auto& entry) { return entry.second == id; });
+    }
   }
 
   // A lane runs in order, so what follows in the same lane need not wait for its source.
@@ -199,7 +216,10 @@ class Scheduler {
     const int id = static_cast<int>(begun_.size());
     const Bucket bucket = begun_.emplace_back(Begun{key, std::move(open_.extract(key).mapped())}).bucket;
     const bool joins_stages = key.lane == Boxing::kFirstSendLane;
-    const Entry entry{{Boxing{key.kind, key.axis, bucket.conversions, joins_stages ? next_lane_++ : key.lane},
+    // A sender may be ahead by as many turns as lie between the two stages in the pipeline.
+    const int distance = std::abs(static_cast<int>(key.to_stage) - static_cast<int>(key.from_stage));
+    const int window = joins_stages && key.per_turn ? distance + 1 : 0;
+    const Entry entry{{Boxing{key.kind, key.axis, bucket.conversions, joins_stages ? next_lane_++ : key.lane, window},
                        {},
                        repeats(phase_) && !key.per_turn},
                       id};
@@ -207,6 +227,7 @@ class Scheduler {
     for (const Conversion& conversion : bucket.conversions) {
       buffers_[conversion.to].is = Is::kInFlight;
       buffers_[conversion.to].begun = id;
+      if (joins_stages && window == 0) sending_.emplace(conversion.from, id);
     }
     if (joins_stages) return stages_[key.to_stage].receives.at(static_cast<size_t>(phase_)).push_back(entry);
     stages_[key.from_stage].lanes.at(key.lane).push_back(id);
@@ -279,6 +300,7 @@ class Scheduler {
   std::vector<BufferState> buffers_;
   std::map<Key, Bucket> open_;
   std::deque<Begun> begun_;
+  std::multimap<BufferId, int> sending_;  // The sources of sends that happen once, until the sender has waited.
   int next_lane_ = Boxing::kFirstSendLane;
 };
 

@@ -4,6 +4,8 @@
 #include <iomanip>
 #include <map>
 
+#include "planner/census.h"
+
 namespace meshwright {
 namespace {
 
@@ -122,6 +124,20 @@ std::string describe_traffic(const Choice& choice) {
                 join(parts));
 }
 
+std::string describe_contents(const Choice& choice) {
+  std::vector<std::string> parts;
+  for (const Contents& contents : take_census(choice)) {
+    if (contents.bytes >= choice.plan.peak_bytes / 200) parts.push_back(concat(spell_bytes(static_cast<double>(contents.bytes)), ' ', contents.kind));
+  }
+  return join(parts);
+}
+
+std::string describe_recomputation(const Choice& choice) {
+  int ops = 0;
+  for (const SegmentPlan& segment : choice.plan.segments) ops += segment.recomputed_ops;
+  return ops == 0 ? "" : concat(ops, " ops of the forward pass");
+}
+
 std::string why_it_lost(const Trial& trial, const StepPlan& winner, const Hardware& hardware) {
   if (trial.peak_bytes > hardware.memory_bytes)
     return concat("needs ", spell_bytes(static_cast<double>(trial.peak_bytes)), " on a device");
@@ -214,6 +230,8 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
                << spell_seconds(plan.time.idle) << " idle, " << spell_seconds(plan.time.script) << " in the script";
   line("memory") << spell_bytes(static_cast<double>(plan.peak_bytes)) << " of "
                  << spell_bytes(static_cast<double>(hardware.memory_bytes)) << " on the fullest device";
+  line("") << describe_contents(choice);
+  if (const std::string dropped = describe_recomputation(choice); !dropped.empty()) line("recomputed") << dropped;
   line("weights") << spell_bytes(all_weights) << ", at most "
                   << spell_bytes(std::ranges::max(stages, {}, &StageFacts::weight_bytes).weight_bytes)
                   << " on a device";

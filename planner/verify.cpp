@@ -6,7 +6,9 @@
 #include <set>
 #include <utility>
 
+#include "ir/formula.h"
 #include "ir/ops.h"
+#include "planner/verify_memory.h"
 
 namespace meshwright {
 namespace {
@@ -41,12 +43,11 @@ struct Site {
   bool is_here(BufferId id) const { return stage.mesh.contains(buffer(id).mesh.first); }
 };
 
-void check_layouts(const Site& at, const Compute& compute) {
-  const Op& op = compute.op;
+void check_layouts(const Site& at, const Op& op, std::span<const BufferId> inputs, std::span<const BufferId> outputs) {
   const size_t axes = at.stage.mesh.axes.size();
   const bool crosses_turns = op.name == ops::kEnterTurn || op.name == ops::kLeaveTurn;
   for (size_t axis = 0; axis < axes + (crosses_turns ? 0 : 1); ++axis) {  // The last is time.
-    auto has = [&](const std::vector<BufferId>& buffers, Kind kind) {
+    auto has = [&](std::span<const BufferId> buffers, Kind kind) {
       return std::ranges::count_if(buffers, [&](BufferId id) {
                if (id == kNoValue) return false;
                const Buffer& buffer = at.buffer(id);
@@ -54,11 +55,19 @@ void check_layouts(const Site& at, const Compute& compute) {
                return (axis < axes ? buffer.layout[axis] : buffer.turn.value_or(Sbp())).kind == kind;
              }) > 0;
     };
-    const bool differ = has(op.inputs, Kind::kSplit) || has(op.inputs, Kind::kPartial);
-    at.expect(!has(op.outputs, Kind::kBroadcast) || !differ, op.name,
+    const bool differ = has(inputs, Kind::kSplit) || has(inputs, Kind::kPartial);
+    at.expect(!has(outputs, Kind::kBroadcast) || !differ, op.name,
               " makes a broadcast value from inputs that differ between ranks");
-    at.expect(!has(op.inputs, Kind::kPartial) || !has(op.outputs, Kind::kSplit), op.name,
+    at.expect(!has(inputs, Kind::kPartial) || !has(outputs, Kind::kSplit), op.name,
               " makes a split value from an unreduced one");
+  }
+}
+
+void check_layouts(const Site& at, const Compute& compute) {
+  const Op& op = compute.op;
+  if (op.name != ops::kFused) return check_layouts(at, op, op.inputs, op.outputs);
+  for (int64_t member = 0; member < op.arg<int64_t>(kFusedMembers); ++member) {
+    check_layouts(at, op, share_of_member(op, op.inputs, member), share_of_member(op, op.outputs, member));
   }
 }
 
@@ -110,6 +119,7 @@ struct World {
   std::vector<size_t> first_cell;  // By buffer.
   std::vector<Cell> cells;
   std::map<std::pair<int, int>, const Boxing*> sent;  // By lane and turn, until it is received.
+  std::set<std::pair<int, int>> expected;             // The receives that have been begun.
 };
 using Is = World::Cell::Is;
 
@@ -190,6 +200,10 @@ class Checker {
   bool run(const Boxing& boxing) {
     const bool queued = communicates(boxing.kind);
     const bool sends_away = !at_.is_here(boxing.conversions.at(0).to);
+    // A send may end only once its receive has begun.
+    const bool waits = sends_away && boxing.window > 0 && turn_ >= boxing.window;
+    if (waits && !world_.expected.contains({boxing.lane, turn_ - boxing.window})) return false;
+    if (boxing.joins_stages() && !sends_away) world_.expected.insert(key(boxing.lane, boxing));
     for (const auto& [from, to] : boxing.conversions) {
       if (at_.is_here(from)) {
         const bool follows = queued && !sends_away && cell(from).is == Is::kInFlight && cell(from).lane == boxing.lane;
@@ -209,11 +223,12 @@ class Checker {
 
   bool run(const Wait& wait) {
     const auto& boxing = std::get<Boxing>(at_.stage.instructions[wait.instruction].action);
+    if (!at_.is_here(boxing.conversions.at(0).to)) return world_.expected.contains(key(boxing.lane, boxing));
     if (!running_.contains(key(wait.instruction, boxing))) return true;
     if (boxing.joins_stages()) {
       const auto sent = world_.sent.extract(key(boxing.lane, boxing));
       if (!sent) return false;
-      at_.expect(*sent.mapped() == boxing, "the two ends of lane ", boxing.lane, " disagree");
+      at_.expect(sent.mapped()->conversions == boxing.conversions, "the two ends of lane ", boxing.lane, " disagree");
     }
     running_.erase(key(wait.instruction, boxing));
     for (const auto& [from, to] : boxing.conversions) {
@@ -257,6 +272,10 @@ void verify(const Plan& plan) {
   }
   for (Checker& checker : checkers) checker.finish();
   require(world.sent.empty(), "invalid plan: a send is never received");
+  // A plan without blocks leaves its memory to the kernels.
+  for (const Stage& stage : plan.stages) {
+    if (!stage.blocks.empty()) verify_memory(plan, stage);
+  }
 }
 
 }  // namespace meshwright

@@ -9,9 +9,8 @@
 namespace meshwright {
 namespace {
 
-// Below this, a copy costs less than a message of its own.
-constexpr size_t kPackedBelow = size_t{64} << 10;
-constexpr size_t kAlignment = 16;
+constexpr size_t kPackedBelow = Boxing::kPackedBelow;
+constexpr size_t kAlignment = Boxing::kPackingAlignment;
 
 }  // namespace
 

@@ -60,6 +60,9 @@ wire::PinsT to_wire(const Pins& pins) {
   flat.schedule = pins.schedule ? static_cast<int>(*pins.schedule) : -1;
   flat.zero = pins.zero.value_or(-1);
   flat.random_plan = pins.random_plan.value_or(-1);
+  flat.memory_limit = pins.memory_limit.value_or(-1);
+  flat.recompute = static_cast<uint8_t>(pins.recompute);
+  flat.fuses = pins.fuses;
   return flat;
 }
 
@@ -67,7 +70,7 @@ Pins from_wire(const wire::PinsT& flat) {
   return {unless_negative<int>(flat.data),           unless_negative<int>(flat.tensor),
           unless_negative<int>(flat.pipeline),       unless_negative<int>(flat.micro_batches),
           unless_negative<Schedule>(flat.schedule),  unless_negative<int>(flat.zero),
-          unless_negative<int64_t>(flat.random_plan)};
+          unless_negative<int64_t>(flat.random_plan), unless_negative<int64_t>(flat.memory_limit), static_cast<Recompute>(flat.recompute), flat.fuses};
 }
 
 wire::MoveRequestT to_wire(const std::vector<Move>& moves) {
@@ -101,11 +104,12 @@ wire::StepRequestT to_wire(const StepTrace& trace) {
   for (const auto& [segment, runs, plan] : trace.segments) request.segments.emplace_back(segment, runs, plan);
   for (const auto& [from, to] : trace.links)
     request.links.emplace_back(from.segment, to.segment, from.index, to.index, from.is_output);
+  request.held_bytes = trace.held_bytes;
   return request;
 }
 
 StepTrace from_wire(const wire::StepRequestT& request) {
-  StepTrace trace;
+  StepTrace trace{.held_bytes = request.held_bytes};
   for (const wire::StepEntry& entry : request.segments)
     trace.segments.push_back({entry.segment(), entry.runs(), entry.plan()});
   for (const wire::StepLink& link : request.links) {

@@ -7,7 +7,7 @@ void WorkerLink::send(const Message& message) const {
   socket_.write_all(message.payload.bytes);
 }
 
-std::optional<Message> WorkerLink::receive(Blob (*allocate)(const Message&, size_t)) const {
+std::optional<Message> WorkerLink::receive(const std::function<Blob(const Message&, size_t)>& allocate) const {
   FrameHeader header;
   if (!socket_.read_all(std::as_writable_bytes(std::span(&header, 1)))) return std::nullopt;
   header = decode_header(header);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "comm/control/descriptor.h"
@@ -17,7 +18,7 @@ class WorkerLink {
 
   void send(const Message& message) const;
   // Nothing once the daemon has gone. `allocate` decides where the payload goes.
-  std::optional<Message> receive(Blob (*allocate)(const Message&, size_t size)) const;
+  std::optional<Message> receive(const std::function<Blob(const Message&, size_t size)>& allocate) const;
 
  private:
   Descriptor socket_;

@@ -1,4 +1,6 @@
-meshwright_library(worker SOURCES calibration.cpp executor.cpp worker.cpp USES ir control collectives kernels)
+meshwright_library(worker
+  SOURCES calibration.cpp executor.cpp gauge.cpp slot.cpp store.cpp worker.cpp
+  USES ir control collectives kernels)
 
 add_executable(meshwright-worker main.cpp)
 target_link_libraries(meshwright-worker PRIVATE meshwright_worker)

@@ -30,46 +30,62 @@ Reduction reduction_of(const Buffer& buffer) {
   return partial == buffer.layout.end() ? buffer.turn.value_or(Sbp()).reduction : partial->reduction;
 }
 
+const Stage& stage_of(const Plan& plan, int rank) {
+  const auto stage = std::ranges::find_if(plan.stages, [&](const Stage& each) { return each.mesh.contains(rank); });
+  require(stage != plan.stages.end(), "the plan has no stage for rank ", rank);
+  return *stage;
+}
+
 }  // namespace
 
 Executor::Executor(Plan plan, int rank, bool tuned_kernels, Queues& queues)
-    : plan_(std::move(plan)), rank_(rank), tuned_kernels_(tuned_kernels), queues_(queues) {
-  const auto stage = std::ranges::find_if(plan_.stages, [&](const Stage& each) { return each.mesh.contains(rank); });
-  require(stage != plan_.stages.end(), "the plan has no stage for rank ", rank);
-  for (Cursor at(*stage, plan_.turns); !at.done(); at.advance()) {
-    steps_.push_back(prepare(*stage, at.position(), at.turn()));
-  }
+    : plan_(std::move(plan)),
+      stage_(stage_of(plan_, rank)),
+      rank_(rank),
+      tuned_kernels_(tuned_kernels),
+      queues_(queues),
+      input_memory_(plan_.inputs.size()) {
+  for (Cursor at(stage_, plan_.turns); !at.done(); at.advance()) steps_.push_back(prepare(at.position(), at.turn()));
+}
+
+const Block* Executor::block_of(BufferId buffer) const {
+  return plan_.buffers[buffer].block < 0 ? nullptr : &stage_.blocks.at(plan_.buffers[buffer].block);
 }
 
 // Null for an absent operand, and for a buffer on other ranks.
-Executor::Slot* Executor::slot(BufferId buffer, int turn) {
+Slot* Executor::slot(BufferId buffer, int turn) {
   if (buffer == kNoValue || !holds(buffer)) return nullptr;
-  const auto [entry, added] = slots_.try_emplace({buffer, plan_.buffers[buffer].turn ? turn : 0});
-  if (added) entry->second.shape = plan_.buffers[buffer].local_shape({rank_, turn, plan_.turns});
-  return &entry->second;
+  const Block* block = block_of(buffer);
+  std::byte* const* base = block == nullptr ? nullptr : (block->input < 0 ? &arena_ : &input_memory_.at(block->input));
+  const Seat seat{rank_, plan_.buffers[buffer].turn ? turn : 0, plan_.turns};
+  return &slots_.try_emplace({buffer, seat.turn}, plan_.buffers[buffer], seat, block, base).first->second;
 }
 
-Executor::Step Executor::prepare(const Stage& stage, int position, int turn) {
-  const Instruction& instruction = stage.instructions[position];
+std::optional<Queues::Receipt>& Executor::receipt(int position, int turn) {
+  return running_[{position, plan_.buffers[stage_.instructions[position].writes().at(0)].turn ? turn : 0}];
+}
+
+void Executor::await(std::optional<Queues::Receipt>& receipt) {
+  if (receipt) queues_.wait(*std::exchange(receipt, std::nullopt));
+}
+
+Executor::Step Executor::prepare(int position, int turn) {
+  const Instruction& instruction = stage_.instructions[position];
   Step step;
   for (const BufferId id : instruction.dying) {
     if (holds(id) && (plan_.buffers[id].turn || turn == plan_.turns - 1)) step.dying.push_back(slot(id, turn));
   }
-  auto key_of = [&](int boxing) {
-    return std::pair(boxing, plan_.buffers[stage.instructions[boxing].writes().at(0)].turn ? turn : 0);
-  };
+  const auto* compute = std::get_if<Compute>(&instruction.action);
+  for (const BufferId id : instruction.writes()) {
+    if (!holds(id) || block_of(id) == nullptr || (compute != nullptr && compute->view)) continue;
+    require(slot(id, turn)->bytes() <= static_cast<size_t>(block_of(id)->bytes), "the plan's block for ",
+            plan_.buffers[id].type, " is too small on rank ", rank_);
+  }
   const Overloaded prepare_action{
-      [&](const Compute& compute) { return prepare(compute, step.dying, turn); },
-      [&](const Boxing& boxing) {
-        const bool last = position + 1 == std::ssize(stage.instructions);
-        const auto* next = last ? nullptr : std::get_if<Wait>(&stage.instructions[position + 1].action);
-        return prepare(boxing, key_of(position),
-                       next != nullptr && next->instruction == position && !boxing.joins_stages(), turn);
-      },
+      [&](const Compute& action) { return prepare(action, step.dying, turn); },
+      [&](const Boxing& boxing) { return prepare(boxing, position, turn); },
       [&](const Wait& wait) -> std::function<void(Scalars)> {
-        return [this, &receipt = running_[key_of(wait.instruction)]](Scalars) {
-          if (receipt) queues_.wait(*std::exchange(receipt, std::nullopt));
-        };
+        return [this, &running = receipt(wait.instruction, turn)](Scalars) { await(running); };
       },
   };
   step.run = std::visit(prepare_action, instruction.action);
@@ -91,84 +107,91 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
       for (size_t index = 0; index < outputs.size(); ++index) {
         if (targets[index] == nullptr) continue;
         const Buffer& buffer = plan_.buffers[outputs[index]];
-        const at::Tensor& tensor = targets[index]->tensor = allocate(outputs[index], *targets[index]);
+        const at::Tensor& tensor = targets[index]->make();
         fill_neutral({bytes_of(tensor), tensor.nbytes()}, buffer.type.dtype, reduction_of(buffer));
       }
     };
   }
   // The kernel is made in the first run, where a failure can be traced to the script's line.
-  return [this, share, seat, sources, targets, dying, kernel = Kernel()](Scalars scalars) mutable {
+  return [this, share, seat, sources, targets, dying, view = compute.view, fills = compute.op.name == ops::kFused,
+          kernel = Kernel()](Scalars scalars) mutable {
     const Op& op = share->op;
     blaming(op, [&] {
       if (!kernel) kernel = make_kernel({plan_.buffers, op, seat, tuned_kernels_});
       Tensors inputs;
-      inputs.reserve(sources.size());
+      inputs.reserve(sources.size() + (fills ? targets.size() : 0));
       for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
-      for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
-      Tensors results = kernel(inputs, scalars);
-      require(results.size() == targets.size(), "it gave ", results.size(), " results, not ", targets.size());
-      for (size_t index = 0; index < results.size(); ++index) {
-        if (targets[index] != nullptr) store(op.outputs[index], *targets[index], std::move(results[index]));
+      if (view) return targets[0]->borrow(std::move(kernel(inputs, scalars).at(0)));
+      if (fills) {
+        for (Slot* target : targets) inputs.push_back(target->make());
+        return void(kernel(inputs, scalars));
       }
+      for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
+      compute_into(kernel, inputs, scalars, targets);
     });
   };
 }
 
-std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, std::pair<int, int> key, bool awaited_next,
-                                               int turn) {
+std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int position, int turn) {
   const auto route = std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, turn, plan_.turns});
   sent_bytes_ += static_cast<int64_t>(route->sent_bytes());
   std::vector<std::pair<Slot*, Slot*>> ends;
   for (const auto& [from, to] : boxing.conversions) ends.emplace_back(slot(from, turn), slot(to, turn));
-  return [this, &boxing, &receipt = running_[key], route, ends, awaited_next](Scalars) {
-    const auto held = std::make_shared<Tensors>(1, at::empty(static_cast<int64_t>(route->scratch_bytes()), at::kByte));
+  const bool last = position + 1 == std::ssize(stage_.instructions);
+  const auto* next = last ? nullptr : std::get_if<Wait>(&stage_.instructions[position + 1].action);
+  const bool awaited_next = next != nullptr && next->instruction == position && !boxing.joins_stages();
+  auto* earlier = boxing.window > 0 && turn >= boxing.window ? &receipt(position, turn - boxing.window) : nullptr;
+  const Block* block = boxing.scratch_block < 0 ? nullptr : &stage_.blocks.at(boxing.scratch_block);
+  const auto scratch_bytes = static_cast<int64_t>(route->scratch_bytes());
+  if (block != nullptr && block->bytes < scratch_bytes) block = nullptr;
+
+  return [=, this, &boxing, &running = receipt(position, turn)](Scalars) {
+    if (earlier != nullptr) await(*earlier);
+    // While the queue holds a source, no kernel will overwrite it.
+    const auto held = std::make_shared<Tensors>();
     auto hold = [&](const at::Tensor& tensor) { return bytes_of(held->emplace_back(tensor)); };
-    Route::Memory memory{.scratch = bytes_of(held->front())};
-    for (size_t index = 0; index < ends.size(); ++index) {
-      const auto [from, to] = ends[index];
+    Route::Memory memory;
+    memory.scratch = block != nullptr ? arena_ + block->offset_in(turn) : hold(at::empty(scratch_bytes, at::kByte));
+    for (const auto& [from, to] : ends) {
       memory.sources.push_back(from == nullptr ? nullptr : hold(from->tensor.contiguous()));
-      memory.results.push_back(to == nullptr ? nullptr
-                                             : hold(to->tensor = allocate(boxing.conversions[index].to, *to)));
+      memory.results.push_back(to == nullptr ? nullptr : hold(to->make()));
     }
     if (!communicates(boxing.kind)) return route->run_locally(memory);
-    receipt = queues_.submit(boxing.lane, {route, std::move(memory), held}, !awaited_next);
+    running = queues_.submit(boxing.lane, {route, std::move(memory), held}, !awaited_next);
   };
 }
 
-at::Tensor Executor::allocate(BufferId buffer, const Slot& home) const {
-  return at::empty(home.shape, static_cast<at::ScalarType>(plan_.buffers[buffer].type.dtype));
+at::Tensor Executor::take_output(BufferId buffer, const Tensors& inputs) {
+  const at::Tensor& tensor = slot(buffer, 0)->tensor;
+  const Block* block = block_of(buffer);
+  if (block == nullptr) return tensor.contiguous();
+  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.options());
+  // A piece that is smaller than the plan's largest may not be as easy to view.
+  std::byte* start = block->input < 0 ? arena_ + block->offset : input_memory_[block->input];
+  if (bytes_of(tensor) != start || !tensor.is_contiguous()) return tensor.clone(at::MemoryFormat::Contiguous);
+  return block->input < 0 ? tensor : tensor_in(inputs[block->input].storage(), tensor.sizes(), tensor.scalar_type());
 }
 
-// The plan's types come from Meta kernels, which now and then differ from the CPU's in a statistic's precision.
-void Executor::store(BufferId buffer, Slot& home, at::Tensor tensor) const {
-  require(tensor.defined(), "it gave no result where the plan expects ", plan_.buffers[buffer].type);
-  if (!tensor.sizes().equals(home.shape)) {
-    fail("it gave a result of shape ", tensor.sizes(), " where the plan expects [", join(home.shape), "]");
-  }
-  const auto dtype = static_cast<at::ScalarType>(plan_.buffers[buffer].type.dtype);
-  if (tensor.is_conj() || tensor.is_neg()) tensor = tensor.resolve_conj().resolve_neg();
-  home.tensor = tensor.scalar_type() == dtype ? std::move(tensor) : tensor.to(dtype);
-}
-
-Tensors Executor::run(Tensors inputs, Scalars scalars) {
+Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena) {
   require(inputs.size() == plan_.inputs.size(), "a run has the wrong number of inputs");
+  arena_ = arena;
   for (size_t index = 0; index < inputs.size(); ++index) {
-    const BufferId id = plan_.inputs[index].buffer;
-    if (holds(id)) store(id, *slot(id, 0), std::move(inputs[index]));
+    const Binding& input = plan_.inputs[index];
+    Slot* home = slot(input.buffer, 0);
+    if (home == nullptr) continue;
+    input_memory_[index] = bytes_of(inputs[index]);
+    home->borrow(inputs[index]);
+    // A tensor of its own over the same memory is one that a kernel can find itself alone with.
+    if (!input.kept && home->has_place()) home->make();
   }
   for (const Step& step : steps_) {
     step.run(scalars);
     for (Slot* gone : step.dying) gone->tensor.reset();
   }
   queues_.drain();
-  Tensors outputs(plan_.outputs.size());
-  for (size_t index = 0; index < outputs.size(); ++index) {
-    Slot* home = slot(plan_.outputs[index].buffer, 0);
-    if (home == nullptr) continue;
-    at::Tensor& tensor = home->tensor;
-    const bool compact = tensor.is_contiguous() && tensor.storage().nbytes() == tensor.nbytes();
-    if (!compact) tensor = tensor.clone(at::MemoryFormat::Contiguous);
-    outputs[index] = tensor;
+  Tensors outputs;
+  for (const Binding& output : plan_.outputs) {
+    outputs.push_back(holds(output.buffer) ? take_output(output.buffer, inputs) : at::Tensor());
   }
   for (const auto* bindings : {&plan_.inputs, &plan_.outputs}) {
     for (const Binding& binding : *bindings) {

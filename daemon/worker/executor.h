@@ -3,7 +3,7 @@
 #include <map>
 
 #include "comm/collectives/queues.h"
-#include "kernels/kernel.h"
+#include "daemon/worker/slot.h"
 
 namespace meshwright {
 
@@ -14,7 +14,7 @@ class OpError : public Error {
   int origin;
 };
 
-// Runs one rank's part of a plan. The calling thread is the compute queue, and allocates all memory.
+// Runs one rank's part of a plan. The calling thread is the compute queue.
 class Executor {
  public:
   Executor(Plan plan, int rank, bool tuned_kernels, Queues& queues);
@@ -22,38 +22,39 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
 
   const Plan& plan() const { return plan_; }
+  const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
   // For each run.
   int64_t flops() const { return flops_; }
   int64_t sent_bytes() const { return sent_bytes_; }
 
-  // An input or output that this rank does not hold is undefined. The other outputs are contiguous, and hold no more
-  // memory than they show.
-  Tensors run(Tensors inputs, Scalars scalars);
+  // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
+  // puts in the arena only points into it, and any other owns its memory.
+  Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr);
 
  private:
-  // A buffer in one turn.
-  struct Slot {
-    Shape shape;
-    at::Tensor tensor;
-  };
   // An instruction in one turn.
   struct Step {
     std::function<void(Scalars)> run;
     std::vector<Slot*> dying;
   };
 
-  Step prepare(const Stage& stage, int position, int turn);
+  Step prepare(int position, int turn);
   std::function<void(Scalars)> prepare(const Compute& compute, const std::vector<Slot*>& dying, int turn);
-  std::function<void(Scalars)> prepare(const Boxing& boxing, std::pair<int, int> key, bool awaited_next, int turn);
+  std::function<void(Scalars)> prepare(const Boxing& boxing, int position, int turn);
+  std::optional<Queues::Receipt>& receipt(int position, int turn);
+  void await(std::optional<Queues::Receipt>& receipt);
   Slot* slot(BufferId buffer, int turn);
-  at::Tensor allocate(BufferId buffer, const Slot& home) const;
-  void store(BufferId buffer, Slot& home, at::Tensor tensor) const;
+  const Block* block_of(BufferId buffer) const;
+  at::Tensor take_output(BufferId buffer, const Tensors& inputs);
 
   const Plan plan_;
+  const Stage& stage_;
   int rank_;
   bool tuned_kernels_;
   Queues& queues_;
+  std::byte* arena_ = nullptr;
+  std::vector<std::byte*> input_memory_;
   std::map<std::pair<BufferId, int>, Slot> slots_;
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and turn.
   std::vector<Step> steps_;

@@ -1,7 +1,6 @@
 #include "daemon/worker/worker.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <sys/resource.h>
 
 #include <chrono>
@@ -9,6 +8,7 @@
 
 #include "comm/control/message_parts.h"
 #include "daemon/worker/calibration.h"
+#include "daemon/worker/gauge.h"
 
 namespace meshwright {
 namespace {
@@ -33,7 +33,8 @@ Worker::Worker(const WorkerLink& link, Pool& pool, int rank, const wire::Configu
       ranks_(settings.ranks),
       tuned_kernels_(settings.tuned_kernels),
       transport_(join_mpi(settings.ranks)),
-      queues_(*transport_) {
+      queues_(*transport_),
+      store_(pool) {
   require(transport_->rank() == rank, "MPI made this worker rank ", transport_->rank());
   at::set_num_threads(settings.threads);
   link.send(Message(wire::WorkerReadyT(), rank));
@@ -42,40 +43,47 @@ Worker::Worker(const WorkerLink& link, Pool& pool, int rank, const wire::Configu
 Blob Worker::allocate_payload(const Message& message, size_t size) {
   const auto* upload = message.as<wire::UploadT>();
   if (upload == nullptr) return Blob::allocate(size);
-  Blob blob = blob_of(at::empty(upload->shape, static_cast<at::ScalarType>(upload->dtype)));
+  Blob blob = blob_of(store_.allocate({static_cast<DType>(upload->dtype), upload->shape}));
   require(blob.bytes.size() == size, "an upload's size does not match its shape");
   return blob;
 }
 
 void Worker::handle(const Message& message) {
   if (const auto* upload = message.as<wire::UploadT>()) {
-    values_[upload->handle] = {*std::static_pointer_cast<const at::Tensor>(message.payload.owner)};
+    store_.put(upload->handle, *std::static_pointer_cast<const at::Tensor>(message.payload.owner));
   } else if (const auto* load = message.as<wire::LoadT>()) {
     executors_.try_emplace(load->plan, decode_plan(message.payload.bytes), rank_, tuned_kernels_, queues_);
+    store_.set_limit(memory_limit_ = load->memory_limit);
+  } else if (const auto* gauging = message.as<wire::GaugeT>()) {
+    gauge(*gauging, decode_plan(message.payload.bytes));
   } else if (const auto* measuring = message.as<wire::MeasureT>()) {
     measure(*measuring);
   } else if (const auto* order = message.as<wire::RunT>()) {
     run(*order);
   } else if (const auto* wanted = message.as<wire::FetchT>()) {
-    link_.send(Message(wire::PieceT(), rank_, blob_of(find(wanted->handle).tensor)));
+    link_.send(Message(wire::PieceT(), rank_, blob_of(store_.get(wanted->handle))));
   } else if (const auto* release = message.as<wire::ReleaseT>()) {
-    for (const int64_t handle : release->handles) values_.erase(handle);
+    for (const int64_t handle : release->handles) store_.release(handle);
   } else {
     fail("a worker takes no ", message.name());
   }
 }
 
-Worker::Held& Worker::find(int64_t handle) {
-  const auto found = values_.find(handle);
-  require(found != values_.end(), "the worker holds no value ", handle);
-  return found->second;
+void Worker::gauge(const wire::GaugeT& order, const Plan& plan) {
+  store_.shrink();
+  pool_.set_limit(order.memory_limit);
+  wire::GaugedT answer;
+  answer.scratch_bytes = gauge_scratch(plan, tuned_kernels_, pool_);
+  pool_.set_limit(memory_limit_);
+  link_.send(Message(std::move(answer), rank_));
 }
 
 void Worker::measure(const wire::MeasureT& order) {
   const Mesh cluster{{order.nodes, ranks_ / order.nodes}};
   const Measurement measured = calibrate(cluster, rank_, order.links_only, tuned_kernels_, queues_);
   // The probes' memory is no part of the job's.
-  pool_.forget_peak();
+  pool_.set_peak(0);
+  pool_.trim();
   std::ofstream("/proc/self/clear_refs") << "5";
   wire::MeasuredT answer;
   answer.hardware = std::make_unique<wire::HardwareT>(to_wire(measured.hardware));
@@ -87,30 +95,11 @@ void Worker::run(const wire::RunT& run) {
   const auto start = std::chrono::steady_clock::now();
   Executor& executor = executors_.at(run.plan);
   const Plan& plan = executor.plan();
-  Tensors inputs;
-  bool has_weights = false;
-  for (size_t index = 0; index < run.inputs.size(); ++index) {
-    const Binding& binding = plan.inputs.at(index);
-    has_weights = has_weights || binding.weight;
-    inputs.emplace_back();
-    if (!executor.holds(binding.buffer)) continue;
-    Held& held = find(run.inputs[index]);
-    held.weight = held.weight || binding.weight;
-    inputs.back() = held.tensor;
-    if (!binding.kept) values_.erase(run.inputs[index]);
-  }
-  Tensors outputs = executor.run(std::move(inputs), from_wire(run.scalars));
-  for (size_t index = 0; index < outputs.size(); ++index) {
-    const Binding& binding = plan.outputs[index];
-    if (executor.holds(binding.buffer)) values_[run.outputs.at(index)] = {std::move(outputs[index]), binding.weight};
-    has_weights = has_weights || binding.weight;
-  }
+  store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars));
 
-  if (has_weights) {  // The last figure should outlive the model.
-    totals_.weight_bytes = 0;
-    for (const auto& [handle, held] : values_) {
-      if (held.weight) totals_.weight_bytes += static_cast<int64_t>(held.tensor.nbytes());
-    }
+  // The last figure should outlive the model.
+  if (std::ranges::any_of(plan.inputs, &Binding::weight) || std::ranges::any_of(plan.outputs, &Binding::weight)) {
+    totals_.weight_bytes = store_.weight_bytes();
   }
   totals_.run = run.run;
   totals_.plan = run.plan;

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "comm/control/worker_link.h"
-#include "daemon/worker/executor.h"
-#include "kernels/pool.h"
+#include "daemon/worker/store.h"
 
 namespace meshwright {
 
@@ -14,18 +11,13 @@ class Worker {
   Worker(const WorkerLink& link, Pool& pool, int rank, const wire::ConfigureT& settings);
 
   // Puts an upload straight into its tensor.
-  static Blob allocate_payload(const Message& message, size_t size);
+  Blob allocate_payload(const Message& message, size_t size);
   void handle(const Message& message);
 
  private:
-  struct Held {
-    at::Tensor tensor;
-    bool weight = false;
-  };
-
   void measure(const wire::MeasureT& order);
   void run(const wire::RunT& run);
-  Held& find(int64_t handle);
+  void gauge(const wire::GaugeT& order, const Plan& plan);
 
   const WorkerLink& link_;
   Pool& pool_;
@@ -35,7 +27,8 @@ class Worker {
   std::unique_ptr<Transport> transport_;
   Queues queues_;
   std::map<int, Executor> executors_;
-  std::unordered_map<int64_t, Held> values_;
+  Store store_;
+  int64_t memory_limit_ = INT64_MAX;
   wire::DoneT totals_;
 };
 

@@ -44,6 +44,10 @@ def install(ticket: str) -> None:
         if _recorder.has_recorded() and not device_module._is_in_bad_fork() and (text := _tracking.unmatched_globs()):
             raise ValueError(text)
 
+    def begin_step(*_: object) -> None:
+        if not device_module._is_in_bad_fork():
+            _recorder.begin_update()
+
     def end_step(*_: object) -> None:
         if not device_module._is_in_bad_fork():
             _recorder.flush()
@@ -63,6 +67,7 @@ def install(ticket: str) -> None:
     _tracking.track_modules()
     register_optimizer_step_pre_hook(check_globs)
     register_optimizer_step_pre_hook(mark_weights)
+    register_optimizer_step_pre_hook(begin_step)
     register_optimizer_step_post_hook(end_step)
     atexit.register(finish)
     _print_from_host()

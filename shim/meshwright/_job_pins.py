@@ -1,6 +1,7 @@
 """The job's `modules` section, as the launcher hands it to the script."""
 
 import difflib
+import enum
 import functools
 import json
 import os
@@ -12,10 +13,19 @@ from typing import NamedTuple
 MOST_STAGES = 1 << 15
 
 
+class Recompute(enum.IntEnum):
+    """As in ir/pins.h."""
+
+    AUTO = 0
+    NEVER = 1
+    ALWAYS = 2
+
+
 class GlobPin(NamedTuple):
-    glob: str
-    stage: int
-    key: str  # With its place: job.yaml:9: modules."h.[0-5]".stage
+    glob: str = ""
+    stage: int = -1
+    key: str = ""  # With its place: job.yaml:9: modules."h.[0-5]".stage
+    recompute: int = Recompute.AUTO
 
 
 class JobPins:
@@ -30,10 +40,10 @@ class JobPins:
         self.unmatched = list(pins)
         self._pins = pins
         self._launcher = launcher
-        self._by_path: dict[str, GlobPin | None] = {}
+        self._by_path: dict[str, GlobPin] = {}
 
-    def pin_at(self, path: str) -> GlobPin | None:
-        """Of the globs that match the path, the last that was set.
+    def pin_at(self, path: str) -> GlobPin:
+        """The stage and the recomputation that the last globs to match the path have set.
 
         A `*` matches dots too, so a glob counts only at the outermost module that it matches. Otherwise `h.*` would
         match `h.3.mlp`, and there override a pin on `h.3`.
@@ -44,7 +54,9 @@ class JobPins:
             matching = [pin for pin in self._pins if fnmatchcase(path, pin.glob)]
             fresh = [pin for pin in matching if not any(fnmatchcase(holder, pin.glob) for holder in outer)]
             self.unmatched = [pin for pin in self.unmatched if pin not in matching]
-            self._by_path[path] = fresh[-1] if fresh else None
+            staged = next((pin for pin in reversed(fresh) if pin.stage >= 0), GlobPin())
+            recompute = next((pin.recompute for pin in reversed(fresh) if pin.recompute), Recompute.AUTO)
+            self._by_path[path] = staged._replace(recompute=recompute)
         return self._by_path[path]
 
     def offer(self, paths: Iterable[str]) -> None:

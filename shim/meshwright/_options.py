@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from meshwright._identity import WeakIdentityMap
+from meshwright._job_pins import GlobPin, Recompute, job_pins
 
 if TYPE_CHECKING:
     from torch import nn
@@ -13,10 +14,11 @@ if TYPE_CHECKING:
 class ModuleOptions:
     """What the script has pinned for one module and all that it holds."""
 
-    __slots__ = ("_line", "_stage")
+    __slots__ = ("_line", "_recompute", "_stage")
 
     def __init__(self) -> None:
         self._stage: int | None = None
+        self._recompute: bool | None = None
         self._line = ""
 
     @property
@@ -26,8 +28,6 @@ class ModuleOptions:
 
     @stage.setter
     def stage(self, stage: int | None) -> None:
-        from meshwright._job_pins import job_pins
-
         if stage is not None:
             if isinstance(stage, bool) or not hasattr(stage, "__index__"):
                 raise TypeError(f"mw.options(...).stage is {stage!r}, but must be a whole number or None")
@@ -37,8 +37,19 @@ class ModuleOptions:
         caller = sys._getframe(1)
         self._stage, self._line = stage, f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
+    @property
+    def recompute(self) -> bool | None:
+        """Whether the backward pass makes the module's activations again. None leaves it to the job or the planner."""
+        return self._recompute
+
+    @recompute.setter
+    def recompute(self, recompute: bool | None) -> None:
+        if recompute is not None and not isinstance(recompute, bool):
+            raise TypeError(f"mw.options(...).recompute is {recompute!r}, but must be True, False or None")
+        self._recompute = recompute
+
     def __repr__(self) -> str:
-        return f"ModuleOptions(stage={self._stage})"
+        return f"ModuleOptions(stage={self._stage}, recompute={self._recompute})"
 
 
 _OPTIONS: "WeakIdentityMap[nn.Module, ModuleOptions]" = WeakIdentityMap()
@@ -53,9 +64,14 @@ def options(module: "nn.Module") -> ModuleOptions:
     return _OPTIONS.setdefault(module, ModuleOptions())
 
 
-def pinned_stage(module: "nn.Module", path: str) -> tuple[int, str] | None:
-    """The stage that the script has set on the module itself, and where it did so."""
+def script_pins(module: "nn.Module", path: str, from_job: GlobPin) -> GlobPin:
+    """What the script has set on the module itself, over what the job has."""
     found = _OPTIONS.get(module)
-    if found is None or found._stage is None:
-        return None
-    return found._stage, f"{found._line}: mw.options({path or type(module).__name__}).stage"
+    if found is None:
+        return from_job
+    if found._stage is not None:
+        key = f"{found._line}: mw.options({path or type(module).__name__}).stage"
+        from_job = from_job._replace(stage=found._stage, key=key)
+    if found._recompute is not None:
+        from_job = from_job._replace(recompute=Recompute.ALWAYS if found._recompute else Recompute.NEVER)
+    return from_job

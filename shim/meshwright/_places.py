@@ -1,4 +1,4 @@
-"""Works out the path and the pinned stage of a module that is being called.
+"""Works out the path and the pins of a module that is being called.
 
 No answer is cached by module, so a change to a model or its options cannot leave a stale one. The way up from a module
 usually ends after a link or two, at the module that calls it.
@@ -10,8 +10,8 @@ from typing import NamedTuple
 from torch import nn
 
 from meshwright._holders import holders_of, link_children, sole_name, whole_of
-from meshwright._job_pins import job_pins
-from meshwright._options import pinned_stage
+from meshwright._job_pins import GlobPin, Recompute, job_pins
+from meshwright._options import script_pins
 
 
 class Place(NamedTuple):
@@ -20,6 +20,7 @@ class Place(NamedTuple):
     path: str = ""
     stage: int = -1
     pin: str = ""
+    recompute: int = Recompute.AUTO
 
 
 class Call(NamedTuple):
@@ -41,8 +42,7 @@ def locate(module: nn.Module, calls: Sequence[Call]) -> tuple[Call, nn.Module]:
     """`calls` are those that the thread is inside, outermost first. Also gives the module at the top of the route."""
     if calls and (name := sole_name(module, calls[-1].module)):
         holder, outer = calls[-1]
-        path = _join(outer.path, name)
-        return Call(module, _own_pin(module, path) or Place(path, outer.stage, outer.pin)), holder
+        return Call(module, _place_within(outer, module, _join(outer.path, name))[0]), holder
     module = whole_of(module)
     routes = _routes(module, calls, ())
     if calls and routes[0].length == 0:  # It may have been written straight into its caller's `_modules`.
@@ -54,7 +54,8 @@ def locate(module: nn.Module, calls: Sequence[Call]) -> tuple[Call, nn.Module]:
     place = routes[0].place if len(routes) == 1 else _shared_place(module, routes)
     if calls and routes[0].call < 0:  # It is no part of a running module: one made on the spot, or kept in a list.
         caller = calls[-1].place
-        place = (caller if place.stage < 0 else place)._replace(path=place.path or caller.path)
+        staged = caller if place.stage < 0 else place
+        place = staged._replace(path=place.path or caller.path, recompute=place.recompute or caller.recompute)
     return Call(module, place), routes[0].top.module
 
 
@@ -65,7 +66,8 @@ def _shared_place(module: nn.Module, routes: list[_Route]) -> Place:
     caller = max(route.call for route in routes)
     pinned = [r.place for r in routes if r.own_pin] or [r.place for r in routes if r.call == caller]
     agreed = len({place.stage for place in pinned}) == 1
-    return pinned[0]._replace(path=path) if agreed else Place(path)
+    recompute = max(route.place.recompute for route in routes if route.call == caller)
+    return (pinned[0] if agreed else Place())._replace(path=path, recompute=recompute)
 
 
 def _routes(module: nn.Module, calls: Sequence[Call], below: tuple[int, ...]) -> list[_Route]:
@@ -78,21 +80,18 @@ def _routes(module: nn.Module, calls: Sequence[Call], below: tuple[int, ...]) ->
         if id(holder) in below:
             continue
         for call, length, top, outer, _ in _routes(holder, calls, below):
-            path = _join(outer.path, name)
-            own = _own_pin(module, path)
-            routes.append(_Route(call, length + 1, top, own or Place(path, outer.stage, outer.pin), own is not None))
+            routes.append(_Route(call, length + 1, top, *_place_within(outer, module, _join(outer.path, name))))
     if routes:
         return routes
-    root = Call(module, _own_pin(module, "") or Place())
+    root = Call(module, _place_within(Place(), module, "")[0])
     return [_Route(-1, 0, root, root.place)]
 
 
-def _own_pin(module: nn.Module, path: str) -> Place | None:
-    if option := pinned_stage(module, path):
-        return Place(path, *option)
-    if path and (pin := job_pins().pin_at(path)):
-        return Place(path, pin.stage, pin.key)
-    return None
+def _place_within(outer: Place, module: nn.Module, path: str) -> tuple[Place, bool]:
+    """Also says whether the stage is the module's own."""
+    own = script_pins(module, path, job_pins().pin_at(path) if path else GlobPin())
+    stage, pin = (own.stage, own.key) if own.stage >= 0 else (outer.stage, outer.pin)
+    return Place(path, stage, pin, own.recompute or outer.recompute), own.stage >= 0
 
 
 def _join(outer: str, name: str) -> str:

@@ -61,8 +61,8 @@ PYBIND11_MODULE(_recorder, module) {
   using meshwright::Recorder;
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
-  module.def("enter_module", [](std::string path, int stage, std::string pin) {
-    meshwright::enter_module(meshwright::intern(meshwright::Module{std::move(path), stage, std::move(pin)}));
+  module.def("enter_module", [](std::string path, int stage, std::string pin, uint8_t recompute) {
+    meshwright::enter_module(meshwright::intern(meshwright::Module{std::move(path), stage, std::move(pin), meshwright::Recompute{recompute}}));
   });
   module.def("leave_modules", meshwright::leave_modules);
   module.def("has_recorded", meshwright::has_recorded);
@@ -75,6 +75,7 @@ PYBIND11_MODULE(_recorder, module) {
       without_gil);
   module.def(
       "finish_planning", [] { Recorder::get().finish_planning(); }, without_gil);
+  module.def("begin_update", [] { Recorder::get().begin_update(); });
   module.def("fail_at_exit", meshwright::fail_at_exit);
   module.def(
       "flush", [] { Recorder::get().flush(); }, without_gil);

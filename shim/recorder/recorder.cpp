@@ -33,7 +33,7 @@ at::Tensor placeholder(const TensorType& type, bool from_weights) {
 }  // namespace
 
 Recorder::Recorder(Ticket ticket)
-    : runner_(ticket), tape_([this](Cut cut) { runner_.run(std::move(cut)); }, ticket.saved_activation_bytes) {}
+    : runner_(std::move(ticket)), tape_([this](Cut cut) { runner_.run(std::move(cut)); }, [this](int64_t wanted_bytes, bool under_autograd) { return runner_.activation_budget(wanted_bytes, under_autograd); }) {}
 
 void Recorder::install(Ticket ticket) {
   require(installed == nullptr, "the mesh device is installed already");
@@ -77,6 +77,7 @@ std::vector<at::Tensor> Recorder::record(const Call& call, c10::ArrayRef<at::Ten
   node->scalars = std::move(scalars);
   const std::optional<Site> site = torch::autograd::get_current_node() ? std::nullopt : std::optional(current_site());
   node->scope = current_scope();
+  node->under_autograd = at::GradMode::is_enabled();
   node->inputs.resize(operands.size());
   std::vector<at::Tensor> results;
   for (const Geometry* result : call.results) results.push_back(result == nullptr ? at::Tensor() : new_tensor(*result));
@@ -158,6 +159,7 @@ void Recorder::finish_planning() {
 
 void Recorder::flush() {
   const std::lock_guard lock(mutex_);
+  updating_ = false;
   tape_.flush();
 }
 

@@ -32,6 +32,11 @@ class Recorder {
   // Under `meshwright plan`, prints the last plan of a script that has ended before its step repeated.
   void finish_planning();
 
+  // An optimizer's step begins. It ends with the next flush.
+  void begin_update() { updating_ = true; }
+  // Whether a copy of the storage must have memory of its own from the start, as an optimizer's state must. Otherwise
+  // the first step would need less memory than the later ones.
+  bool keeps_copy_apart(const Cell& from) const { return updating_ && from.value()->tainted; }
   void flush();
   void synchronize();
   // Waits for what has been sent, and sends nothing more.
@@ -46,6 +51,7 @@ class Recorder {
   Runner runner_;
   Tape tape_;
   bool in_backward_ = false;
+  std::atomic<bool> updating_ = false;
   std::vector<std::pair<uint64_t, Site>> forward_sites_{size_t{1} << 16, {UINT64_MAX, {}}};  // A ring.
 };
 

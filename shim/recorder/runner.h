@@ -18,6 +18,9 @@ class Runner {
   Session& session();
   void synchronize();
 
+  // A Tape::Budget, for all ranks together.
+  int64_t activation_budget(int64_t wanted_bytes, bool under_autograd);
+
   // The last that had any work.
   std::optional<PlanDescription> describe_last_plan();
   // These do their part only under `meshwright plan`. `why` says why the script's step has not repeated, if it has not.
@@ -25,8 +28,9 @@ class Runner {
   [[noreturn]] void print_plan_and_exit(const char* why);
 
  private:
-  const PlanInfo& plan_for(int64_t id, const Segment* unsent, const Cut& cut);
+  const PlanInfo& plan_for(int64_t id, const Segment* unsent, const Cut& cut, const std::vector<int64_t>& held_bytes);
   void move_inputs(const Cut& cut, const PlanInfo& plan);
+  void move(const std::vector<Move>& moves, const std::vector<Value::Resident*>& values);
   void end_lap();
 
   Ticket ticket_;
@@ -35,6 +39,8 @@ class Runner {
   std::vector<std::map<std::vector<Placement>, PlanInfo>> plans_;  // By segment, and by where its inputs lie.
   std::map<std::vector<Move>, PlanInfo> moves_;
   StepFinder steps_;
+  std::vector<int64_t> least_held_;  // By rank, besides the inputs of each of this lap's runs.
+  std::optional<int64_t> state_bytes_;  // On all ranks, after the last training step, its gradients included.
   std::optional<int> last_plan_;
   std::optional<std::string> failure_;  // A cut that did not run has left values that can never be computed.
 };

@@ -74,23 +74,30 @@ std::vector<ValuePtr> Tape::held(bool with_deferred) const {
   return values;
 }
 
-int64_t Tape::room_for_activations() {
-  int64_t room = budget_;
+int64_t Tape::room_for_activations(const std::vector<ValuePtr>& roots) {
+  int64_t kept = 0;
   std::erase_if(kept_activations_, [&](const std::weak_ptr<Value>& entry) {
     const ValuePtr value = entry.lock();
-    if (value) room -= value->bytes();
+    if (value) kept += value->bytes();
     return !value;
   });
-  return room;
+  int64_t wanted = kept;
+  bool under_autograd = false;
+  for (const ValuePtr& value : roots) {
+    if (value->weight || value->producer->sequence < forward_start_) continue;
+    wanted += value->bytes();
+    under_autograd = under_autograd || value->producer->under_autograd;
+  }
+  return budget_(wanted, under_autograd) - kept;
 }
 
 void Tape::cut(std::vector<ValuePtr> roots, std::optional<const Value*> required) {
   std::vector<std::shared_ptr<Node>> nodes = std::exchange(checks_, {});
   for (const ValuePtr& root : roots) nodes.push_back(root->producer);
-  roots.clear();
   if (!required) kept_activations_.clear();
+  int64_t room = required ? room_for_activations(roots) : 0;
+  roots.clear();
 
-  int64_t room = room_for_activations();
   auto keep = [&](const ValuePtr& value) {
     if (!required || value.get() == *required || value->weight || value->producer->sequence < forward_start_)
       return true;

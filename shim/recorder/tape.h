@@ -8,8 +8,11 @@ namespace meshwright {
 // before a cut is never run. One thread at a time may use it.
 class Tape {
  public:
-  // `activation_bytes` bounds what reads may keep on the workers of a forward pass that is still open.
-  Tape(std::function<void(Cut)> run, int64_t activation_bytes) : run_(std::move(run)), budget_(activation_bytes) {}
+  // Bounds what reads may keep on the workers of a forward pass that is still open. It is told how much there is, and
+  // whether a backward pass may follow.
+  using Budget = std::function<int64_t(int64_t wanted_bytes, bool under_autograd)>;
+
+  Tape(std::function<void(Cut)> run, Budget budget) : run_(std::move(run)), budget_(std::move(budget)) {}
 
   // Numbers the node, and links it with the values that it makes. Null values are skipped. A node without any is a
   // check, and always runs.
@@ -31,10 +34,10 @@ class Tape {
   std::vector<ValuePtr> held(bool with_deferred) const;
   // Without `required`, every output is kept. With it, other activations are kept only while they fit.
   void cut(std::vector<ValuePtr> roots, std::optional<const Value*> required);
-  int64_t room_for_activations();
+  int64_t room_for_activations(const std::vector<ValuePtr>& roots);
 
   std::function<void(Cut)> run_;
-  int64_t budget_;
+  Budget budget_;
   std::vector<std::weak_ptr<Value>> pending_;
   std::vector<std::shared_ptr<Node>> checks_;
   std::vector<std::weak_ptr<Value>> marked_;

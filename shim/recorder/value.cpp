@@ -1,10 +1,15 @@
 #include "shim/recorder/value.h"
 
-#include <map>
 #include <mutex>
 #include <set>
+#include <utility>
 
 namespace meshwright {
+namespace {
+
+std::atomic<int64_t> weight_bytes = 0;
+
+}  // namespace
 
 std::string Site::describe() const {
   auto spell = [](const Line& line) { return concat(*line.file, ':', line.number); };
@@ -49,9 +54,13 @@ void Cell::assign(ValuePtr value, const Geometry* base) {
   if (weight_) mark_weight();
 }
 
+int64_t Cell::all_weight_bytes() { return weight_bytes; }
+
 void Cell::mark_weight() {
   weight_ = true;
   if (value_) value_->weight = value_->tainted = true;
+  const int64_t bytes = value_ ? value_->bytes() : 0;
+  weight_bytes += bytes - std::exchange(counted_bytes_, bytes);
 }
 
 const Geometry* intern(const Geometry& geometry) {
@@ -62,10 +71,10 @@ const Geometry* intern(const Geometry& geometry) {
 }
 
 const Module* intern(const Module& module) {
-  static auto& known = *new std::map<std::tuple<std::string, int, std::string>, Module>();
+  static auto& known = *new std::set<Module>();
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  return &known.try_emplace({module.path, module.stage, module.pin}, module).first->second;
+  return &*known.insert(module).first;
 }
 
 }  // namespace meshwright

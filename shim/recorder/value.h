@@ -96,6 +96,7 @@ struct Node {
   Site site;
   Scope scope;
   int64_t sequence = 0;
+  bool under_autograd = false;  // Gradients were enabled.
 };
 
 // What stands behind a storage on the mesh device.
@@ -112,12 +113,15 @@ class Cell {
   const Geometry* base() const { return base_; }
   void assign(ValuePtr value, const Geometry* base);
   void mark_weight();
+  // Of every storage that is marked as one.
+  static int64_t all_weight_bytes();
 
  private:
   int64_t id_;
   ValuePtr value_;
   const Geometry* base_ = nullptr;
   bool weight_ = false;
+  int64_t counted_bytes_ = 0;
 };
 
 const Geometry* intern(const Geometry& geometry);

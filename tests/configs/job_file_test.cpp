@@ -137,9 +137,23 @@ modules:
   EXPECT_THAT(config.modules[0].describe(), testing::EndsWith("job.yaml:4: modules.\"body\".stage"));
 }
 
+TEST_F(JobFile, ALimitIsReadInAnyCaseButNeedsAUnit) {
+  for (const auto& [text, bytes] : std::map<std::string, int64_t>{
+           {"2GB", 2'000'000'000}, {"2 GiB", int64_t{2} << 30}, {"1.5g", 1'500'000'000}, {"1280mib", 1280 << 20}}) {
+    JobConfig config;
+    set_key(config, "memory.limit", text, "--set");
+    EXPECT_EQ(config.pins.memory_limit, bytes) << text;
+  }
+  expect_error("memory: {limit: 2048}", "memory.limit is '2048', which has no unit");
+  expect_error("memory: {limit: 0MB}", "must be more than 0");
+  expect_error("memory: {limit: -1GB}", "must be auto or a size like 512MiB");
+  expect_error("memory: {recompute: true}", "must be auto or never or always");
+}
+
 TEST_F(JobFile, BadModulePinsAreNamed) {
-  expect_error("modules:\n  h.0: {recompute: true}", "job.yaml:2: unknown key 'modules.h.0.recompute'");
-  expect_error("modules: {h.0: 1}", "The one key of a module is 'stage'");
+  expect_error("modules:\n  h.0: {offload: true}", "job.yaml:2: unknown key 'modules.h.0.offload'");
+  expect_error("modules: {h: {recompute: always}}", "modules.h.recompute is 'always', but must be true or false");
+  expect_error("modules: {h.0: 1}", "The keys of a module are 'stage' and 'recompute'");
   expect_error("modules: {stage: 1}", "names no module");
   expect_error("modules:\n  [0-5]: {stage: 0}", "in quotes if it has brackets");
   expect_error("modules: {h: {stage: -1}}", "modules.h.stage is '-1', but must be a whole number from 0");

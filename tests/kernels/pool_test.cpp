@@ -45,10 +45,41 @@ TEST(Pool, ForgettingThePeakGivesBackTheUnusedEnd) {
   Pool pool(size_t{64} << 20);
   pool.allocate(100);
   pool.release(pool.allocate(size_t{32} << 20));
-  pool.forget_peak();
+  pool.set_peak(0);
+  pool.trim();
   EXPECT_EQ(pool.usage().peak, pool.usage().live);
   EXPECT_EQ(pool.usage().reserved, size_t{2} << 20);
   static_cast<char*>(pool.allocate(size_t{8} << 20))[size_t{7} << 20] = 1;
+}
+
+TEST(Pool, TheLimitIsNeverPassed) {
+  Pool pool(64 * kMiB);
+  pool.set_limit(5 * kMiB);
+  pool.allocate(4 * kMiB);
+  EXPECT_THROW(pool.allocate(kMiB + 1), OutOfMemory);
+  pool.allocate(kMiB);
+  EXPECT_EQ(pool.usage().peak, 5 * kMiB);
+}
+
+TEST(Pool, WhatIsSplitFromAnArenaSlidesOutOfTheNextOnesWay) {
+  Pool pool(64 * kMiB);
+  char* const fixed = static_cast<char*>(pool.allocate(2 * kMiB));
+  char* const arena = static_cast<char*>(pool.allocate(12 * kMiB));
+  std::vector<char*> parts = {arena + 3 * kMiB, arena + 9 * kMiB};
+  pool.split(arena, std::vector<meshwright::Run>{{3 * kMiB, kMiB}, {9 * kMiB, kMiB}});
+  EXPECT_EQ(pool.usage().live, 4 * kMiB);
+  std::fill_n(parts[0], kMiB, 'a');
+  std::fill_n(parts[1], kMiB, 'b');
+
+  pool.make_room(10 * kMiB, [&] {
+    Pool::Movable movable;
+    for (char*& part : parts) movable[part] = [&part](void* address) { part = static_cast<char*>(address); };
+    return movable;
+  });
+  pool.allocate(10 * kMiB);
+  EXPECT_EQ(pool.usage().reserved, 14 * kMiB);
+  EXPECT_EQ(parts[0], fixed + 2 * kMiB);
+  EXPECT_EQ(std::count(parts[0], parts[0] + kMiB, 'a') + std::count(parts[1], parts[1] + kMiB, 'b'), 2 * kMiB);
 }
 
 }  // namespace

@@ -1,0 +1,112 @@
+#include "daemon/worker/store.h"
+
+#include <ATen/ops/empty.h>
+
+namespace meshwright {
+
+void Store::set_limit(int64_t bytes) {
+  limit_ = bytes;
+  pool_.set_limit(bytes);
+}
+
+Store::Held& Store::find(int64_t handle) {
+  const auto found = values_.find(handle);
+  require(found != values_.end(), "the worker holds no value ", handle);
+  return found->second;
+}
+
+int64_t Store::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [handle, held] : values_) bytes += held.weight ? static_cast<int64_t>(held.tensor.nbytes()) : 0;
+  return bytes;
+}
+
+void Store::make_room(int64_t bytes, const Tensors& also) {
+  if (static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_) {
+    for (auto& [handle, held] : values_) held.cast.reset();
+  }
+  pool_.make_room(bytes, [&] {
+    Pool::Movable movable;
+    auto offer = [&](const at::Tensor& tensor) {
+      if (!tensor.defined()) return;
+      movable[tensor.storage().data()] = [&storage = tensor.storage()](void* address) {
+        storage.set_data_ptr(adopt(address)).release_context();
+      };
+    };
+    for (const auto& [handle, held] : values_) {
+      offer(held.tensor);
+      offer(held.cast);
+    }
+    std::ranges::for_each(also, offer);
+    return movable;
+  });
+}
+
+void Store::shrink() {
+  const Pool::Usage usage = pool_.usage();
+  make_room(static_cast<int64_t>(usage.reserved - usage.live));
+  pool_.trim();
+}
+
+at::Tensor Store::allocate(const TensorType& type) {
+  make_room(type.bytes());
+  return at::empty(type.shape, static_cast<at::ScalarType>(type.dtype));
+}
+
+Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>& handles) {
+  const Plan& plan = executor.plan();
+  Tensors inputs(plan.inputs.size());
+  // From the end, as the casts stand there, and are found by their sources.
+  for (size_t index = inputs.size(); index-- > 0;) {
+    const Binding& binding = plan.inputs[index];
+    if (!executor.holds(binding.buffer)) continue;
+    const int64_t handle = handles.at(binding.cast_of < 0 ? index : binding.cast_of);
+    Held& held = find(handle);
+    held.weight = held.weight || binding.weight;
+    inputs[index] = binding.cast_of < 0 ? held.tensor : std::exchange(held.cast, {});
+    if (binding.cast_of < 0 && !binding.kept) values_.erase(handle);
+  }
+  for (size_t index = handles.size(); index < inputs.size(); ++index) {
+    const Binding& binding = plan.inputs[index];
+    const DType dtype = plan.buffers[binding.buffer].type.dtype;
+    at::Tensor& cast = inputs[index];
+    if (!executor.holds(binding.buffer) || (cast.defined() && cast.scalar_type() == static_cast<at::ScalarType>(dtype))) continue;
+    cast.reset();
+    make_room(inputs[binding.cast_of].numel() * item_size(dtype), inputs);
+    cast = inputs[binding.cast_of].to(static_cast<at::ScalarType>(dtype));
+  }
+  return inputs;
+}
+
+void Store::adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_bytes) {
+  std::vector<Run> parts;
+  for (at::Tensor& output : outputs) {
+    auto* start = output.defined() ? static_cast<std::byte*>(output.data_ptr()) : nullptr;
+    if (start < arena || start >= arena + arena_bytes) continue;
+    parts.push_back({start - arena, static_cast<int64_t>(output.nbytes())});
+    // The kernel's tensor ends here, and its loan of the place with it.
+    output = tensor_in({{}, output.nbytes(), adopt(start)}, output.sizes(), output.scalar_type());
+  }
+  pool_.split(arena, parts);
+}
+
+void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs,
+                Scalars scalars) {
+  const Stage& stage = executor.stage();
+  Tensors operands = take_inputs(executor, inputs);
+  make_room(stage.arena_bytes + stage.scratch_bytes, operands);
+  auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
+  Tensors results = executor.run(std::move(operands), scalars, arena);
+  if (arena != nullptr) adopt_outputs(results, arena, stage.arena_bytes);
+  for (size_t index = 0; index < results.size(); ++index) {
+    const Binding& binding = executor.plan().outputs[index];
+    if (!executor.holds(binding.buffer)) continue;
+    if (binding.cast_of < 0) {
+      values_[outputs.at(index)] = {std::move(results[index]), binding.weight};
+    } else {
+      find(outputs.at(binding.cast_of)).cast = std::move(results[index]);
+    }
+  }
+}
+
+}  // namespace meshwright

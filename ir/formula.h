@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "ir/graph.h"
+
+namespace meshwright {
+
+// Every term is a real number, and a flag is 0 or 1.
+enum class Opcode : uint8_t {
+  kInput,   // The element of tensor number a.
+  kNumber,  // Number a among the op's arguments.
+  kRound,   // Term a, to the precision of the DType in b.
+  // Of term a.
+  kNegate,
+  kAbs,
+  kSqrt,
+  kExp,
+  kLog,
+  kTanh,
+  kErf,
+  // Of terms a and b. NaN wins a maximum or minimum.
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kPower,
+  kMaximum,
+  kMinimum,
+  kLess,
+  kLessOrEqual,
+  kEqual,
+  kSelect,  // Term b where term a is not 0, and elsewhere term c.
+};
+
+struct Term {
+  Opcode opcode = Opcode::kInput;
+  std::array<int, 3> operands{};
+
+  // How many of its operands are earlier terms.
+  int arity() const;
+};
+
+// What a chain of pointwise ops computes for each element.
+struct Formula {
+  DType precision = DType::kFloat32;  // Or kFloat64.
+  std::vector<Term> terms;
+  std::vector<int> results;  // Terms, by output. None is a bare input or number.
+};
+
+// The arguments of a fused op. It applies its formula once for each member, which has an equal share of the inputs,
+// the numbers and the outputs.
+enum FusedArg : uint8_t { kFusedInputs, kFusedFormula, kFusedMembers, kFusedNumbers };
+
+// Throws if the op's encoding is not sound.
+Formula formula_of(const Op& fused);
+// One member's part of the op's inputs, numbers or outputs.
+template <class Items>
+auto share_of_member(const Op& fused, const Items& items, int64_t member) {
+  const size_t each = items.size() / fused.arg<int64_t>(kFusedMembers);
+  return std::span(items).subspan(member * each, each);
+}
+// Adds the members of `other`, which must have the same formula.
+void join_members(Op& fused, const Op& other);
+
+using DTypeOf = std::function<DType(ValueId)>;
+
+// Whether each element of the result depends only on the same element of each input, as far as formulas know.
+bool is_pointwise(const Op& op);
+// The precision of a formula that can take the op in. Nothing if none can.
+std::optional<DType> formula_precision(const Op& op, const DTypeOf& dtype_of);
+
+// Spells a chain of ops of one precision as one fused op. Each op still rounds to its own type.
+class FormulaBuilder {
+ public:
+  FormulaBuilder(DType precision, DTypeOf dtype_of) : formula_{precision}, dtype_of_(std::move(dtype_of)) {}
+
+  void append(const Op& op);
+  // `outputs` are among the ops' results.
+  Op finish(std::vector<ValueId> outputs) &&;
+
+ private:
+  friend class Spelling;
+
+  int add(Opcode opcode, int a, int b = 0, int c = 0);
+  int number(Arg value);
+  int read(ValueId value);
+
+  Formula formula_;
+  DTypeOf dtype_of_;
+  std::map<ValueId, int> terms_;
+  std::vector<ValueId> inputs_;
+  std::vector<Arg> numbers_;
+};
+
+}  // namespace meshwright

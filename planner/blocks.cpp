@@ -1,0 +1,176 @@
+#include "planner/blocks.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/formula.h"
+#include "ir/ops.h"
+#include "ir/strides.h"
+#include "planner/folding.h"
+#include "planner/scratch.h"
+
+namespace meshwright {
+namespace {
+
+class BlockAssigner {
+ public:
+  BlockAssigner(Plan& plan, Stage& stage) : plan_(plan), stage_(stage) {}
+
+  std::vector<Tenant> run(const std::vector<bool>& born) {
+    for (int index = 0; index < std::ssize(plan_.inputs); ++index) {
+      const BufferId id = plan_.inputs[index].buffer;
+      if (!is_here(id)) continue;
+      take_new_block(id, 0);
+      stage_.blocks.back().input = index;
+    }
+    for (int position = 0; position < std::ssize(stage_.instructions); ++position) visit(position);
+
+    Folding folding(stage_, plan_.turns);
+    std::vector<Tenant> tenants;
+    for (size_t number = 0; number < uses_.size(); ++number) {
+      Block& block = stage_.blocks[number];
+      const Folding::Extent extent = folding.extent_of(uses_[number].life);
+      block.copies = extent.copies;
+      tenants.push_back({extent.lower, extent.upper, block.input < 0 ? block.copies * block.bytes : 0});
+    }
+    inherit_inputs(tenants);
+    for (size_t index = 0; index < born.size(); ++index) {
+      if (born[index] && is_here(plan_.outputs[index].buffer)) tenants[buffer(plan_.outputs[index].buffer).block].lower = 0;
+    }
+    return tenants;
+  }
+
+ private:
+  struct Use {
+    Life life;
+    int holders = 0;
+  };
+
+  Buffer& buffer(BufferId id) { return plan_.buffers[id]; }
+  bool is_here(BufferId id) { return id != kNoValue && stage_.mesh.contains(buffer(id).mesh.first); }
+
+  int add_block(int64_t bytes, Life life) {
+    stage_.blocks.push_back({Block::aligned(bytes)});
+    uses_.push_back({life});
+    return static_cast<int>(uses_.size() - 1);
+  }
+  void hold(BufferId id, int block) { ++uses_[buffer(id).block = block].holders; }
+  void take_new_block(BufferId id, int position, Life::Kind shared = Life::Kind::kOnce) {
+    hold(id, add_block(buffer(id).largest_bytes(plan_.turns), {position, buffer(id).turn ? Life::Kind::kEachTurn : shared}));
+  }
+
+  // Element for element, with nothing else in the block and no other operand on it.
+  bool may_overwrite(const Instruction& instruction, const Op& op, BufferId input, BufferId output) {
+    if (input == kNoValue || std::ranges::count(instruction.dying, input) == 0) return false;
+    const Buffer& old = buffer(input);
+    const Buffer& made = buffer(output);
+    const Use& use = uses_[old.block];
+    if (use.holders != 1 || use.life.sent_at >= 0 || std::ranges::count(op.inputs, input) != 1) return false;
+    if (old.type.shape != made.type.shape || item_size(old.type.dtype) != item_size(made.type.dtype)) return false;
+    const Shape shape = made.largest_shape(plan_.turns);
+    return old.layout == made.layout && old.turn == made.turn &&
+           (use.life.kind == Life::Kind::kEachTurn) == made.turn.has_value() && !partial_[input] &&
+           same_strides(shape, old.strides, made.strides);
+  }
+
+  void place_results(const Instruction& instruction, const Op& op, int position) {
+    const bool fused = op.name == ops::kFused;
+    const bool in_place = op.in_place() || op.name == ops::kSliceScatter || op.name == ops::kStridedScatter;
+    const size_t each = fused ? op.outputs.size() / op.arg<int64_t>(kFusedMembers) : 1;
+    for (size_t index = 0; index < op.outputs.size(); ++index) {
+      const BufferId output = op.outputs[index];
+      if (output == kNoValue) continue;
+      std::span<const BufferId> operands = std::span(op.inputs).first(in_place && index == 0 && !op.inputs.empty() ? 1 : 0);
+      if (fused) operands = share_of_member(op, op.inputs, static_cast<int64_t>(index / each));
+      // An input's memory is best left to an output, and the arena's to a temporary.
+      auto merit = [&](BufferId input) {
+        if (!may_overwrite(instruction, op, input, output)) return 0;
+        return (stage_.blocks[buffer(input).block].input >= 0) == is_output_[output] ? 2 : 1;
+      };
+      const auto best = std::ranges::max_element(operands, {}, merit);
+      if (best != operands.end() && merit(*best) > 0) {
+        hold(output, buffer(*best).block);
+      } else {
+        take_new_block(output, position, op.name == ops::kLeaveTurn ? Life::Kind::kAccumulator : Life::Kind::kOnce);
+      }
+    }
+  }
+
+  void place_results(Boxing& boxing, int position) {
+    const bool each_turn = buffer(boxing.conversions[0].to).turn.has_value();
+    const int sent_at = boxing.window > 0 && is_here(boxing.conversions[0].from) ? position : -1;
+    for (const auto& [from, to] : boxing.conversions) {
+      if (is_here(to)) take_new_block(to, position);
+      if (sent_at < 0) continue;
+      Life& life = uses_[buffer(from).block].life;
+      life.sent_at = sent_at;
+      life.window = std::max(life.window, boxing.window);
+    }
+    if (const int64_t bytes = boxing_scratch_bytes(plan_, boxing); bytes > 0) {
+      const Life::Kind kind = each_turn ? Life::Kind::kEachTurn : Life::Kind::kOnce;
+      boxing.scratch_block = add_block(bytes, {position, kind, position, sent_at, sent_at < 0 ? 0 : boxing.window});
+    }
+  }
+
+  void visit(int position) {
+    Instruction& instruction = stage_.instructions[position];
+    if (const auto* compute = std::get_if<Compute>(&instruction.action); compute != nullptr && compute->view) {
+      const Op& op = compute->op;
+      hold(op.outputs[0], buffer(op.inputs[0]).block);
+      partial_[op.outputs[0]] = partial_[op.inputs[0]] || op.name == ops::kSlice || op.name == ops::kExpand;
+    } else if (compute != nullptr) {
+      place_results(instruction, compute->op, position);
+    } else if (auto* boxing = std::get_if<Boxing>(&instruction.action)) {
+      place_results(*boxing, position);
+    } else {
+      const int block = std::get<Boxing>(stage_.instructions[std::get<Wait>(instruction.action).instruction].action).scratch_block;
+      if (block >= 0) uses_[block].life.death = position;
+    }
+    for (const BufferId id : instruction.dying) {
+      Use& use = uses_[buffer(id).block];
+      if (--use.holders == 0) use.life.death = position;
+    }
+  }
+
+  void inherit_inputs(std::vector<Tenant>& tenants) {
+    using Kind = std::pair<TensorType, Placement>;
+    std::map<Kind, std::multimap<int64_t, int>> dead;
+    for (const Binding& input : plan_.inputs) {
+      if (!is_here(input.buffer)) continue;
+      const Buffer& own = buffer(input.buffer);
+      if (uses_[own.block].holders == 0) dead[{own.type, own.placement()}].emplace(tenants[own.block].upper, own.block);
+    }
+    std::multimap<int64_t, BufferId> heirs;
+    for (const Binding& output : plan_.outputs) {
+      if (!is_here(output.buffer) || stage_.blocks[buffer(output.buffer).block].input >= 0) continue;
+      heirs.emplace(tenants[buffer(output.buffer).block].lower, output.buffer);
+    }
+    for (const auto& [birth, heir] : heirs) {
+      const auto kind = dead.find({buffer(heir).type, buffer(heir).placement()});
+      if (kind == dead.end() || kind->second.empty() || kind->second.begin()->first > birth) continue;
+      stage_.blocks[buffer(heir).block].input = stage_.blocks[kind->second.extract(kind->second.begin()).mapped()].input;
+      tenants[buffer(heir).block].bytes = 0;
+    }
+  }
+
+  static std::vector<bool> outputs_of(const Plan& plan) {
+    std::vector<bool> found(plan.buffers.size());
+    for (const Binding& output : plan.outputs) found[output.buffer] = true;
+    return found;
+  }
+
+  Plan& plan_;
+  Stage& stage_;
+  std::vector<Use> uses_;  // By block.
+  // By buffer.
+  std::vector<bool> is_output_ = outputs_of(plan_);
+  std::vector<bool> partial_ = std::vector<bool>(plan_.buffers.size());  // A view that may not cover its block.
+};
+
+}  // namespace
+
+std::vector<Tenant> assign_blocks(Plan& plan, Stage& stage, const std::vector<bool>& born) {
+  return BlockAssigner(plan, stage).run(born);
+}
+
+}  // namespace meshwright

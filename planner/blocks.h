@@ -1,0 +1,16 @@
+#pragma once
+
+#include "ir/plan.h"
+#include "planner/packing.h"
+
+namespace meshwright {
+
+// Gives a stage's buffers and conversions their blocks, and returns for each block the positions during which it is in
+// use. Blocks whose positions do not overlap are never in use at once, in whatever order the turns take their passes.
+//
+// A view shares its source's block, and a result that may overwrite a dying operand takes that operand's. An output
+// takes the memory of an input of its own kind that has died before it. One that is `born` holds its block from the
+// start, so that a first step needs as much memory as the later ones.
+std::vector<Tenant> assign_blocks(Plan& plan, Stage& stage, const std::vector<bool>& born);
+
+}  // namespace meshwright

@@ -1,0 +1,187 @@
+#include "planner/fusion.h"
+
+#include <algorithm>
+
+#include "autoparallel/fusing.h"
+#include "ir/disjoint_sets.h"
+#include "ir/formula.h"
+#include "ir/ops.h"
+
+namespace meshwright {
+namespace {
+
+// A longer chain's tiles would no longer fit the first-level cache.
+constexpr size_t kLongestChain = 40;
+// For a smaller update, beginning an op takes a good part of the time.
+constexpr int64_t kSmallBytes = 64 << 10;
+constexpr int64_t kMostMembers = 256;
+
+class Fuser {
+ public:
+  explicit Fuser(Draft& draft)
+      : draft_(draft),
+        dtype_of_([&draft](BufferId id) { return draft.plan.buffers[id].type.dtype; }),
+        chain_of_(draft.plan.buffers.size(), -1) {}
+
+  void run() {
+    for (int index = 0; index < std::ssize(draft_.tasks); ++index) place(index);
+    std::vector<bool> leaves = draft_.are_outputs();
+    for (int index = 0; index < std::ssize(draft_.tasks); ++index) {
+      for (const BufferId id : draft_.tasks[index].reads()) {
+        if (id != kNoValue && chain_of_[id] >= 0 && sets_.find(chain_of_[id]) != sets_.find(index)) leaves[id] = true;
+      }
+    }
+    std::vector<Draft::Task> tasks;
+    tasks.reserve(draft_.tasks.size());
+    for (int index = 0; index < std::ssize(draft_.tasks); ++index) {
+      const Chain& chain = chains_[sets_.find(index)];
+      if (chain.tasks.empty()) {
+        tasks.push_back(std::move(draft_.tasks[index]));
+      } else if (chain.tasks.back() == index) {
+        tasks.push_back(fuse(chain, leaves));
+      }
+    }
+    draft_.tasks = std::move(tasks);
+  }
+
+ private:
+  struct Chain {
+    std::vector<int> tasks;
+    DType precision = DType::kFloat32;
+    bool open = true;  // Nothing else has read any of its results yet, so it can still move.
+  };
+
+  bool may_join(const Chain& chain, const Chain& other) const {
+    const Draft::Task& a = draft_.tasks[chain.tasks.back()];
+    const Draft::Task& b = draft_.tasks[other.tasks.back()];
+    const Buffer& x = draft_.plan.buffers[a.writes()[0]];
+    const Buffer& y = draft_.plan.buffers[b.writes()[0]];
+    return other.open && chain.precision == other.precision && a.phase == b.phase &&
+           chain.tasks.size() + other.tasks.size() <= kLongestChain &&
+           chain.tasks.back() - other.tasks.back() <= 2 * kFusionReach && x.type.shape == y.type.shape &&
+           x.layout == y.layout && x.turn == y.turn && x.mesh.first == y.mesh.first;
+  }
+
+  void place(int index) {
+    const Draft::Task& task = draft_.tasks[index];
+    sets_.add();
+    Chain chain;
+    if (const auto precision = task.compute() == nullptr ? std::nullopt : formula_precision(task.compute()->op, dtype_of_)) {
+      chain = {{index}, *precision};
+      chain_of_[task.writes()[0]] = index;
+    }
+    chains_.emplace_back();
+    for (const BufferId id : task.reads()) {
+      if (id == kNoValue || chain_of_[id] < 0 || sets_.find(chain_of_[id]) == sets_.find(index)) continue;
+      Chain& other = chains_[sets_.find(chain_of_[id])];
+      other.open = !chain.tasks.empty() && may_join(chain, other);
+      if (!other.open) continue;
+      chain.tasks.insert(chain.tasks.begin(), other.tasks.begin(), other.tasks.end());
+      std::ranges::sort(chain.tasks);
+      sets_.unite(chain_of_[id], index);
+    }
+    chains_[sets_.find(index)] = std::move(chain);
+  }
+
+  Draft::Task fuse(const Chain& chain, const std::vector<bool>& leaves) {
+    FormulaBuilder builder(chain.precision, dtype_of_);
+    std::vector<BufferId> outputs;
+    std::vector<Compute> parts;
+    double seconds = 0;
+    for (const int index : chain.tasks) {
+      const Compute& part = parts.emplace_back(std::move(*draft_.tasks[index].compute()));
+      builder.append(part.op);
+      seconds += part.seconds;
+      if (leaves[part.op.outputs[0]] || index == chain.tasks.back()) outputs.push_back(part.op.outputs[0]);
+    }
+    const Compute& last = parts.back();
+    Compute fused{std::move(builder).finish(outputs), {.mesh = last.loops.mesh}};
+    fused.op.origin = last.op.origin;
+    fused.op.module = last.op.module;
+    fused.op.backward = last.op.backward;
+    fused.seconds = seconds;
+    draft_.fused[outputs[0]] = std::move(parts);
+    return {std::move(fused), draft_.tasks[chain.tasks.back()].phase};
+  }
+
+  Draft& draft_;
+  DTypeOf dtype_of_;
+  DisjointSets sets_;          // Of tasks.
+  std::vector<Chain> chains_;  // By set. Empty for a task that is in none.
+  std::vector<int> chain_of_;  // By buffer: a task of the chain that writes it.
+};
+
+}  // namespace
+
+void fuse_chains(Draft& draft) { Fuser(draft).run(); }
+
+bool is_small_update(const Draft& draft, const Draft::Task& task) {
+  return task.compute() != nullptr && task.compute()->op.name == ops::kFused && !task.is_backward() &&
+         task.phase == Phase::kEpilogue && draft.plan.buffers[task.writes()[0]].largest_bytes(1) <= kSmallBytes;
+}
+
+void join_small_updates(Draft& draft) {
+  std::map<std::tuple<size_t, Ints>, int> open;       // The latest batch, by stage and formula.
+  std::vector<int> batch_of(draft.plan.buffers.size(), -1);
+  std::vector<std::vector<int>> batches;
+  std::vector<bool> closed;
+  for (size_t index = draft.backward_start(); index < draft.tasks.size(); ++index) {
+    const Draft::Task& task = draft.tasks[index];
+    for (const BufferId id : task.reads()) {
+      if (id != kNoValue && batch_of[id] >= 0) closed[batch_of[id]] = true;
+    }
+    if (!is_small_update(draft, task)) continue;
+    int& batch = open.try_emplace({draft.stage_of(task.writes()[0]), task.compute()->op.arg<Ints>(kFusedFormula)}, -1).first->second;
+    if (batch < 0 || closed[batch] || std::ssize(batches[batch]) == kMostMembers) {
+      batch = static_cast<int>(batches.size());
+      batches.emplace_back();
+      closed.push_back(false);
+    }
+    batches[batch].push_back(static_cast<int>(index));
+    for (const BufferId id : task.writes()) batch_of[id] = batch;
+  }
+
+  std::vector<bool> joined(draft.tasks.size());
+  for (const std::vector<int>& batch : batches) {
+    Compute& last = *draft.tasks[batch.back()].compute();
+    for (const int index : std::span(batch).first(batch.size() - 1)) {
+      join_members(last.op, draft.tasks[index].compute()->op);
+      last.seconds += draft.tasks[index].compute()->seconds;
+      joined[index] = true;
+    }
+  }
+  std::erase_if(draft.tasks, [&](const Draft::Task& task) { return joined[&task - draft.tasks.data()]; });
+}
+
+void carry_casts(Draft& draft, const std::vector<int>& successors) {
+  Plan& plan = draft.plan;
+  std::map<BufferId, int> weights;
+  for (int index = 0; index < std::ssize(successors); ++index) {
+    const Binding& input = plan.inputs[index];
+    if (input.weight && !input.kept && successors[index] >= 0) weights[input.buffer] = index;
+  }
+  const std::vector<int> makers = draft.makers();
+  std::vector<int> places(draft.tasks.size());
+  for (int index = 0; index < std::ssize(draft.tasks); ++index) {
+    places[index] = 2 * index;
+    Draft::Task& task = draft.tasks[index];
+    if (task.phase != Phase::kPrologue || task.compute() == nullptr || task.compute()->op.name != ops::kCast) continue;
+    const auto weight = weights.find(task.reads()[0]);
+    if (weight == weights.end() || item_size(plan.buffers[task.writes()[0]].type.dtype) != 2) continue;
+    const int successor = successors[weight->second];
+    const BufferId updated = plan.outputs[successor].buffer;
+    const Compute* update = makers[updated] <= index ? nullptr : draft.tasks[makers[updated]].compute();
+    if (update == nullptr || !is_pointwise(update->op) || plan.buffers[updated] != plan.buffers[weight->first]) continue;
+
+    plan.inputs.push_back({task.writes()[0], false, false, weight->second});
+    task.reads()[0] = updated;
+    task.writes()[0] = draft.add_twin(task.writes()[0]);
+    plan.outputs.push_back({task.writes()[0], false, true, successor});
+    task.phase = draft.tasks[makers[updated]].phase;
+    places[index] = 2 * makers[updated] + 1;
+    weights.erase(weight);
+  }
+  draft.sort_tasks(places);
+}
+
+}  // namespace meshwright

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "planner/draft.h"
+
+namespace meshwright {
+
+// Makes one op of each chain of pointwise ops on the same pieces. It stands where the last of them stood, and writes
+// only what something else reads.
+void fuse_chains(Draft& draft);
+
+bool is_small_update(const Draft& draft, const Draft::Task& task);
+// Makes one op of the updates of many small weights, if they have the same formula.
+void join_small_updates(Draft& draft);
+
+// Lets the update of a weight also write the 16-bit copy that the next step's forward pass would begin by making.
+// `successors` gives for each input the output that takes its place, or -1.
+void carry_casts(Draft& draft, const std::vector<int>& successors);
+
+}  // namespace meshwright

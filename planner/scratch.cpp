@@ -1,0 +1,173 @@
+#include "planner/scratch.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "ir/ops.h"
+#include "ir/overloaded.h"
+
+namespace meshwright {
+namespace {
+
+// Whether a rank's part under `state` may lie in several stretches of the piece that it is cut from.
+bool is_scattered(const Buffer& whole, const Sbp& state, int turns) {
+  auto interferes = [&](const Sbp& other) { return other.is_split() && other.dim == state.dim && other != state; };
+  const Shape shape = whole.largest_shape(turns);
+  return state.outer * product(std::span(shape).first(state.dim)) > 1 || std::ranges::any_of(whole.layout, interferes) ||
+         (whole.turn && whole.turn->is_split() && whole.turn->dim == state.dim);
+}
+
+bool is_even(const Buffer& buffer, int turns) {
+  int64_t bytes = buffer.largest_bytes(turns) * (buffer.turn && buffer.turn->is_split() ? turns : 1);
+  for (size_t axis = 0; axis < buffer.layout.size(); ++axis) bytes *= buffer.layout[axis].is_split() ? buffer.mesh.axes[axis] : 1;
+  return bytes == buffer.type.bytes();
+}
+
+int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffer& to, int turns) {
+  const int64_t before = from.largest_bytes(turns);
+  const int64_t after = to.largest_bytes(turns);
+  const int64_t ranks = boxing.kind == BoxingKind::kSend ? std::max(from.mesh.ranks(), to.mesh.ranks()) : from.mesh.axes[boxing.axis];
+  const int64_t peers = ranks - 1;
+  // `needed` at any size, and up to `if_small` where a rank's parts, of which it has up to `parts`, are small.
+  auto bound = [&](int64_t needed, int64_t if_small, int64_t part, int64_t parts) {
+    const bool may_be_small = part < Boxing::kPackedBelow || !is_even(from, turns) || !is_even(to, turns);
+    const int64_t most = may_be_small ? std::min(if_small, needed + parts * Boxing::kPackedBelow) : needed;
+    return most == 0 ? 0 : most + (parts + 1) * Boxing::kPackingAlignment;
+  };
+  if (boxing.joins_stages()) return bound(0, before, before, 1);
+  switch (boxing.kind) {
+    case BoxingKind::kAllGather:
+      return bound(is_scattered(to, from.layout[boxing.axis], turns) ? peers * before : 0, 2 * peers * before, before, 2 * peers);
+    case BoxingKind::kReduceScatter:
+      return bound(peers * after + (is_scattered(from, to.layout[boxing.axis], turns) ? before : 0), peers * after + before, after, 2 * peers);
+    case BoxingKind::kAllReduce: {
+      const int64_t item = item_size(from.type.dtype);
+      const bool whole = before < Boxing::kPackedBelow || !is_even(from, turns);
+      const int64_t share = (before / item + peers) / ranks * item;
+      return bound(peers * share, std::max(whole ? 2 * peers * before : 0, 4 * peers * share), share - item, 4 * peers);
+    }
+    case BoxingKind::kAllToAll:
+      return bound(before + after, before + after, 0, 2 * peers);
+    case BoxingKind::kSend: {
+      int64_t copies = 1;
+      for (size_t axis = 0; axis < to.layout.size(); ++axis) copies *= to.layout[axis].is_split() ? 1 : to.mesh.axes[axis];
+      return bound(copies * before + after, copies * before + after, 0, 2 * ranks);
+    }
+    default:
+      return 0;
+  }
+}
+
+// These write straight into their results.
+bool needs_none(const Compute& compute) {
+  static const std::set<std::string_view> names = {ops::kFused, ops::kCopy, ops::kReshape, ops::kFull, ops::kCast, ops::kLeaveTurn};
+  return compute.view || names.contains(compute.op.name);
+}
+
+int64_t estimate(const Plan& plan, const Op& op) {
+  auto bytes = [&](BufferId id) { return id == kNoValue ? 0 : plan.buffers[id].largest_bytes(plan.turns); };
+  int64_t total = 0;
+  if (op.name.starts_with(ops::kAttention)) {
+    const Shape query = plan.buffers[op.inputs[0]].largest_shape(plan.turns);
+    const Shape key = plan.buffers[op.inputs[1]].largest_shape(plan.turns);
+    const bool backward = op.name == ops::kAttentionBackward;
+    // With dropout the probabilities are written out.
+    const int64_t scores = op.arg<double>(6) > 0 ? int64_t{4} * query[0] * query[1] * query[2] * key[2] : 0;
+    return (backward ? 3 : 2) * scores + (backward ? 4 : 1) * bytes(op.inputs[0]) / (scores > 0 ? 1 : 4);
+  }
+  const bool reorders = op.name.find("convolution") != std::string::npos;
+  const bool takes_strides = op.family().ends_with("mm") || op.family() == "aten::sum" || op.family() == "aten::cat" || op.name == ops::kSliceScatter;
+  for (const BufferId id : op.inputs) {
+    if (id != kNoValue && (reorders || (!takes_strides && !plan.buffers[id].strides.empty()))) total += bytes(id);
+  }
+  return total + (reorders ? bytes(op.outputs[0]) : 0);
+}
+
+// Everything that a kernel's need can depend on.
+std::string key_of(const Plan& plan, const Op& op) {
+  std::string key = op.name;
+  auto add = [&](int64_t number) { key.append(reinterpret_cast<const char*>(&number), sizeof number); };
+  auto add_all = [&](const Ints& numbers) {
+    add(std::ssize(numbers));
+    std::ranges::for_each(numbers, add);
+  };
+  for (const Arg& arg : op.args) {
+    add(static_cast<int64_t>(arg.index()));
+    std::visit(Overloaded{[&](bool flag) { add(flag ? 1 : 0); }, [&](int64_t whole) { add(whole); },
+                          [&](double real) { add(std::bit_cast<int64_t>(real)); },
+                          [&](const std::string& text) { key += text; }, add_all, [](const auto&) {}},
+               arg);
+  }
+  for (const auto* operands : {&op.inputs, &op.outputs}) {
+    for (const BufferId id : *operands) {
+      add(id == kNoValue ? -1 : static_cast<int64_t>(plan.buffers[id].type.dtype));
+      if (id == kNoValue) continue;
+      add_all(plan.buffers[id].largest_shape(plan.turns));
+      add_all(plan.buffers[id].strides);
+      add(!op.inputs.empty() && op.inputs[0] != kNoValue && plan.buffers[id].block == plan.buffers[op.inputs[0]].block ? 1 : 0);
+    }
+  }
+  return key;
+}
+
+}  // namespace
+
+int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing) {
+  int64_t bytes = 0;
+  for (const auto& [from, to] : boxing.conversions) {
+    if (communicates(boxing.kind)) bytes += conversion_scratch(boxing, plan.buffers[from], plan.buffers[to], plan.turns);
+  }
+  return bytes;
+}
+
+int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
+  int64_t most = 0;
+  for (const Instruction& instruction : stage.instructions) {
+    const auto* compute = std::get_if<Compute>(&instruction.action);
+    if (compute == nullptr || needs_none(*compute)) continue;
+    const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));
+    most = std::max(most, known == measured_.end() ? estimate(plan, compute->op) : known->second);
+  }
+  return most;
+}
+
+bool ScratchTable::learn(const Plan& plan, const Gauge& gauge, int64_t memory_limit) {
+  bool learnt = false;
+  for (const Stage& stage : plan.stages) {
+    Plan unknown{.turns = plan.turns, .stages = {{stage.mesh}}};
+    std::vector<std::pair<int64_t*, const Op*>> entries;
+    for (const Instruction& instruction : stage.instructions) {
+      const auto* compute = std::get_if<Compute>(&instruction.action);
+      if (compute == nullptr || needs_none(*compute)) continue;
+      const auto [entry, added] = measured_.try_emplace(key_of(plan, compute->op));
+      if (!added) continue;
+      entries.emplace_back(&entry->second, &compute->op);
+      Compute copy = *compute;
+      for (auto* operands : {&copy.op.inputs, &copy.op.outputs}) {
+        for (BufferId& id : *operands) {
+          if (id == kNoValue) continue;
+          unknown.buffers.push_back(plan.buffers[id]);
+          id = static_cast<BufferId>(unknown.buffers.size() - 1);
+        }
+      }
+      unknown.stages[0].instructions.push_back({std::move(copy)});
+    }
+    if (entries.empty()) continue;
+    learnt = true;
+    const std::vector<int64_t> found = gauge(unknown, memory_limit);
+    for (size_t index = 0; index < entries.size(); ++index) {
+      const auto [bytes, op] = entries[index];
+      *bytes = found.at(index);
+      if (*bytes >= 0) continue;
+      // It refuses zeros, as a factorisation does. Few kernels need more than two copies of everything.
+      *bytes = 0;
+      for (const auto* operands : {&op->inputs, &op->outputs}) {
+        for (const BufferId id : *operands) *bytes += id == kNoValue ? 0 : 2 * plan.buffers[id].largest_bytes(plan.turns);
+      }
+    }
+  }
+  return learnt;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "ir/plan.h"
+
+namespace meshwright {
+
+// At least what any rank needs to pack a boxing's parts, and to hold the terms that it receives.
+int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing);
+
+// Runs a plan of independent ops on a worker, within a memory limit, and gives the scratch memory that each took, or -1.
+using Gauge = std::function<std::vector<int64_t>(const Plan& ops, int64_t memory_limit)>;
+
+// What kernels take for themselves, beyond their operands: as measured if they have been, and otherwise as estimated.
+class ScratchTable {
+ public:
+  int64_t most_bytes(const Plan& plan, const Stage& stage) const;
+  // Measures the plan's ops that have not been. Says whether there were any.
+  bool learn(const Plan& plan, const Gauge& gauge, int64_t memory_limit);
+
+ private:
+  std::map<std::string, int64_t> measured_;
+};
+
+}  // namespace meshwright

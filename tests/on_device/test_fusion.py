@@ -1,0 +1,108 @@
+"""Every op that a formula can hold gives what PyTorch gives, alone and in chains."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comparing import Maker, assert_same_as_eager, on_host
+
+aten = torch.ops.aten
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 0.1, -2.5, 3.0, 30.0, -30.0, 1e-3, math.inf, -math.inf, math.nan]
+
+EXACT = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "rsub": lambda x, _: 2 - x,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "neg": lambda x, _: -x,
+    "abs": lambda x, _: x.abs(),
+    "sign": lambda x, _: x.sign(),
+    "sgn": lambda x, _: x.sgn(),
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+    "clamp": lambda x, y: (x.clamp(-1, 2), x.clamp(min=y), x.clamp(max=0.25), x.clamp_min(0), x.clamp_max(y)),
+    "relu": lambda x, _: x.relu(),
+    "threshold_backward": lambda x, y: aten.threshold_backward(x, y, 0),
+    "where": lambda x, y: torch.where(x > y, x, y),
+    "masked_fill": lambda x, y: (x.masked_fill(y < 0, -math.inf), x.masked_fill(y < 0, y[0, 2])),
+    "comparisons": lambda x, y: [op(x, z) for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne) for z in (y, 0.1)],
+    "logic": lambda x, y: (~(x > 0), (x > 0).logical_not(), (x > 0).logical_and(y > 0), (x > 0).logical_or(y > 0)),
+    "casts": lambda x, _: [(x * 1.5).to(dtype) for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)],
+    "full": lambda x, _: (torch.full_like(x, 0.3), x.new_zeros(3, 5) + 1),
+}
+ROUNDED = {
+    "alpha": lambda x, y: (x.add(y, alpha=0.5), x.sub(y, alpha=2)),
+    "addcmul": lambda x, y: x.addcmul(y, y, value=0.25),
+    "addcdiv": lambda x, y: x.addcdiv(y, x, value=-2),
+    "lerp": lambda x, y: (x.lerp(y, 0.25), x.lerp(y, 0.75), x.lerp(y, y.sigmoid())),
+    "pow": lambda x, y: [x.pow(power) for power in (0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.5, y)] + [2**x],
+    "roots": lambda x, _: (x.sqrt(), x.rsqrt(), x.reciprocal()),
+    "functions": lambda x, _: (x.exp(), x.log(), x.erf(), x.tanh(), x.sigmoid(), F.silu(x)),
+    "gelu": lambda x, _: (F.gelu(x), F.gelu(x, approximate="tanh")),
+    "gelu_backward": lambda x, y: (aten.gelu_backward(y, x), aten.gelu_backward(y, x, approximate="tanh")),
+    "backward": lambda x, y: (aten.tanh_backward(y, x), aten.sigmoid_backward(y, x), aten.silu_backward(y, x)),
+    "dropout_backward": lambda x, y: aten.native_dropout_backward(x, y > 0, 1.25),
+}
+
+
+def on_all_pairs(function, numbers, dtype, device):
+    column = torch.tensor(numbers, dtype=dtype).to(device)[:, None]
+    return on_host(function(*torch.broadcast_tensors(column, column.T)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_exact_ops_are_exact_also_on_special_values(dtype):
+    def everything(x, y):
+        return {name: function(x, y) for name, function in EXACT.items()}
+
+    got, expected = (on_all_pairs(everything, SPECIAL, dtype, device) for device in ("mesh", "cpu"))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_the_other_ops_agree_up_to_rounding(dtype):
+    def everything(x, y):
+        return {name: function(x, y) for name, function in ROUNDED.items()}
+
+    finite = [number for number in SPECIAL if math.isfinite(number)]
+    got, expected = (on_all_pairs(everything, finite, dtype, device) for device in ("mesh", "cpu"))
+    torch.testing.assert_close(got, expected, equal_nan=True)
+
+
+def test_functions_keep_infinities_and_nan():
+    got, expected = (on_all_pairs(ROUNDED["functions"], SPECIAL, torch.float32, device) for device in ("mesh", "cpu"))
+    torch.testing.assert_close(got, expected, equal_nan=True)
+
+
+def test_a_chain_reads_operands_of_any_strides_and_types():
+    def chain(make):
+        x = make(5, 37, 29)
+        y = make(29, 5, 37).permute(1, 2, 0) * make(37, 1) + make(5, 74, 29)[:, ::2]
+        return (x * y + make.ints(9, 29)).tanh() * make.flags(5, 1, 29) - make.data(dtype=torch.float32), y
+
+    assert_same_as_eager(chain)
+
+
+def test_each_op_of_a_16_bit_chain_rounds_its_own_result():
+    def chain(device):
+        x = Maker(device).data(3000, dtype=torch.bfloat16)
+        return on_host((x * x + x) / (x - 3))
+
+    assert torch.equal(chain("mesh"), chain("cpu"))
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adamax", "NAdam", "RMSprop", "Adagrad", "Rprop", "ASGD"])
+def test_small_and_large_weights_are_updated_as_on_the_cpu(name):
+    def train(device):
+        make = Maker(device)
+        weights = [torch.nn.Parameter(make.data(*shape)) for shape in [(200, 130), (7,), (3, 5), (1,), (130,), ()]]
+        optimizer = getattr(torch.optim, name)(weights, lr=0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum((weight * make.data(*weight.shape)).sin().sum() for weight in weights).backward()
+            optimizer.step()
+        return on_host(weights)
+
+    torch.testing.assert_close(train("mesh"), train("cpu"), rtol=1e-10, atol=1e-10)

@@ -1,0 +1,147 @@
+"""`memory.limit` and recomputation, on real workers."""
+
+import json
+import re
+
+import pytest
+from jobs import launch
+
+MIB = 1 << 20
+
+# Weights of 16 MiB, and 40 MiB of saved activations. It prints its losses, and the sum of its last weights.
+MODEL = """
+import json, sys, torch, meshwright as mw
+from torch import nn
+
+torch.manual_seed(0)
+def block():
+    norm = nn.BatchNorm1d(1024) if "batch_norm" in sys.argv else nn.LayerNorm(1024)
+    return nn.Sequential(nn.Linear(256, 1024), norm, nn.GELU(), nn.Dropout(0.2), nn.Linear(1024, 256))
+model = nn.Sequential(*(block() for _ in range(8))).to("mesh")
+if "option" in sys.argv:
+    mw.options(model[2]).recompute = True
+optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9) if "sgd" in sys.argv else torch.optim.AdamW(model.parameters(), eps=1e-3)
+losses, hoard = [], []
+for step in range(5):
+    optimizer.zero_grad()
+    with torch.autocast("mesh", torch.bfloat16, enabled="autocast" in sys.argv):
+        loss = model(torch.randn(384, 256).to("mesh")).float().square().mean()
+    if "read" in sys.argv:
+        loss.item()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+    if "hoard" in sys.argv:
+        hoard.append(torch.randn(1024, 1024, device="mesh").sin())
+        hoard[-1][0, 0].item()
+print(json.dumps(losses + [value.cpu().double().abs().sum().item() for value in model.state_dict().values()]))
+"""
+
+
+@pytest.fixture
+def train(script):
+    def run(*args, nodes=2, **settings):
+        options = [word for key, value in settings.items() for word in ("--set", f"{key.replace('__', '.')}={value}")]
+        return launch("--nodes", nodes, *options, script(MODEL), *args)
+
+    return run
+
+
+def peak(outcome):
+    return max(rank["peak_bytes"] for rank in outcome.succeeded().report["ranks"])
+
+
+def recomputed(outcome):
+    return max(plan["recomputed_ops"] for plan in outcome.succeeded().report["plans"])
+
+
+def assert_same_training(outcome, expected):
+    assert json.loads(outcome.succeeded().out) == pytest.approx(json.loads(expected.succeeded().out), rel=1e-4)
+
+
+def smallest_limit(outcome):
+    assert outcome.code != 0
+    return int(re.search(r"smallest limit that would work is (\d+)KiB", outcome.err)[1]) << 10
+
+
+@pytest.mark.parametrize("variant", ["adam", "sgd", "read"])
+def test_a_limit_holds_is_predicted_and_changes_no_result(train, variant):
+    free = train(variant)
+    limit = int(0.85 * peak(free))
+    limited = train(variant, memory__limit=f"{limit}B")
+    assert_same_training(limited, free)
+    assert peak(limited) <= limit
+    assert max(rank["reserved_bytes"] for rank in limited.report["ranks"]) <= limit + 4 * MIB
+    assert max(plan["predicted_peak_bytes"] for plan in limited.report["plans"]) == pytest.approx(peak(limited), rel=0.02)
+
+
+@pytest.mark.parametrize("variant", ["adam", "sgd"])
+def test_a_refusal_comes_before_any_work_and_names_a_limit_and_a_cluster_that_do(train, variant):
+    refused = train(variant, memory__limit="24MiB")
+    assert all(rank["flops"] == 0 for rank in refused.report["ranks"])
+    for words in ("weights", "optimizer state", "gradients", "*.0"):
+        assert words in refused.err
+    limit = smallest_limit(refused)
+    assert peak(train(variant, memory__limit=f"{limit}B")) <= limit
+    assert train(variant, memory__limit=f"{int(0.9 * limit)}B").code != 0
+    devices = int(re.search(r"(\d+) devices would do", refused.err)[1])
+    assert peak(train(variant, nodes=devices, memory__limit="24MiB")) <= 24 * MIB
+
+
+def test_what_the_script_holds_outside_the_step_counts(train):
+    limit = peak(train(nodes=1)) + MIB
+    hoarding = train("hoard", nodes=1, memory__limit=f"{limit}B")
+    assert peak(hoarding) <= limit
+    assert recomputed(hoarding) > 0 or any(plan["micro_batches"] > 1 for plan in hoarding.report["plans"])
+
+
+def test_recomputation_replays_dropout_and_advances_batch_norm_once(train):
+    kept = train("batch_norm", parallel__data=2)
+    always = train("batch_norm", parallel__data=2, memory__recompute="always")
+    assert_same_training(always, kept)
+    assert recomputed(kept) == 0 < recomputed(always)
+    assert peak(always) < 0.9 * peak(kept)
+
+
+def test_a_module_is_recomputed_by_its_option_or_its_glob_whatever_the_job_says(train):
+    one = recomputed(train("option", nodes=1, memory__recompute="never"))
+    three = recomputed(train(nodes=1, modules="{'[1-3]': {recompute: true}}"))
+    assert 0 < one < three
+    assert recomputed(train(nodes=1, memory__recompute="always", modules="{'*': {recompute: false}}")) == 0
+
+
+def test_carried_16_bit_weights_train_as_fresh_casts_do(script):
+    text = """
+import torch, meshwright as mw
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8)).to("mesh")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(6):
+    optimizer.zero_grad()
+    with torch.autocast("mesh", torch.bfloat16):
+        loss = model(torch.randn(16, 32).to("mesh")).float().square().mean()
+    loss.backward()
+    optimizer.step()
+    print(loss.item())
+    if step == 3:
+        model[0].weight.data.mul_(2)
+        torch.accelerator.synchronize()
+print(sum("cast" in line and "bf16[32,32]" in line and "(fused)" in line for line in mw.last_plan().details.splitlines()))
+"""
+    fused, plain = (launch("--set", f"kernels.tuned={flag}", script(text)).succeeded().out.split() for flag in ("true", "false"))
+    assert (fused.pop(), plain.pop()) == ("1", "0")
+    assert list(map(float, fused)) == pytest.approx(list(map(float, plain)), rel=1e-5)
+
+
+def test_plans_of_many_shapes_share_one_arena(script):
+    text = """
+import sys, torch
+model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in range(6))).to("mesh")
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for rows in sys.argv[1:]:
+    optimizer.zero_grad()
+    model(torch.randn(int(rows), 64, device="mesh")).sum().backward()
+    optimizer.step()
+"""
+    one, many = (launch(script(text), *rows).succeeded().report["ranks"][0] for rows in ([32000] * 2, range(20000, 32001, 2000)))
+    assert many["reserved_bytes"] <= one["reserved_bytes"] + 2 * MIB
