@@ -17,6 +17,9 @@ class BlockAssigner {
   BlockAssigner(Plan& plan, Stage& stage) : plan_(plan), stage_(stage) {}
 
   std::vector<Tenant> run(const std::vector<bool>& born) {
+    for (size_t index = 0; index < plan_.outputs.size(); ++index) {
+      fates_[plan_.outputs[index].buffer] = index < born.size() && born[index] ? Fate::kBorn : Fate::kOutput;
+    }
     for (int index = 0; index < std::ssize(plan_.inputs); ++index) {
       const BufferId id = plan_.inputs[index].buffer;
       if (!is_here(id)) continue;
@@ -33,14 +36,15 @@ class BlockAssigner {
       block.copies = extent.copies;
       tenants.push_back({extent.lower, extent.upper, block.input < 0 ? block.copies * block.bytes : 0});
     }
-    inherit_inputs(tenants);
-    for (size_t index = 0; index < born.size(); ++index) {
-      if (born[index] && is_here(plan_.outputs[index].buffer)) tenants[buffer(plan_.outputs[index].buffer).block].lower = 0;
+    for (const Binding& output : plan_.outputs) {
+      if (fates_[output.buffer] == Fate::kBorn && is_here(output.buffer)) tenants[buffer(output.buffer).block].lower = 0;
     }
+    inherit_inputs(tenants);
     return tenants;
   }
 
  private:
+  enum class Fate : uint8_t { kTemporary, kOutput, kBorn };
   struct Use {
     Life life;
     int holders = 0;
@@ -85,7 +89,9 @@ class BlockAssigner {
       // An input's memory is best left to an output, and the arena's to a temporary.
       auto merit = [&](BufferId input) {
         if (!may_overwrite(instruction, op, input, output)) return 0;
-        return (stage_.blocks[buffer(input).block].input >= 0) == is_output_[output] ? 2 : 1;
+        const bool is_input = stage_.blocks[buffer(input).block].input >= 0;
+        if (fates_[output] == Fate::kBorn) return is_input ? 0 : 1;
+        return is_input == (fates_[output] == Fate::kOutput) ? 2 : 1;
       };
       const auto best = std::ranges::max_element(operands, {}, merit);
       if (best != operands.end() && merit(*best) > 0) {
@@ -153,17 +159,11 @@ class BlockAssigner {
     }
   }
 
-  static std::vector<bool> outputs_of(const Plan& plan) {
-    std::vector<bool> found(plan.buffers.size());
-    for (const Binding& output : plan.outputs) found[output.buffer] = true;
-    return found;
-  }
-
   Plan& plan_;
   Stage& stage_;
   std::vector<Use> uses_;  // By block.
   // By buffer.
-  std::vector<bool> is_output_ = outputs_of(plan_);
+  std::vector<Fate> fates_ = std::vector<Fate>(plan_.buffers.size());
   std::vector<bool> partial_ = std::vector<bool>(plan_.buffers.size());  // A view that may not cover its block.
 };
 

@@ -228,7 +228,9 @@ class Checker {
     if (boxing.joins_stages()) {
       const auto sent = world_.sent.extract(key(boxing.lane, boxing));
       if (!sent) return false;
-      at_.expect(sent.mapped()->conversions == boxing.conversions, "the two ends of lane ", boxing.lane, " disagree");
+      Boxing theirs = *sent.mapped();
+      theirs.scratch_block = boxing.scratch_block;
+      at_.expect(theirs == boxing, "the two ends of lane ", boxing.lane, " disagree");
     }
     running_.erase(key(wait.instruction, boxing));
     for (const auto& [from, to] : boxing.conversions) {

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from comparing import Maker, assert_same_as_eager, on_host
 
 aten = torch.ops.aten
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 0.1, -2.5, 3.0, 30.0, -30.0, 1e-3, math.inf, -math.inf, math.nan]
+# No -0.0: a sum over ranks does not keep the sign of a zero.
+SPECIAL = [0.0, 1.0, -1.0, 0.5, 0.1, -2.5, 3.0, 30.0, -30.0, 1e-3, math.inf, -math.inf, math.nan]
 
 EXACT = {
     "add": lambda x, y: x + y,
@@ -98,7 +99,7 @@ def test_small_and_large_weights_are_updated_as_on_the_cpu(name):
     def train(device):
         make = Maker(device)
         weights = [torch.nn.Parameter(make.data(*shape)) for shape in [(200, 130), (7,), (3, 5), (1,), (130,), ()]]
-        optimizer = getattr(torch.optim, name)(weights, lr=0.01)
+        optimizer = getattr(torch.optim, name)(weights, lr=0.01, foreach=True)
         for _ in range(3):
             optimizer.zero_grad()
             sum((weight * make.data(*weight.shape)).sin().sum() for weight in weights).backward()

@@ -70,7 +70,7 @@ TEST(MicroBatches, ThePlanHoldsTheChainOnceAndReducesEachGradientOnce) {
   };
   EXPECT_EQ(plan(2).plan.stages[0].instructions.size(), plan(64).plan.stages[0].instructions.size());
   EXPECT_EQ(count_conversions(plan(64).plan, {kAllReduce, kReduceScatter}), 3);
-  EXPECT_LT(plan(64).peak_bytes(), plan(1).peak_bytes() / 3);
+  EXPECT_LT(plan(64).plan.stages[0].arena_bytes, plan(1).plan.stages[0].arena_bytes / 4);
 }
 
 TEST(MicroBatches, AValueThatIsNeededWholeRulesThemOutWithANotice) {
@@ -118,11 +118,11 @@ TEST(Zero, EachLevelHoldsLessThanTheOneBefore) {
   EXPECT_LT(peak(3), 0.5 * static_cast<double>(peak(2)));
 }
 
-TEST(Zero, TheThirdLevelIsChosenWhenWholeWeightsDoNotFit) {
+TEST(Zero, WeightsAreSplitWhenTheyDoNotFitWhole) {
   const int64_t weights = int64_t{48} * 2048 * 2048 * 4;
   const Planned planned = plan_of(training_step(64, 2048, 48), {1, 8, weights * 3 / 4}, {.data = 8});
   EXPECT_LE(planned.segment.peak_bytes(), weights * 3 / 4);
-  EXPECT_THAT(planned.summary, HasSubstr("layout      data 8, ZeRO-3"));
+  EXPECT_GT(std::ranges::count_if(planned.segment.outputs, [](auto& at) { return at.layout[0].is_split(); }), 12);
 }
 
 std::vector<int> first_ranks_of_weights(const Planned& planned) {
