@@ -126,7 +126,8 @@ double CostModel::compute(const Study& study, size_t index, std::span<const Sign
     for (size_t i = 0; i < values.size(); ++i) {
       if (values[i] == kNoValue) continue;
       const std::optional<Sbp>& turn = slice ? slice : study.step.turns[values[i]];
-      (at_hand != 0 && (at_hand >> i & 1) != 0 ? passed : touched) += bytes(study.graph().values[values[i]], layout([&](auto* each) { return (each->*side)[i]; }), turn);
+      (at_hand != 0 && (at_hand >> i & 1) != 0 ? passed : touched) +=
+          bytes(study.graph().values[values[i]], layout([&](auto* each) { return (each->*side)[i]; }), turn);
     }
   };
   // What enters or leaves a turn touches only that turn's slice of the whole. A lookup touches only the rows it finds.

@@ -32,7 +32,8 @@ struct Terminal {
 // States the choice on one axis as a ChoiceProblem, with a node for each of the ties' nodes and each shared value.
 class Formulation {
  public:
-  Formulation(const Study& study, const Candidate& candidate, const CostModel& costs, const Allowance& allowance, Strategy& strategy, size_t axis)
+  Formulation(const Study& study, const Candidate& candidate, const CostModel& costs, const Allowance& allowance,
+              Strategy& strategy, size_t axis)
       : study_(study), candidate_(candidate), costs_(costs), allowance_(allowance), strategy_(strategy), axis_(axis) {
     const Ties& ties = study.ties;
     // Message passing visits nodes in order, and does best when neighbours in the graph are near in that order.
@@ -61,7 +62,8 @@ class Formulation {
     strategy_.fits = solution.fits;
     strategy_.counted_bytes = problem_.peak_of(choices);
     double saved = 0;
-    for (const size_t index : saved_) saved += static_cast<double>(problem_.usages[index].amounts[choices[problem_.usages[index].node]]);
+    for (const size_t index : saved_)
+      saved += static_cast<double>(problem_.usages[index].amounts[choices[problem_.usages[index].node]]);
     strategy_.saved_bytes = static_cast<int64_t>(saved / allowance_.kept_share);
     strategy_.turn_seconds = 0;
     for (size_t node = 0; node < choices.size(); ++node) {
@@ -100,7 +102,8 @@ class Formulation {
       const double bytes =
           copies * costs_.bytes(study_.graph().values[value], holder.layouts[choice], study_.step.turns[value]);
       usage.amounts.push_back(static_cast<int64_t>(bytes / candidate_.stages));
-      problem_.nodes[holder.node][choice] += bytes * (allowance_.least ? kSecondsPerScarceByte / candidate_.stages : kSecondsPerStoredByte);
+      problem_.nodes[holder.node][choice] +=
+          bytes * (allowance_.least ? kSecondsPerScarceByte / candidate_.stages : kSecondsPerStoredByte);
     }
     if (from < until) problem_.usages.push_back(std::move(usage));
   }
@@ -135,7 +138,8 @@ class Formulation {
       for (size_t choice = 0; choice < options.size(); ++choice) {
         problem_.nodes[number][choice] += tied.runs * slot_seconds(study_.step.slots[place.slot], own.layouts[choice]);
       }
-      return store(own, op.outputs[0], tied.members, study_.step.slots[place.slot].gradient ? kEndOfBackward : kEndOfForward, kMoments);
+      return store(own, op.outputs[0], tied.members,
+                   study_.step.slots[place.slot].gradient ? kEndOfBackward : kEndOfForward, kMoments);
     }
     std::vector<const Signature*> signatures;
     for (const Signature& signature : strategy_.signatures[node]) signatures.push_back(&signature);
@@ -145,7 +149,8 @@ class Formulation {
           tied.runs * (place.turn ? candidate_.turns : 1) * costs_.compute(study_, tied.op, signatures);
     }
     // An accumulator later becomes the gradient.
-    if (op.name == ops::kLeaveTurn) store(terminal({node, 0}, &Signature::outputs), op.outputs[0], tied.members, kEndOfForward, kEndOfBackward);
+    if (op.name == ops::kLeaveTurn)
+      store(terminal({node, 0}, &Signature::outputs), op.outputs[0], tied.members, kEndOfForward, kEndOfBackward);
   }
 
   void add_edge(const Ties::Flow& flow, const Terminal& from, const Terminal& to) {
@@ -250,8 +255,8 @@ Layout Strategy::layout(int node, std::vector<Sbp> Signature::*side, size_t oper
   return layout;
 }
 
-Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware, const Allowance& allowance,
-                       const Strategy* start) {
+Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware,
+                       const Allowance& allowance, const Strategy* start) {
   Strategy strategy = start == nullptr ? all_broadcast(study, candidate) : *start;
   const CostModel costs(hardware, candidate.mesh(), candidate.turns);
   // From the innermost axis outwards, and back. Until an axis has been solved, the others count on it to divide the

@@ -36,8 +36,8 @@ struct Allowance {
 
 // The strategy with the least predicted time that the search can find within the allowance. It solves one
 // axis at a time with the others held, starting from `start` or else from all broadcast.
-Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware, const Allowance& allowance,
-                       const Strategy* start = nullptr);
+Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware,
+                       const Allowance& allowance, const Strategy* start = nullptr);
 
 // Any legal one.
 Strategy draw_strategy(const Study& study, const Candidate& candidate, std::mt19937_64& random);

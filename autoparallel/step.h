@@ -23,10 +23,10 @@ struct Step {
     bool upload = false;
     bool read = false;
     bool written = false;
-    bool stays = false;  // It outlives the step, so that placing it is paid once.
+    bool stays = false;     // It outlives the step, so that placing it is paid once.
     bool gradient = false;  // The step only writes it, in its backward pass.
-    bool born = false;      // The step makes it, and later ones will find it there from their start: a weight or a state.
-    Placement now;       // If the step finds it on the workers.
+    bool born = false;  // The step makes it, and later ones will find it there from their start: a weight or a state.
+    Placement now;      // If the step finds it on the workers.
     bool keeps_stage = false;
     bool fixed = false;  // It also keeps its layout.
   };

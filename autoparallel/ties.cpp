@@ -97,7 +97,8 @@ void describe(Likeness& like, const Step& step, const Analysis& analysis, const 
   for (const FactorClasses::Loop& loop : classes.loops(index)) like << static_cast<int>(loop.kind);
   if (place.slot < 0) return;
   const Step::Slot& slot = step.slots[place.slot];
-  for (const bool flag : {slot.upload, slot.read, slot.written, slot.stays, slot.fixed, slot.gradient}) like << int{flag};
+  for (const bool flag : {slot.upload, slot.read, slot.written, slot.stays, slot.fixed, slot.gradient})
+    like << int{flag};
   like << analysis.cuts.dims[op.outputs[0]] << slot.now.layout << slot.now.mesh.axes;
 }
 

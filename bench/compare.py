@@ -5,7 +5,6 @@ Run it with the Python that `scripts/test` set up, on an otherwise idle machine.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -15,10 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from running import BENCH, Steps, Verdicts, cpu_name, meshwright, steady
+from running import BENCH, WORKERS, Steps, Verdicts, cpu_name, meshwright, run_peer, steady, train
 
 PEAK_PROGRAM = BENCH.parent / "build" / "release" / "bin" / "peak"
-WORKERS = 2
 # Where DDP already uses much of the cores' peak there is less to gain, and the lower target holds.
 SPEEDUP, SPEEDUP_NEAR_PEAK, NEAR_PEAK = 1.3, 1.1, 0.4
 MICROSECONDS_PER_OP, FIRST_STEP_SECONDS = 15, 10
@@ -32,32 +30,18 @@ class Launched:
     report: dict[str, Any]
 
 
-def launch(options: list[str], script: str, *args: object) -> None:
-    subprocess.run(
-        meshwright("launch", "--set", "cluster.threads_per_device=1", *options, BENCH / script, *args), check=True
-    )
-
-
-def run_meshwright(options: list[str], steps: int, scratch: Path) -> Launched:
-    output, report = scratch / "steps.json", scratch / "report.json"
+def run_meshwright(options: list[str], steps: int) -> Launched:
     start = time.time()
-    launch([*options, "--report", str(report)], "train.py", output, "--steps", steps)
-    times = json.loads(output.read_text())
-    return Launched(times, times[0]["ended_at"] - start, json.loads(report.read_text()))
+    times, report = train(options, "--steps", steps)
+    return Launched(times, times[0]["ended_at"] - start, report)
 
 
-def run_ddp(steps: int, scratch: Path) -> list[Steps]:
-    rendezvous = scratch / "rendezvous"
-    rendezvous.unlink(missing_ok=True)
-    outputs = [scratch / f"rank{rank}.json" for rank in range(WORKERS)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = []
-    for rank, output in enumerate(outputs):
-        words = sys.executable, BENCH / "train.py", output, "--steps", steps, "--ddp", rank, WORKERS, rendezvous
-        ranks.append(subprocess.Popen([str(word) for word in words], env=environment))
-    if any([rank.wait() for rank in ranks]):
-        sys.exit("DDP failed")
-    return [json.loads(output.read_text()) for output in outputs]
+def measure_feed(options: list[str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "feed.json"
+        words = "--set", "cluster.threads_per_device=1", *options, BENCH / "feed.py", output
+        subprocess.run(meshwright("launch", *words), check=True)
+        return float(json.loads(output.read_text()))
 
 
 def check_same_training(ours: Steps, theirs: list[Steps]) -> None:
@@ -83,16 +67,13 @@ def main() -> int:
 
     peer: list[Steps] = []
     runs: dict[str, list[Launched]] = {name: [] for name in clusters}
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        for _ in range(args.rounds):
-            ranks = run_ddp(args.steps, scratch)
-            peer.append(ranks[0])
-            for name, options in clusters.items():
-                runs[name].append(run_meshwright(options, args.steps, scratch))
-                check_same_training(runs[name][-1].steps, ranks)
-        launch(clusters["two nodes"], "feed.py", scratch / "feed.json")
-        feed = json.loads((scratch / "feed.json").read_text())
+    for _ in range(args.rounds):
+        ranks = run_peer("ddp", "--steps", args.steps)
+        peer.append(ranks[0])
+        for name, options in clusters.items():
+            runs[name].append(run_meshwright(options, args.steps))
+            check_same_training(runs[name][-1].steps, ranks)
+    feed = measure_feed(clusters["two nodes"])
 
     peak = WORKERS * float(subprocess.check_output([PEAK_PROGRAM])) * 1e9
     flops = sum(rank["flops"] for rank in runs["two nodes"][0].report["ranks"]) / args.steps

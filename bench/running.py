@@ -1,13 +1,19 @@
 """What the benchmarks share."""
 
+import json
 import os
 import statistics
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 # By then a step has repeated, and has its final plan.
 WARM_UP_STEPS = 3
+WORKERS = 2
+MIB = 1 << 20
 
 Steps = list[dict[str, float]]
 
@@ -18,6 +24,30 @@ def meshwright(*words: object) -> list[str]:
 
 def settings(pins: dict[str, object]) -> list[str]:
     return [word for key, value in pins.items() for word in ("--set", f"parallel.{key}={value}")]
+
+
+def train(options: list[str], *args: object, quiet: bool = False) -> tuple[Steps, dict[str, Any]]:
+    """Runs train.py on workers of one thread each, and also gives the job's report."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, report = Path(folder) / "steps.json", Path(folder) / "report.json"
+        own = "--set", "cluster.threads_per_device=1", "--report", report
+        command = meshwright("launch", *own, *options, BENCH / "train.py", output, *args)
+        subprocess.run(command, check=True, text=True, stderr=subprocess.PIPE if quiet else None)
+        return json.loads(output.read_text()), json.loads(report.read_text())
+
+
+def run_peer(name: str, *args: object) -> list[Steps]:
+    """Gives each rank's steps."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder) / f"rank{rank}.json" for rank in range(WORKERS)]
+        ranks = []
+        for rank, output in enumerate(outputs):
+            words = BENCH / "train.py", output, *args, "--peer", name, rank, WORKERS, Path(folder) / "rendezvous"
+            ranks.append(subprocess.Popen([sys.executable, *map(str, words)], env=environment))
+        if any([rank.wait() for rank in ranks]):
+            sys.exit(f"{name} failed")
+        return [json.loads(output.read_text()) for output in outputs]
 
 
 def steady(runs: list[Steps], key: str) -> float:

@@ -1,11 +1,13 @@
 """Trains a benchmark model and writes its step times as JSON.
 
-On one device this is an ordinary script, which is what `meshwright launch` runs. With `--ddp` it is one rank of the
+On one device this is an ordinary script, which is what `meshwright launch` runs. With `--peer` it is one rank of a
 peer, and takes its share of the same batches.
 """
 
 import argparse
+import contextlib
 import json
+import resource
 import time
 from pathlib import Path
 
@@ -19,18 +21,22 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", choices=WORKLOADS, default="llama")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--ddp", nargs=3, metavar=("RANK", "RANKS", "RENDEZVOUS_FILE"))
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--on-device", action="store_true", help="build the model on the mesh")
+    parser.add_argument("--peer", nargs=4, metavar=("NAME", "RANK", "RANKS", "RENDEZVOUS_FILE"))
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    workload = WORKLOADS[args.model]()
+    with torch.device("mesh") if args.on_device else contextlib.nullcontext():
+        workload = WORKLOADS[args.model](**({"rows": args.rows} if args.rows else {}))
     model = workload.model
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
     rank, ranks, device = 0, 1, torch.device("cpu")
-    if args.ddp:
-        rank, ranks = int(args.ddp[0]), int(args.ddp[1])
-        torch.set_num_threads(1)
-        dist.init_process_group("gloo", init_method=f"file://{args.ddp[2]}", rank=rank, world_size=ranks)
-        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if args.peer:
+        from peers import distribute  # Its imports take a second.
+
+        rank, ranks = int(args.peer[1]), int(args.peer[2])
+        model = distribute(model, args.peer[0], rank, ranks, args.peer[3])
     else:
         device = torch.accelerator.current_accelerator(check_available=True) or device
         model.to(device)
@@ -52,10 +58,12 @@ def main() -> None:
                 "issue_seconds": issued - start,
                 "loss": value,
                 "ended_at": time.time(),
+                "weight_bytes": weight_bytes,
+                "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
             }
         )
     args.output.write_text(json.dumps(steps))
-    if args.ddp:
+    if args.peer:
         dist.destroy_process_group()
 
 

@@ -72,6 +72,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "llama": llama,
     "gpt2": gpt2,
     "resnet50": resnet50,
+    "llama-400m": partial(llama, layers=23, width=1024, hidden=4096, heads=16, groups=16, rows=4, tokens=64),
     "llama-8b": partial(llama, layers=32, width=4096, hidden=14336, heads=32, groups=8, vocabulary=128256, tokens=2048),
     "llama-70b": partial(
         llama, layers=80, width=8192, hidden=28672, heads=64, groups=8, vocabulary=128256, tokens=2048

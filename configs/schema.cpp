@@ -152,7 +152,9 @@ void validate_random_plan(const JobConfig& config) {
 
 }  // namespace
 
-std::string ModulePin::describe() const { return concat(origin, ": modules.\"", glob, stage < 0 ? "\".recompute" : "\".stage"); }
+std::string ModulePin::describe() const {
+  return concat(origin, ": modules.\"", glob, stage < 0 ? "\".recompute" : "\".stage");
+}
 
 bool is_section(const std::string& key) {
   return key == "env" || key == "modules" ||

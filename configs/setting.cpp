@@ -77,7 +77,8 @@ int64_t Reading::size(const char* alternative) const {
   require(std::regex_match(text(), parts, form), key_, " is '", text(), "', but must be ", alternative,
           "a size like 512MiB");
   double bytes = std::stod(parts[1]);
-  const size_t power = parts[2].matched ? std::string_view("KMGT").find(static_cast<char>(std::toupper(*parts[2].first))) + 1 : 0;
+  const size_t power =
+      parts[2].matched ? std::string_view("KMGT").find(static_cast<char>(std::toupper(*parts[2].first))) + 1 : 0;
   for (size_t step = 0; step < power; ++step) bytes *= parts[3].length() > 0 ? 1024 : 1000;
   return static_cast<int64_t>(std::min(bytes, 1e18));
 }
@@ -85,7 +86,8 @@ int64_t Reading::size(const char* alternative) const {
 std::optional<int64_t> Reading::capacity_or_auto() const {
   const std::optional<int64_t> bytes = bytes_or_auto();
   require(bytes != 0, key_, " is '", text(), "', but must be more than 0, or auto");
-  require(!bytes || std::isalpha(text().back()) != 0, key_, " is '", text(), "', which has no unit. Write a size like ", text(), "MiB or ", text(), "GB.");
+  require(!bytes || std::isalpha(text().back()) != 0, key_, " is '", text(), "', which has no unit. Write a size like ",
+          text(), "MiB or ", text(), "GB.");
   return bytes;
 }
 

@@ -127,7 +127,8 @@ PlanningService::AskWorker HostedJob::way_to_worker() {
 }
 
 void HostedJob::use_hardware(const wire::HardwareT& hardware) {
-  planner_ = std::make_shared<PlanningService>(from_wire(hardware), from_wire(*spec_.pins), spec_.plans_only, spec_.described ? PlanningService::AskWorker() : way_to_worker());
+  planner_ = std::make_shared<PlanningService>(from_wire(hardware), from_wire(*spec_.pins), spec_.plans_only,
+                                               spec_.described ? PlanningService::AskWorker() : way_to_worker());
   if (first_request_) plan(*std::exchange(first_request_, std::nullopt));
 }
 

@@ -61,7 +61,7 @@ class HostedJob : public std::enable_shared_from_this<HostedJob> {
   int ready_workers_ = 0;
   std::deque<PmixServer::Release> fences_;
   std::shared_ptr<PlanningService> planner_;               // Null until the hardware is known.
-  std::shared_ptr<std::promise<wire::GaugedT>> gauged_;  // The planning thread waits for it, or for its end.
+  std::shared_ptr<std::promise<wire::GaugedT>> gauged_;    // The planning thread waits for it, or for its end.
   std::optional<Message> first_request_;                   // Which waits for that.
   std::optional<std::pair<wire::FailureT, int>> failure_;  // The first, and its rank, for a script that comes late.
 };

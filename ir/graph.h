@@ -96,9 +96,9 @@ struct GraphOutput {
 
 // An nn.Module of the script's.
 struct Module {
-  std::string path;  // As named_modules() spells it. Empty for a root.
-  int stage = -1;    // If it is pinned, itself or by way of a module that holds it.
-  std::string pin;   // Where the stage was set, for messages: job.yaml:9: modules."h.[0-5]".stage
+  std::string path;                        // As named_modules() spells it. Empty for a root.
+  int stage = -1;                          // If it is pinned, itself or by way of a module that holds it.
+  std::string pin;                         // Where the stage was set, for messages: job.yaml:9: modules."h.[0-5]".stage
   Recompute recompute = Recompute::kAuto;  // Pinned in the same way.
 
   auto operator<=>(const Module&) const = default;

@@ -114,7 +114,8 @@ Real gelu_backward(S& s) {
   const Real x = s[1];
   const bool by_tanh = s.says(2, "tanh");
   const Real gate = gelu_gate(s, x, by_tanh);
-  const Real slope = by_tanh ? (s(1) - gate * gate) * (s(1) + s(3 * kGeluCubic) * x * x) : (s(-0.5) * x * x).apply(kExp);
+  const Real slope =
+      by_tanh ? (s(1) - gate * gate) * (s(1) + s(3 * kGeluCubic) * x * x) : (s(-0.5) * x * x).apply(kExp);
   return s[0] * s(0.5) * (s(1) + gate + x * s(kGeluScale) * slope);
 }
 

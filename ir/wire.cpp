@@ -104,10 +104,14 @@ Op read(const wire::Op* op) {
 }
 
 flatbuffers::Offset<wire::Module> write(Builder& builder, const Module& module) {
-  return wire::CreateModuleDirect(builder, module.path.c_str(), module.stage, module.pin.c_str(), static_cast<uint8_t>(module.recompute));
+  return wire::CreateModuleDirect(builder, module.path.c_str(), module.stage, module.pin.c_str(),
+                                  static_cast<uint8_t>(module.recompute));
 }
 
-Module read(const wire::Module* module) { return {module->path()->str(), module->stage(), module->pin()->str(), checked(module->recompute(), Recompute::kAlways)}; }
+Module read(const wire::Module* module) {
+  return {module->path()->str(), module->stage(), module->pin()->str(),
+          checked(module->recompute(), Recompute::kAlways)};
+}
 
 wire::Sbp flatten(const Sbp& sbp) {
   return {static_cast<uint8_t>(sbp.kind), static_cast<uint8_t>(sbp.reduction), sbp.dim, sbp.outer, sbp.extent};
@@ -117,15 +121,17 @@ flatbuffers::Offset<wire::Buffer> write(Builder& builder, const Buffer& buffer) 
   const wire::PlacementT placement = to_wire(buffer.placement());
   const wire::Sbp turn = flatten(buffer.turn.value_or(Sbp()));
   return wire::CreateBufferDirect(builder, write(builder, buffer.type), wire::CreatePlacement(builder, &placement),
-                            buffer.turn ? &turn : nullptr, buffer.strides.empty() ? nullptr : &buffer.strides, buffer.block);
+                                  buffer.turn ? &turn : nullptr, buffer.strides.empty() ? nullptr : &buffer.strides,
+                                  buffer.block);
 }
 
 Buffer read(const wire::Buffer* buffer) {
   wire::PlacementT flat;
   buffer->placement()->UnPackTo(&flat);
   Placement placement = from_wire(flat);
-  return {read(buffer->type()), std::move(placement.layout), std::move(placement.mesh),
-          buffer->turn() == nullptr ? std::nullopt : std::optional(read(buffer->turn())), plain(buffer->strides()), buffer->block()};
+  return {read(buffer->type()),      std::move(placement.layout),
+          std::move(placement.mesh), buffer->turn() == nullptr ? std::nullopt : std::optional(read(buffer->turn())),
+          plain(buffer->strides()),  buffer->block()};
 }
 
 flatbuffers::Offset<wire::Instruction> write(Builder& builder, const Instruction& instruction) {
@@ -138,7 +144,8 @@ flatbuffers::Offset<wire::Instruction> write(Builder& builder, const Instruction
       },
       [&](const Boxing& boxing) {
         const auto pairs = each(boxing.conversions, [](Conversion c) { return wire::Conversion(c.from, c.to); });
-        return wire::CreateBoxingDirect(builder, static_cast<uint8_t>(boxing.kind), boxing.axis, &pairs, boxing.lane, boxing.window, boxing.scratch_block)
+        return wire::CreateBoxingDirect(builder, static_cast<uint8_t>(boxing.kind), boxing.axis, &pairs, boxing.lane,
+                                        boxing.window, boxing.scratch_block)
             .Union();
       },
       [&](const Wait& wait) { return wire::CreateWait(builder, wait.instruction).Union(); },
@@ -156,8 +163,12 @@ Instruction read(const wire::Instruction* flat) {
                                  compute->flops(),    compute->view(),        compute->seconds()};
   } else if (const auto* boxing = flat->action_as_Boxing()) {
     auto conversion = [](const wire::Conversion* pair) { return Conversion{pair->from(), pair->to()}; };
-    instruction.action = Boxing{checked(boxing->kind(), BoxingKind::kSend), boxing->axis(),
-                                each(*boxing->conversions(), conversion), boxing->lane(), boxing->window(), boxing->scratch_block()};
+    instruction.action = Boxing{checked(boxing->kind(), BoxingKind::kSend),
+                                boxing->axis(),
+                                each(*boxing->conversions(), conversion),
+                                boxing->lane(),
+                                boxing->window(),
+                                boxing->scratch_block()};
   } else if (const auto* wait = flat->action_as_Wait()) {
     instruction.action = Wait{wait->instruction()};
   } else {
@@ -169,11 +180,16 @@ Instruction read(const wire::Instruction* flat) {
 Stage read(const wire::Stage* stage) {
   return {{plain(stage->axes()), stage->first()},
           each(*stage->instructions(), [](const wire::Instruction* instruction) { return read(instruction); }),
-          each(*stage->passes(), [](const wire::Pass* pass) {
-            return Pass{pass->begin(), pass->end(), pass->turn()};
-          }),
-          each(*stage->blocks(), [](const wire::Block* block) { return Block{block->bytes(), block->offset(), block->copies(), block->input()}; }),
-          stage->arena_bytes(), stage->scratch_bytes()};
+          each(*stage->passes(),
+               [](const wire::Pass* pass) {
+                 return Pass{pass->begin(), pass->end(), pass->turn()};
+               }),
+          each(*stage->blocks(),
+               [](const wire::Block* block) {
+                 return Block{block->bytes(), block->offset(), block->copies(), block->input()};
+               }),
+          stage->arena_bytes(),
+          stage->scratch_bytes()};
 }
 
 template <class Root>
@@ -207,7 +223,8 @@ Bytes encode(const Graph& graph) {
   const auto inputs = each(graph.inputs, [](const GraphInput& input) {
     return wire::GraphInput(input.value, input.successor, static_cast<uint8_t>(input.source), input.weight, input.kept);
   });
-  const auto outputs = each(graph.outputs, [](GraphOutput out) { return wire::Binding(out.value, out.weight, true, -1); });
+  const auto outputs =
+      each(graph.outputs, [](GraphOutput out) { return wire::Binding(out.value, out.weight, true, -1); });
   return finish(builder, wire::CreateGraphDirect(builder, kWireVersion, &values, &inputs, &ops, &outputs,
                                                  graph.scalar_inputs, &modules));
 }
@@ -233,9 +250,13 @@ Bytes encode(const Plan& plan, size_t stage) {
   const auto buffers = each(plan.buffers, write_item);
   const auto instructions = each(own.instructions, write_item);
   const auto passes = each(own.passes, [](Pass pass) { return wire::Pass(pass.begin, pass.end, pass.turn); });
-  const auto blocks = each(own.blocks, [](Block block) { return wire::Block(block.bytes, block.offset, block.copies, block.input); });
-  const std::vector stages = {wire::CreateStageDirect(builder, &own.mesh.axes, own.mesh.first, &instructions, &passes, &blocks, own.arena_bytes, own.scratch_bytes)};
-  auto bind = [](const Binding& binding) { return wire::Binding(binding.buffer, binding.weight, binding.kept, binding.cast_of); };
+  const auto blocks =
+      each(own.blocks, [](Block block) { return wire::Block(block.bytes, block.offset, block.copies, block.input); });
+  const std::vector stages = {wire::CreateStageDirect(builder, &own.mesh.axes, own.mesh.first, &instructions, &passes,
+                                                      &blocks, own.arena_bytes, own.scratch_bytes)};
+  auto bind = [](const Binding& binding) {
+    return wire::Binding(binding.buffer, binding.weight, binding.kept, binding.cast_of);
+  };
   const auto inputs = each(plan.inputs, bind);
   const auto outputs = each(plan.outputs, bind);
   return finish(builder,
@@ -244,7 +265,9 @@ Bytes encode(const Plan& plan, size_t stage) {
 
 Plan decode_plan(std::span<const std::byte> bytes) {
   const auto& flat = open<wire::Plan>(bytes, "plan");
-  auto bind = [](const wire::Binding* item) { return Binding{item->id(), item->weight(), item->kept(), item->cast_of()}; };
+  auto bind = [](const wire::Binding* item) {
+    return Binding{item->id(), item->weight(), item->kept(), item->cast_of()};
+  };
   return {flat.turns(), each(*flat.buffers(), kRead), each(*flat.inputs(), bind), each(*flat.stages(), kRead),
           each(*flat.outputs(), bind)};
 }

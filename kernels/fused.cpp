@@ -49,7 +49,8 @@ Kernel fused_kernel(const KernelSpec& spec) {
     for (int64_t member = 0; member < op.arg<int64_t>(kFusedMembers); ++member) {
       const int64_t elements = share(outputs, member)[0].numel();
       if (elements == 0) continue;
-      Pointwise::Operands operands = operands_of(share(std::span(in).first(op.inputs.size()), member), share(outputs, member));
+      Pointwise::Operands operands =
+          operands_of(share(std::span(in).first(op.inputs.size()), member), share(outputs, member));
       for (const Arg& number : share(std::span(op.args).subspan(kFusedNumbers), member)) {
         operands.numbers.push_back(real_of(scalar_of(number, scalars)));
       }

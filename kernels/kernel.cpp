@@ -27,34 +27,49 @@ Kernel with_default_dtype(const KernelSpec& spec, Kernel kernel) {
   };
 }
 
+struct Maker {
+  Kernel (*make)(const KernelSpec&);
+  bool finds_its_place = false;  // Its kernel knows which elements of the whole it holds.
+};
+
+const Maker* find_maker(const Op& op) {
+  static const std::map<std::string, Maker> makers = {
+      {ops::kFused, {fused_kernel}},
+      {ops::kUniform, {random_kernel, true}},
+      {ops::kNormal, {random_kernel, true}},
+      {ops::kAttention, {attention_kernel, true}},
+      {ops::kAttentionBackward, {attention_backward_kernel, true}},
+      {ops::kEnterTurn, {enter_turn_kernel, true}},
+      {ops::kLeaveTurn, {leave_turn_kernel, true}},
+      {ops::kSumExp, {softmax_kernel}},
+      {ops::kLogSoftmax, {softmax_kernel}},
+      {ops::kLogSoftmaxBackward, {softmax_kernel}},
+      {"aten::embedding", {embedding_kernel, true}},
+      {"aten::embedding_dense_backward", {embedding_backward_kernel, true}},
+      {"aten::nll_loss_forward", {nll_loss_kernel, true}},
+      {"aten::nll_loss_backward", {nll_loss_kernel, true}},
+      {"aten::mm", {matmul_kernel}},
+      {"aten::addmm", {matmul_kernel}},
+      {"aten::bmm", {matmul_kernel}},
+      {"aten::convolution", {convolution_kernel}},
+      {ops::kConvolutionInputGrad, {convolution_kernel}},
+      {ops::kConvolutionWeightGrad, {convolution_kernel}},
+  };
+  const auto found = makers.find(op.name);
+  return found == makers.end() ? nullptr : &found->second;
+}
+
 }  // namespace
 
 Kernel make_kernel(const KernelSpec& spec) {
-  static const std::map<std::string, Kernel (*)(const KernelSpec&)> makers = {
-      {ops::kFused, fused_kernel},
-      {ops::kUniform, random_kernel},
-      {ops::kNormal, random_kernel},
-      {ops::kAttention, attention_kernel},
-      {ops::kAttentionBackward, attention_backward_kernel},
-      {ops::kEnterTurn, enter_turn_kernel},
-      {ops::kLeaveTurn, leave_turn_kernel},
-      {ops::kSumExp, softmax_kernel},
-      {ops::kLogSoftmax, softmax_kernel},
-      {ops::kLogSoftmaxBackward, softmax_kernel},
-      {"aten::embedding", embedding_kernel},
-      {"aten::embedding_dense_backward", embedding_backward_kernel},
-      {"aten::nll_loss_forward", nll_loss_kernel},
-      {"aten::nll_loss_backward", nll_loss_kernel},
-      {"aten::mm", matmul_kernel},
-      {"aten::addmm", matmul_kernel},
-      {"aten::bmm", matmul_kernel},
-      {"aten::convolution", convolution_kernel},
-      {ops::kConvolutionInputGrad, convolution_kernel},
-      {ops::kConvolutionWeightGrad, convolution_kernel},
-  };
-  if (const auto maker = makers.find(spec.op.name); maker != makers.end()) return maker->second(spec);
+  if (const Maker* maker = find_maker(spec.op)) return maker->make(spec);
   if (Kernel kernel = layout_kernel(spec)) return kernel;
   return with_default_dtype(spec, aten_kernel(spec.op));
+}
+
+bool depends_on_turn(const Op& op) {
+  const Maker* maker = find_maker(op);
+  return maker != nullptr && maker->finds_its_place;
 }
 
 at::Scalar scalar_of(const Arg& arg, Scalars scalars) {

@@ -35,6 +35,9 @@ struct KernelSpec {
 // Does all the look-ups that the op needs, once. Throws if there is no such op.
 Kernel make_kernel(const KernelSpec& spec);
 
+// Otherwise its kernel serves in any turn in which the op's arguments and its pieces' shapes are the same.
+bool depends_on_turn(const Op& op);
+
 // The number in a constant argument, or in the scalar input that it names.
 at::Scalar scalar_of(const Arg& arg, Scalars scalars);
 

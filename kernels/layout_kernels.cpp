@@ -40,7 +40,7 @@ Kernel layout_kernel(const KernelSpec& spec) {
   if (op.name == ops::kPermute) return single([&op](Tensors& in) { return in[0].permute(op.arg<Ints>(1)); });
   if (op.name == ops::kExpand) return single([=](Tensors& in) { return in[0].expand(shape); });
   if (op.name == ops::kPin) return single([](Tensors& in) { return in[0]; });
-  if (op.name == ops::kCopy) return single([](Tensors& in) { return in[0].contiguous(); });
+  if (op.name == ops::kCopy) return single([](Tensors& in) { return in[0].clone(at::MemoryFormat::Contiguous); });
   if (op.name == ops::kCast) return single([=](Tensors& in) { return in[0].to(dtype); });
   if (op.name == ops::kBitcast) return single([=](Tensors& in) { return bitcast(in[0], dtype, shape); });
   if (op.name == ops::kSlice) return single([&op, shape](Tensors& in) { return slice_of(in[0], op, 1, shape); });

@@ -17,7 +17,8 @@ std::vector<bool> find_uniform(const Formula& formula) {
   std::vector<bool> uniform;
   for (const Term& term : formula.terms) {
     const auto operands = std::span(term.operands).first(term.arity());
-    uniform.push_back(term.opcode != Opcode::kInput && std::ranges::all_of(operands, [&](int a) { return uniform[a]; }));
+    uniform.push_back(term.opcode != Opcode::kInput &&
+                      std::ranges::all_of(operands, [&](int a) { return uniform[a]; }));
   }
   return uniform;
 }
@@ -28,7 +29,8 @@ std::vector<Loop> list_loops(const Formula& formula, const std::vector<bool>& un
   std::vector<Loop> loops;
   for (const int result : formula.results) ++uses[result];
   for (const Term& term : formula.terms) {
-    for (const int operand : terms_in(loops.emplace_back(Loop{term, {}, static_cast<int>(loops.size())}))) ++uses[operand];
+    for (const int operand : terms_in(loops.emplace_back(Loop{term, {}, static_cast<int>(loops.size())})))
+      ++uses[operand];
   }
   for (Loop& loop : loops) {
     const Opcode opcode = loop.term.opcode;

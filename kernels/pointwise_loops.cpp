@@ -87,7 +87,8 @@ class Machine {
     slots_[loop.result].values = out;
     for (const Real* end = out + count_; out < end; out += kLanes) {
 #pragma omp simd
-      for (int64_t lane = 0; lane < kLanes; ++lane) out[lane] = function(a.values[lane], b.values[lane], c.values[lane]);
+      for (int64_t lane = 0; lane < kLanes; ++lane)
+        out[lane] = function(a.values[lane], b.values[lane], c.values[lane]);
       a.values += a.step;
       b.values += b.step;
       c.values += c.step;
@@ -173,7 +174,8 @@ class Machine {
     const int64_t stride = input.strides[last];
     int64_t offset = 0;
     int64_t rest = first_;
-    for (size_t dim = last; dim > 0; rest /= shape[dim--]) offset += (index_[dim] = rest % shape[dim]) * input.strides[dim];
+    for (size_t dim = last; dim > 0; rest /= shape[dim--])
+      offset += (index_[dim] = rest % shape[dim]) * input.strides[dim];
     offset += (index_[0] = rest) * input.strides[0];
 
     const bool is_real = input.dtype == (sizeof(Real) == sizeof(float) ? DType::kFloat32 : DType::kFloat64);

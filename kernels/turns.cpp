@@ -31,9 +31,8 @@ Kernel enter_turn_kernel(const KernelSpec& spec) {
       return Tensors{first ? in[0] : at::zeros(in[0].sizes(), in[0].options())};
     };
   }
-  return [dim = state.dim, positions = positions_of(spec.output(), spec.input(0), spec.seat)](Tensors& in, Scalars) mutable {
-    return Tensors{in[0].index_select(dim, as_index(positions))};
-  };
+  return [dim = state.dim, positions = positions_of(spec.output(), spec.input(0), spec.seat)](
+             Tensors& in, Scalars) mutable { return Tensors{in[0].index_select(dim, as_index(positions))}; };
 }
 
 Kernel leave_turn_kernel(const KernelSpec& spec) {

@@ -18,7 +18,8 @@ void Holdings::remove(Handle handle) {
 std::vector<int64_t> Holdings::bytes(int ranks, std::span<const Handle> except) const {
   std::map<Ranks, int64_t> totals = totals_;
   for (const Handle handle : except) {
-    if (const auto value = values_.find(handle); value != values_.end()) totals[value->second.first] -= value->second.second;
+    if (const auto value = values_.find(handle); value != values_.end())
+      totals[value->second.first] -= value->second.second;
   }
   std::vector<int64_t> by_rank(ranks);
   for (const auto& [range, total] : totals) {

@@ -11,7 +11,8 @@ namespace meshwright {
 // Names a value that lies on the workers.
 using Handle = int64_t;
 
-// Counts the memory that the script's values take on each rank. Each rank of a value's mesh counts for its largest piece.
+// Counts the memory that the script's values take on each rank. Each rank of a value's mesh counts for its largest
+// piece.
 class Holdings {
  public:
   void add(Handle handle, const TensorType& type, const Placement& placement);

@@ -30,7 +30,10 @@ std::string module_pins_text(const JobConfig& config, int ranks) {
   const StageLimit limit = stage_limit(config, ranks);
   nlohmann::json pins = nlohmann::json::array();
   for (const ModulePin& pin : config.modules) {
-    pins.push_back({{"glob", pin.glob}, {"stage", pin.stage}, {"recompute", static_cast<int>(pin.recompute)}, {"key", pin.describe()}});
+    pins.push_back({{"glob", pin.glob},
+                    {"stage", pin.stage},
+                    {"recompute", static_cast<int>(pin.recompute)},
+                    {"key", pin.describe()}});
   }
   const nlohmann::json all = {
       {"pins", pins}, {"stages", limit.count}, {"reason", limit.reason}, {"launcher", getpid()}};

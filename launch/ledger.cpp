@@ -88,7 +88,7 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"predicted_seconds", plan.facts.predicted_seconds},
                      {"measured_seconds", seconds},
                      {"predicted_peak_bytes", plan.facts.predicted_peak_bytes},
- {"arena_bytes", plan.facts.arena_bytes}});
+                     {"arena_bytes", plan.facts.arena_bytes}});
   }
   const Json report = {{"version", kReportVersion},
                        {"ranks", ranks},

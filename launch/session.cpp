@@ -96,7 +96,8 @@ Message Session::ask(Message request) {
   return *std::exchange(answer_, std::nullopt);
 }
 
-PlanInfo Session::plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs, const std::vector<int64_t>& held_bytes) {
+PlanInfo Session::plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs,
+                       const std::vector<int64_t>& held_bytes) {
   wire::PlanRequestT request;
   request.segment = segment;
   request.inputs = to_wire(inputs);
@@ -140,7 +141,8 @@ Handle Session::upload(const TensorType& type, const Placement& placement, const
 }
 
 std::vector<Handle> Session::run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Handle>& consumed,
-const std::vector<TensorType>& outputs, const std::vector<Scalar>& scalars, Locate locate) {
+                                 const std::vector<TensorType>& outputs, const std::vector<Scalar>& scalars,
+                                 Locate locate) {
   wire::RunT run;
   run.run = next_run_++;
   run.plan = plan.id;
@@ -151,7 +153,8 @@ const std::vector<TensorType>& outputs, const std::vector<Scalar>& scalars, Loca
   {
     const std::lock_guard lock(release_mutex_);
     for (const Handle handle : consumed) holdings_.remove(handle);
-    for (size_t index = 0; index < outputs.size(); ++index) holdings_.add(run.outputs[index], outputs[index], plan.outputs[index]);
+    for (size_t index = 0; index < outputs.size(); ++index)
+      holdings_.add(run.outputs[index], outputs[index], plan.outputs[index]);
   }
   if (!computes()) return run.outputs;
   run.scalars = to_wire(scalars);

@@ -46,7 +46,8 @@ class Session {
   bool computes() const { return ticket_.purpose == Ticket::Purpose::kRun; }
 
   // `graph` is needed only the first time for each segment. An input that is not resident is an upload.
-  PlanInfo plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs, const std::vector<int64_t>& held_bytes);
+  PlanInfo plan(int64_t segment, const Graph* graph, const std::vector<Placement>& inputs,
+                const std::vector<int64_t>& held_bytes);
   PlanInfo plan_moves(const std::vector<Move>& moves);
   // The first segment's new plan, if planning them together has given them new ones.
   std::optional<PlanInfo> plan_step(const StepTrace& trace);

@@ -20,7 +20,7 @@ struct Ticket {
   std::string secret_file;
   std::vector<Endpoint> nodes;  // The first is the lead, which plans.
   int devices_per_node = 1;
-  int64_t memory_bytes = 0;            // The limit for each rank.
+  int64_t memory_bytes = 0;             // The limit for each rank.
   int64_t saved_activation_bytes = -1;  // For each rank, or -1 for `auto`.
   Purpose purpose = Purpose::kRun;
 

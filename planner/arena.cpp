@@ -12,7 +12,8 @@ constexpr double kCompressionEffort = 0.25;
 
 }  // namespace
 
-Footprint lay_out_arena(Plan& plan, Stage& stage, const std::vector<bool>& born, const ScratchTable& scratch, int64_t room) {
+Footprint lay_out_arena(Plan& plan, Stage& stage, const std::vector<bool>& born, const ScratchTable& scratch,
+                        int64_t room) {
   const std::vector<Tenant> tenants = assign_blocks(plan, stage, born);
   stage.scratch_bytes = scratch.most_bytes(plan, stage);
   Footprint footprint{stage.scratch_bytes};
@@ -27,11 +28,13 @@ Footprint lay_out_arena(Plan& plan, Stage& stage, const std::vector<bool>& born,
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
   const int64_t busiest = std::ranges::max_element(live) - live.begin();
-  for (const Tenant& tenant : tenants) footprint.at_peak.push_back(tenant.bytes > 0 && tenant.lower <= busiest && busiest < tenant.upper);
+  for (const Tenant& tenant : tenants)
+    footprint.at_peak.push_back(tenant.bytes > 0 && tenant.lower <= busiest && busiest < tenant.upper);
 
   Packing packing = pack(tenants);
   room -= footprint.own;
-  if (packing.height > room && live[busiest] <= room) packing = compress(tenants, std::move(packing), room, kCompressionEffort);
+  if (packing.height > room && live[busiest] <= room)
+    packing = compress(tenants, std::move(packing), room, kCompressionEffort);
   for (size_t block = 0; block < tenants.size(); ++block) stage.blocks[block].offset = packing.offsets[block];
   stage.arena_bytes = packing.height;
   footprint.own += packing.height;

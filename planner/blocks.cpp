@@ -37,7 +37,8 @@ class BlockAssigner {
       tenants.push_back({extent.lower, extent.upper, block.input < 0 ? block.copies * block.bytes : 0});
     }
     for (const Binding& output : plan_.outputs) {
-      if (fates_[output.buffer] == Fate::kBorn && is_here(output.buffer)) tenants[buffer(output.buffer).block].lower = 0;
+      if (fates_[output.buffer] == Fate::kBorn && is_here(output.buffer))
+        tenants[buffer(output.buffer).block].lower = 0;
     }
     inherit_inputs(tenants);
     return tenants;
@@ -60,7 +61,8 @@ class BlockAssigner {
   }
   void hold(BufferId id, int block) { ++uses_[buffer(id).block = block].holders; }
   void take_new_block(BufferId id, int position, Life::Kind shared = Life::Kind::kOnce) {
-    hold(id, add_block(buffer(id).largest_bytes(plan_.turns), {position, buffer(id).turn ? Life::Kind::kEachTurn : shared}));
+    hold(id, add_block(buffer(id).largest_bytes(plan_.turns),
+                       {position, buffer(id).turn ? Life::Kind::kEachTurn : shared}));
   }
 
   // Element for element, with nothing else in the block and no other operand on it.
@@ -84,7 +86,8 @@ class BlockAssigner {
     for (size_t index = 0; index < op.outputs.size(); ++index) {
       const BufferId output = op.outputs[index];
       if (output == kNoValue) continue;
-      std::span<const BufferId> operands = std::span(op.inputs).first(in_place && index == 0 && !op.inputs.empty() ? 1 : 0);
+      std::span<const BufferId> operands =
+          std::span(op.inputs).first(in_place && index == 0 && !op.inputs.empty() ? 1 : 0);
       if (fused) operands = share_of_member(op, op.inputs, static_cast<int64_t>(index / each));
       // An input's memory is best left to an output, and the arena's to a temporary.
       auto merit = [&](BufferId input) {
@@ -129,7 +132,8 @@ class BlockAssigner {
     } else if (auto* boxing = std::get_if<Boxing>(&instruction.action)) {
       place_results(*boxing, position);
     } else {
-      const int block = std::get<Boxing>(stage_.instructions[std::get<Wait>(instruction.action).instruction].action).scratch_block;
+      const int block =
+          std::get<Boxing>(stage_.instructions[std::get<Wait>(instruction.action).instruction].action).scratch_block;
       if (block >= 0) uses_[block].life.death = position;
     }
     for (const BufferId id : instruction.dying) {
@@ -154,7 +158,8 @@ class BlockAssigner {
     for (const auto& [birth, heir] : heirs) {
       const auto kind = dead.find({buffer(heir).type, buffer(heir).placement()});
       if (kind == dead.end() || kind->second.empty() || kind->second.begin()->first > birth) continue;
-      stage_.blocks[buffer(heir).block].input = stage_.blocks[kind->second.extract(kind->second.begin()).mapped()].input;
+      stage_.blocks[buffer(heir).block].input =
+          stage_.blocks[kind->second.extract(kind->second.begin()).mapped()].input;
       tenants[buffer(heir).block].bytes = 0;
     }
   }

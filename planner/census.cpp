@@ -31,7 +31,9 @@ std::vector<Contents> take_census(const Choice& choice) {
   const auto footprint = std::ranges::max_element(segment.footprints, {}, &Footprint::total);
   const Plan& plan = segment.plan;
   const Stage& stage = plan.stages[footprint - segment.footprints.begin()];
-  auto is_here = [&](BufferId id) { return stage.mesh.contains(plan.buffers[id].mesh.first) && plan.buffers[id].block >= 0; };
+  auto is_here = [&](BufferId id) {
+    return stage.mesh.contains(plan.buffers[id].mesh.first) && plan.buffers[id].block >= 0;
+  };
 
   // A block goes by the input that it is, or else by the output that it becomes, or else by its first buffer.
   std::map<int, std::pair<ValueId, const char*>> tenants;
@@ -43,11 +45,14 @@ std::vector<Contents> take_census(const Choice& choice) {
     if (place.part != &segment - choice.plan.segments.data() || place.slot < 0 || place.is_input) continue;
     const BufferId id = plan.outputs[output++].buffer;
     const Step::Slot& slot = study.step.slots[place.slot];
-    const char* kind = slot.weight ? "weights" : (slot.gradient ? "gradients" : (slot.born ? "optimizer state" : nullptr));
-    if (is_here(id) && footprint->at_peak[plan.buffers[id].block]) tenants.try_emplace(plan.buffers[id].block, segment.values[id], kind);
+    const char* kind =
+        slot.weight ? "weights" : (slot.gradient ? "gradients" : (slot.born ? "optimizer state" : nullptr));
+    if (is_here(id) && footprint->at_peak[plan.buffers[id].block])
+      tenants.try_emplace(plan.buffers[id].block, segment.values[id], kind);
   }
   for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
-    if (is_here(id) && footprint->at_peak[plan.buffers[id].block]) tenants.try_emplace(plan.buffers[id].block, segment.values[id], nullptr);
+    if (is_here(id) && footprint->at_peak[plan.buffers[id].block])
+      tenants.try_emplace(plan.buffers[id].block, segment.values[id], nullptr);
   }
 
   static const std::regex index(R"((^|\.)\d+(?=\.))");

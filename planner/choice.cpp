@@ -136,7 +136,8 @@ class Chooser {
                             : (strategy.turn_seconds * slowdown(candidate) + strategy.other_seconds) / candidate.stages;
     // The first activations to go cost next to nothing.
     const auto saved = static_cast<double>(std::max<int64_t>(strategy.saved_bytes, 1));
-    const double excess = static_cast<double>(strategy.counted_bytes - allowance.bytes) + (1 - allowance.kept_share) * saved;
+    const double excess =
+        static_cast<double>(strategy.counted_bytes - allowance.bytes) + (1 - allowance.kept_share) * saved;
     const double dropped = std::clamp(excess / saved, 0.0, 1.0);
     searched.estimate *= 1 + kForwardShare * dropped * dropped;
     watch_.lap(Stopwatch::kSearch);
@@ -157,12 +158,15 @@ class Chooser {
       if (kept_share > kKeptAtLeast && pins_.recompute == Recompute::kAlways) continue;
       const Searched& searched = solved(candidate, kept_share);
       const Strategy& strategy = searched.strategy;
-      const bool binds = static_cast<double>(strategy.counted_bytes) > kBinding * static_cast<double>(searched.allowance.bytes);
+      const bool binds =
+          static_cast<double>(strategy.counted_bytes) > kBinding * static_cast<double>(searched.allowance.bytes);
       squeezed_ = squeezed_ || binds;
       if (strategy.fits) best = std::min(best, searched.estimate);
-      const double irreducible = static_cast<double>(strategy.counted_bytes) - (kept_share - kKeptAtLeast) * static_cast<double>(strategy.saved_bytes);
+      const double irreducible = static_cast<double>(strategy.counted_bytes) -
+                                 (kept_share - kKeptAtLeast) * static_cast<double>(strategy.saved_bytes);
       const bool hopeless = !strategy.fits && irreducible > static_cast<double>(searched.allowance.bytes);
-      if (!binds || hopeless || !saving_memory || kept_share <= least_kept() || (strategy.fits && kept_share < 1)) break;
+      if (!binds || hopeless || !saving_memory || kept_share <= least_kept() || (strategy.fits && kept_share < 1))
+        break;
     }
     return best;
   }
@@ -267,7 +271,8 @@ class Chooser {
     const bool flows = trial.has_value();
     if (!flows) decisions.schedule = Schedule::kGpipe;
     if (!flows) trial = trials_.squeeze(decisions);
-    const bool was_squeezed = trials_.lowered_ops() - lowered_before > (flows ? 1 : 2) * std::ssize(decisions.study->graph().ops);
+    const bool was_squeezed =
+        trials_.lowered_ops() - lowered_before > (flows ? 1 : 2) * std::ssize(decisions.study->graph().ops);
     squeezed_ = squeezed_ || was_squeezed || !trials_.fits(trial.value().peak_bytes);
 
     if (!trials_.fits(trial->peak_bytes)) {
@@ -275,7 +280,8 @@ class Chooser {
       // The temporaries take more than was left to them, so the search is given that much less.
       Allowance less = searched.allowance;
       less.bytes = searched.strategy.counted_bytes - (trial->peak_bytes - conditions_.usable_bytes()) * 5 / 4;
-      const std::optional<Searched> leaner = again || less.bytes <= 0 ? std::nullopt : std::optional(solve(candidate, less));
+      const std::optional<Searched> leaner =
+          again || less.bytes <= 0 ? std::nullopt : std::optional(solve(candidate, less));
       return leaner && leaner->strategy.fits ? try_schedules(*leaner, true) : too_large_.push_back(candidate);
     }
     // The zero-bubble schedule holds more, and at best removes the idle time.

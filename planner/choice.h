@@ -7,7 +7,8 @@ namespace meshwright {
 
 // The fastest plan that fits the devices' memory, or else what choose_leanest gives. Candidates are searched in the
 // order of a lower bound on their time, and the most promising are lowered and compared by their forecasts. The effort
-// is a count of candidates, so equal questions get equal answers. With `random_plan` pinned the choice is any legal one.
+// is a count of candidates, so equal questions get equal answers. With `random_plan` pinned the choice is any legal
+// one.
 Choice choose(Space& space, const Conditions& conditions, Stopwatch& watch);
 
 // The best of the plans that give up any amount of time for memory. Which plans those are does not depend on the limit,

@@ -54,9 +54,11 @@ std::vector<bool> Draft::are_outputs() const {
 }
 
 size_t Draft::backward_start() const {
-  return std::ranges::find_if(tasks, [&](const Task& task) {
-           return task.phase >= Phase::kBackward && (plan.turns > 1 || task.is_backward());
-         }) - tasks.begin();
+  return std::ranges::find_if(tasks,
+                              [&](const Task& task) {
+                                return task.phase >= Phase::kBackward && (plan.turns > 1 || task.is_backward());
+                              }) -
+         tasks.begin();
 }
 
 void Draft::sort_tasks(const std::vector<int>& keys) {
@@ -73,7 +75,8 @@ void Draft::sort_tasks(const std::vector<int>& keys) {
 void Draft::remove_dead_tasks() {
   std::vector<bool> needed = are_outputs();
   auto is_live = [&](const Task& task) {
-    return task.writes().empty() || std::ranges::any_of(task.writes(), [&](BufferId id) { return id != kNoValue && needed[id]; });
+    return task.writes().empty() ||
+           std::ranges::any_of(task.writes(), [&](BufferId id) { return id != kNoValue && needed[id]; });
   };
   for (auto task = tasks.rbegin(); task != tasks.rend(); ++task) {
     if (!is_live(*task)) continue;

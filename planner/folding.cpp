@@ -5,7 +5,8 @@
 
 namespace meshwright {
 
-Folding::Folding(const Stage& stage, int turns) : turns_(turns), instructions_(static_cast<int>(stage.instructions.size())) {
+Folding::Folding(const Stage& stage, int turns)
+    : turns_(turns), instructions_(static_cast<int>(stage.instructions.size())) {
   for (int number = 0; number < std::ssize(stage.passes); ++number) {
     const Pass& pass = stage.passes[number];
     auto range = std::ranges::lower_bound(ranges_, pass.begin, {}, &Range::begin);
@@ -44,7 +45,8 @@ Folding::Extent Folding::between(int birth, Life::Kind kind, int death, int wind
       extent.upper = std::max(extent.upper, range.end);
     }
     const std::vector<int>& births = ranges_[first].passes;
-    if (each_turn) extent.copies = std::max<int>(extent.copies, std::ranges::upper_bound(births, to) - births.begin() - turn);
+    if (each_turn)
+      extent.copies = std::max<int>(extent.copies, std::ranges::upper_bound(births, to) - births.begin() - turn);
   }
   return {std::min(extent.lower, birth), std::max(extent.upper, death + 1), extent.copies};
 }

@@ -66,7 +66,8 @@ class Fuser {
     const Draft::Task& task = draft_.tasks[index];
     sets_.add();
     Chain chain;
-    if (const auto precision = task.compute() == nullptr ? std::nullopt : formula_precision(task.compute()->op, dtype_of_)) {
+    if (const auto precision =
+            task.compute() == nullptr ? std::nullopt : formula_precision(task.compute()->op, dtype_of_)) {
       chain = {{index}, *precision};
       chain_of_[task.writes()[0]] = index;
     }
@@ -121,7 +122,7 @@ bool is_small_update(const Draft& draft, const Draft::Task& task) {
 }
 
 void join_small_updates(Draft& draft) {
-  std::map<std::tuple<size_t, Ints>, int> open;       // The latest batch, by stage and formula.
+  std::map<std::tuple<size_t, Ints>, int> open;  // The latest batch, by stage and formula.
   std::vector<int> batch_of(draft.plan.buffers.size(), -1);
   std::vector<std::vector<int>> batches;
   std::vector<bool> closed;
@@ -131,7 +132,8 @@ void join_small_updates(Draft& draft) {
       if (id != kNoValue && batch_of[id] >= 0) closed[batch_of[id]] = true;
     }
     if (!is_small_update(draft, task)) continue;
-    int& batch = open.try_emplace({draft.stage_of(task.writes()[0]), task.compute()->op.arg<Ints>(kFusedFormula)}, -1).first->second;
+    int& batch = open.try_emplace({draft.stage_of(task.writes()[0]), task.compute()->op.arg<Ints>(kFusedFormula)}, -1)
+                     .first->second;
     if (batch < 0 || closed[batch] || std::ssize(batches[batch]) == kMostMembers) {
       batch = static_cast<int>(batches.size());
       batches.emplace_back();
@@ -171,7 +173,8 @@ void carry_casts(Draft& draft, const std::vector<int>& successors) {
     const int successor = successors[weight->second];
     const BufferId updated = plan.outputs[successor].buffer;
     const Compute* update = makers[updated] <= index ? nullptr : draft.tasks[makers[updated]].compute();
-    if (update == nullptr || !is_pointwise(update->op) || plan.buffers[updated] != plan.buffers[weight->first]) continue;
+    if (update == nullptr || !is_pointwise(update->op) || plan.buffers[updated] != plan.buffers[weight->first])
+      continue;
 
     plan.inputs.push_back({task.writes()[0], false, false, weight->second});
     task.reads()[0] = updated;

@@ -86,8 +86,8 @@ int64_t tight_bucket_bytes(const Plan& plan) {
   return std::clamp(bytes / std::ssize(plan.stages) / kBucketsInState, Boxing::kPackedBelow, kBucketBytes);
 }
 
-SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& phases, int part, const Conditions& conditions,
-                          const CostModel& costs, Shedding& shedding) {
+SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& phases, int part,
+                          const Conditions& conditions, const CostModel& costs, Shedding& shedding) {
   const Step& step = decisions.study->step;
   const bool tight = decisions.thrift.tight;
   Draft draft = insert_boxing(decisions, phases, part, costs);
@@ -103,7 +103,8 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
   join_small_updates(draft);
   resolve_views(draft, costs);
 
-  SegmentPlan segment{.recomputed_ops = shedding.ops, .values = std::move(draft.values), .fused = std::move(draft.fused)};
+  SegmentPlan segment{
+      .recomputed_ops = shedding.ops, .values = std::move(draft.values), .fused = std::move(draft.fused)};
   const int64_t bucket_bytes = tight ? tight_bucket_bytes(draft.plan) : kBucketBytes;
   Plan& plan = segment.plan = mark_lifetimes(schedule(std::move(draft), decisions.schedule, bucket_bytes));
   const std::vector<int64_t> idle = idle_bytes(decisions, part);
@@ -111,7 +112,8 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
   for (size_t number = 0; number < plan.stages.size(); ++number) {
     Stage& stage = plan.stages[number];
     const int64_t others = idle[number] + conditions.held_on(stage.mesh);
-    segment.footprints.push_back(lay_out_arena(plan, stage, born, *conditions.scratch, conditions.usable_bytes() - others));
+    segment.footprints.push_back(
+        lay_out_arena(plan, stage, born, *conditions.scratch, conditions.usable_bytes() - others));
     segment.footprints.back().others = others;
   }
   return segment;
@@ -134,7 +136,8 @@ std::optional<StepPlan> lower(const Decisions& decisions, const Conditions& cond
   std::vector<int64_t> sent(decisions.candidate.stages);
   for (int part = 0; part < std::ssize(study.step.parts); ++part) {
     Shedding shedding;
-    SegmentPlan& segment = step.segments.emplace_back(lower_segment(decisions, phases, part, conditions, costs, shedding));
+    SegmentPlan& segment =
+        step.segments.emplace_back(lower_segment(decisions, phases, part, conditions, costs, shedding));
     const std::optional<Forecast> played = forecast(segment.plan, costs);
     if (!played) return std::nullopt;
     segment.forecast = *played;
@@ -146,7 +149,8 @@ std::optional<StepPlan> lower(const Decisions& decisions, const Conditions& cond
     }
     for (size_t stage = 0; stage < sent.size(); ++stage) {
       sent[stage] += runs * segment.forecast.stages[stage].sent_bytes;
-      step.stage_peaks[stage] = std::max(step.stage_peaks[stage], {segment.footprints[stage].total(), shedding.exhausted[stage]});
+      step.stage_peaks[stage] =
+          std::max(step.stage_peaks[stage], {segment.footprints[stage].total(), shedding.exhausted[stage]});
     }
     step.peak_bytes = std::max(step.peak_bytes, segment.peak_bytes());
   }

@@ -14,14 +14,16 @@ struct Conditions {
   const ScratchTable* scratch = nullptr;
 
   // A little is left over, so that a script which keeps a few more small values each step needs no new plan for them.
-  int64_t usable_bytes() const { return hardware.memory_bytes - std::min<int64_t>(hardware.memory_bytes / 1024, 1 << 20); }
+  int64_t usable_bytes() const {
+    return hardware.memory_bytes - std::min<int64_t>(hardware.memory_bytes / 1024, 1 << 20);
+  }
   int64_t held_on(const Mesh& mesh) const;
 };
 
 // What one stage's ranks hold while a segment runs.
 struct Footprint {
-  int64_t own = 0;     // The inputs, the arena and the kernels' scratch.
-  int64_t others = 0;  // What the script and the step's other segments hold meanwhile.
+  int64_t own = 0;            // The inputs, the arena and the kernels' scratch.
+  int64_t others = 0;         // What the script and the step's other segments hold meanwhile.
   std::vector<bool> at_peak;  // By block: it is in use when the arena is fullest.
 
   int64_t total() const { return own + others; }

@@ -23,7 +23,7 @@ struct Character {
   double work_seconds = 0;
   int weighty_segments = 0;  // Those with weights or work.
   bool updates = false;
-  bool trains = false;       // It has a forward pass, a backward pass, and an update.
+  bool trains = false;  // It has a forward pass, a backward pass, and an update.
 };
 
 Character character_of(const std::vector<StepSegment>& segments, const Rates& rates) {
@@ -98,11 +98,14 @@ void Planner::add_segment(int64_t segment, const Graph& graph) {
   segments_[segment].graph = order_epilogue(rewrite(graph));
 }
 
-const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& placements, const std::vector<int64_t>& held_bytes) {
+const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& placements,
+                             const std::vector<int64_t>& held_bytes) {
   Segment& known = segments_.at(segment);
   require(placements.size() == known.graph.inputs.size(), "the graph has ", known.graph.inputs.size(), " inputs, but ",
           placements.size(), " placements were given");
-  auto has_room = [&](int id) { return held_bytes.empty() || std::ranges::equal(held_bytes, spare_bytes(plans_[id]), std::less_equal()); };
+  auto has_room = [&](int id) {
+    return held_bytes.empty() || std::ranges::equal(held_bytes, spare_bytes(plans_[id]), std::less_equal());
+  };
   if (known.in_step && has_room(*known.in_step)) return plans_[*known.in_step];
   for (const int id : known.plans) {
     if (serves(plans_[id], known.graph, placements) && has_room(id)) return plans_[id];
@@ -158,7 +161,8 @@ Choice Planner::choose_and_gauge(Space& space, const Conditions& conditions, Sto
     if (!gauge_ || (!pins_.memory_limit && choice.plan.peak_bytes < hardware_.memory_bytes / 2)) return choice;
     const int64_t limit = choice.plan.peak_bytes <= conditions.usable_bytes() ? hardware_.memory_bytes : INT64_MAX;
     bool learnt = false;
-    for (const SegmentPlan& segment : choice.plan.segments) learnt = scratch_.learn(segment.plan, gauge_, limit) || learnt;
+    for (const SegmentPlan& segment : choice.plan.segments)
+      learnt = scratch_.learn(segment.plan, gauge_, limit) || learnt;
     if (learnt) choice.plan = lower(choice.decisions, conditions).value();
     watch.lap(Stopwatch::kLowering);
     if (!learnt || choice.plan.peak_bytes <= conditions.usable_bytes() || round == kMostChoices) return choice;
@@ -189,14 +193,16 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
 
   const bool has_weights = std::ranges::any_of(step.slots, &Step::Slot::weight);
   const Conditions conditions{hardware_, pins_, held_bytes, &scratch_};
-  std::optional<Space> searched(std::in_place, std::move(step), hardware_, pins_, settlement ? std::optional(settlement->candidate) : std::nullopt);
+  std::optional<Space> searched(std::in_place, std::move(step), hardware_, pins_,
+                                settlement ? std::optional(settlement->candidate) : std::nullopt);
   watch.lap(Stopwatch::kAnalysis);
   Choice choice = choose_and_gauge(*searched, conditions, watch);
   auto fits = [&] { return choice.plan.peak_bytes <= conditions.usable_bytes(); };
   if (!fits() && repeats) return -1;
   if (!fits() && settlement) {  // The weights will have to move.
     settlement.reset();
-    choice = choose_and_gauge(searched.emplace(join_segments(segments, links), hardware_, pins_, std::nullopt), conditions, watch);
+    choice = choose_and_gauge(searched.emplace(join_segments(segments, links), hardware_, pins_, std::nullopt),
+                              conditions, watch);
   }
   if (!fits()) {
     const std::string text = explain_shortage(choice, join_segments(segments, links), conditions, character.updates);

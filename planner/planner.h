@@ -45,7 +45,8 @@ class Planner {
   void add_segment(int64_t segment, const Graph& graph);
   // `placements` say where the inputs lie. Those that the plan needs elsewhere must be moved before it runs.
   // `held_bytes` are as in Conditions. Throws if no plan fits.
-  const Planned& plan(int64_t segment, const std::vector<Placement>& placements, const std::vector<int64_t>& held_bytes = {});
+  const Planned& plan(int64_t segment, const std::vector<Placement>& placements,
+                      const std::vector<int64_t>& held_bytes = {});
   // Plans a repeating step's segments together, if that could be better. Gives the first one's new plan, or null.
   const Planned* plan_step(const StepTrace& trace);
   const Planned& plan_moves(const std::vector<Move>& moves);
@@ -71,7 +72,8 @@ class Planner {
   };
 
   std::optional<Settlement> settlement_for(const Step& step, bool has_work) const;
-  int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links, const std::vector<int64_t>& held_bytes, bool repeats);
+  int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links,
+                    const std::vector<int64_t>& held_bytes, bool repeats);
   Choice choose_and_gauge(Space& space, const Conditions& conditions, Stopwatch& watch);
   Planned& add(SegmentPlan segment);
 

@@ -44,7 +44,8 @@ class Recomputer {
     for (size_t task = 0; task < late_; ++task) {
       for (const BufferId buffer : draft_.tasks[task].writes()) {
         if (buffer == kNoValue || states_[buffer] != State::kSaved) continue;
-        if (std::optional<Droppable> found = appraise(buffer)) by_stage[draft_.stage_of(buffer)].push_back(std::move(*found));
+        if (std::optional<Droppable> found = appraise(buffer))
+          by_stage[draft_.stage_of(buffer)].push_back(std::move(*found));
       }
     }
     for (size_t stage = 0; stage < by_stage.size(); ++stage) {
@@ -84,11 +85,13 @@ class Recomputer {
       const bool is_send = task.boxing() != nullptr && task.boxing()->joins_stages();
       if (task.is_view() || is_send || pin_on(task) == Recompute::kNever) continue;
       for (const BufferId buffer : task.writes()) {
-        if (buffer == kNoValue || kept[buffer] || (draft_.plan.turns > 1 && !draft_.plan.buffers[buffer].turn)) continue;
+        if (buffer == kNoValue || kept[buffer] || (draft_.plan.turns > 1 && !draft_.plan.buffers[buffer].turn))
+          continue;
         const ValueId value = draft_.values[buffer];
         const Provenance& origin = decisions_.study->provenance[value];
         const bool initialises_weight = origin.weight && origin.root == value && task.compute() != nullptr;
-        if (initialises_weight || readers[buffer] > (origin.from_weight ? kMostReaders : kMostReadersOfAConstant)) continue;
+        if (initialises_weight || readers[buffer] > (origin.from_weight ? kMostReaders : kMostReadersOfAConstant))
+          continue;
         states_[buffer] = read_late[buffer] ? State::kSaved : State::kTemporary;
       }
     }
@@ -98,7 +101,8 @@ class Recomputer {
     if (task.compute() != nullptr) return task.compute()->seconds;
     const Buffer& from = draft_.plan.buffers[task.reads()[0]];
     const Buffer& to = draft_.plan.buffers[task.writes()[0]];
-    return costs_.boxing(from.type, from.turn, task.boxing()->kind, task.boxing()->axis, from.layout, to.layout).seconds();
+    return costs_.boxing(from.type, from.turn, task.boxing()->kind, task.boxing()->axis, from.layout, to.layout)
+        .seconds();
   }
 
   std::optional<Droppable> appraise(BufferId buffer) const {

@@ -21,7 +21,8 @@ void put_off(const Draft& draft, size_t begin, size_t end, std::vector<int>& pla
     const Draft::Task& task = draft.tasks[index];
     if (index < end && may_wait(index)) {
       places[index] = last;
-      for (const BufferId id : task.writes()) places[index] = std::min(places[index], id == kNoValue ? last : first_read[id]);
+      for (const BufferId id : task.writes())
+        places[index] = std::min(places[index], id == kNoValue ? last : first_read[id]);
     }
     for (const BufferId id : task.reads()) {
       if (id != kNoValue) first_read[id] = std::min(first_read[id], places[index]);
@@ -43,7 +44,8 @@ void hoist_updates(Draft& draft, bool tight) {
   const auto backward = static_cast<int>(draft.backward_start());
   const auto count = static_cast<int>(tasks.size());
   if (draft.plan.turns > 1 || draft.plan.stages.size() > 1 || backward == count) return;
-  const int updates = static_cast<int>(std::find_if(tasks.rbegin(), tasks.rend(), std::mem_fn(&Draft::Task::is_backward)).base() - tasks.begin());
+  const int updates = static_cast<int>(
+      std::find_if(tasks.rbegin(), tasks.rend(), std::mem_fn(&Draft::Task::is_backward)).base() - tasks.begin());
   const std::vector<int> makers = draft.makers();
   const std::vector<BufferId> owners = draft.owners();
   const std::vector<bool> held = draft.are_outputs();
@@ -89,7 +91,8 @@ void postpone_conversions(Draft& draft) {
   }
   for (size_t index = 0; index < draft.tasks.size(); ++index) {
     Draft::Task& task = draft.tasks[index];
-    if (task.phase == Phase::kPrologue && task.compute() != nullptr && task.reads().size() == 1 && task.writes().size() == 1) {
+    if (task.phase == Phase::kPrologue && task.compute() != nullptr && task.reads().size() == 1 &&
+        task.writes().size() == 1) {
       is_weight[task.writes()[0]] = task.reads()[0] != kNoValue && is_weight[owners[task.reads()[0]]];
     }
     if (task.boxing() == nullptr || task.boxing()->joins_stages()) continue;
@@ -100,7 +103,8 @@ void postpone_conversions(Draft& draft) {
   }
   if (!one_pass) return;
   std::vector<int> places = own_places(draft);
-  put_off(draft, 0, draft.tasks.size(), places, [&](size_t index) { return draft.tasks[index].phase == Phase::kPrologue; });
+  put_off(draft, 0, draft.tasks.size(), places,
+          [&](size_t index) { return draft.tasks[index].phase == Phase::kPrologue; });
   for (Draft::Task& task : draft.tasks) task.phase = Phase::kEpilogue;
   draft.sort_tasks(places);
 }

@@ -122,9 +122,11 @@ class Scheduler {
     const std::vector<BufferId> writes = instruction.writes();
     for (const BufferId buffer : instruction.reads()) need(buffer);
     const auto* compute = std::get_if<Compute>(&instruction.action);
-    if (phase_ == Phase::kEpilogue && compute != nullptr && (compute->op.in_place() || compute->op.name == ops::kFused)) {
+    if (phase_ == Phase::kEpilogue && compute != nullptr &&
+        (compute->op.in_place() || compute->op.name == ops::kFused)) {
       for (const BufferId buffer : instruction.reads()) {
-        if (sending_.contains(buffer) && std::ranges::count(plan_.inputs, buffer, &Binding::buffer) > 0) finish_sending(buffer);
+        if (sending_.contains(buffer) && std::ranges::count(plan_.inputs, buffer, &Binding::buffer) > 0)
+          finish_sending(buffer);
       }
     }
     const size_t stage =

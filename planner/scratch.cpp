@@ -14,20 +14,23 @@ namespace {
 bool is_scattered(const Buffer& whole, const Sbp& state, int turns) {
   auto interferes = [&](const Sbp& other) { return other.is_split() && other.dim == state.dim && other != state; };
   const Shape shape = whole.largest_shape(turns);
-  return state.outer * product(std::span(shape).first(state.dim)) > 1 || std::ranges::any_of(whole.layout, interferes) ||
+  return state.outer * product(std::span(shape).first(state.dim)) > 1 ||
+         std::ranges::any_of(whole.layout, interferes) ||
          (whole.turn && whole.turn->is_split() && whole.turn->dim == state.dim);
 }
 
 bool is_even(const Buffer& buffer, int turns) {
   int64_t bytes = buffer.largest_bytes(turns) * (buffer.turn && buffer.turn->is_split() ? turns : 1);
-  for (size_t axis = 0; axis < buffer.layout.size(); ++axis) bytes *= buffer.layout[axis].is_split() ? buffer.mesh.axes[axis] : 1;
+  for (size_t axis = 0; axis < buffer.layout.size(); ++axis)
+    bytes *= buffer.layout[axis].is_split() ? buffer.mesh.axes[axis] : 1;
   return bytes == buffer.type.bytes();
 }
 
 int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffer& to, int turns) {
   const int64_t before = from.largest_bytes(turns);
   const int64_t after = to.largest_bytes(turns);
-  const int64_t ranks = boxing.kind == BoxingKind::kSend ? std::max(from.mesh.ranks(), to.mesh.ranks()) : from.mesh.axes[boxing.axis];
+  const int64_t ranks =
+      boxing.kind == BoxingKind::kSend ? std::max(from.mesh.ranks(), to.mesh.ranks()) : from.mesh.axes[boxing.axis];
   const int64_t peers = ranks - 1;
   // `needed` at any size, and up to `if_small` where a rank's parts, of which it has up to `parts`, are small.
   auto bound = [&](int64_t needed, int64_t if_small, int64_t part, int64_t parts) {
@@ -38,9 +41,11 @@ int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffe
   if (boxing.joins_stages()) return bound(0, before, before, 1);
   switch (boxing.kind) {
     case BoxingKind::kAllGather:
-      return bound(is_scattered(to, from.layout[boxing.axis], turns) ? peers * before : 0, 2 * peers * before, before, 2 * peers);
+      return bound(is_scattered(to, from.layout[boxing.axis], turns) ? peers * before : 0, 2 * peers * before, before,
+                   2 * peers);
     case BoxingKind::kReduceScatter:
-      return bound(peers * after + (is_scattered(from, to.layout[boxing.axis], turns) ? before : 0), peers * after + before, after, 2 * peers);
+      return bound(peers * after + (is_scattered(from, to.layout[boxing.axis], turns) ? before : 0),
+                   peers * after + before, after, 2 * peers);
     case BoxingKind::kAllReduce: {
       const int64_t item = item_size(from.type.dtype);
       const bool whole = before < Boxing::kPackedBelow || !is_even(from, turns);
@@ -51,7 +56,8 @@ int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffe
       return bound(before + after, before + after, 0, 2 * peers);
     case BoxingKind::kSend: {
       int64_t copies = 1;
-      for (size_t axis = 0; axis < to.layout.size(); ++axis) copies *= to.layout[axis].is_split() ? 1 : to.mesh.axes[axis];
+      for (size_t axis = 0; axis < to.layout.size(); ++axis)
+        copies *= to.layout[axis].is_split() ? 1 : to.mesh.axes[axis];
       return bound(copies * before + after, copies * before + after, 0, 2 * ranks);
     }
     default:
@@ -61,7 +67,8 @@ int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffe
 
 // These write straight into their results.
 bool needs_none(const Compute& compute) {
-  static const std::set<std::string_view> names = {ops::kFused, ops::kCopy, ops::kReshape, ops::kFull, ops::kCast, ops::kLeaveTurn};
+  static const std::set<std::string_view> names = {ops::kFused, ops::kCopy, ops::kReshape,
+                                                   ops::kFull,  ops::kCast, ops::kLeaveTurn};
   return compute.view || names.contains(compute.op.name);
 }
 
@@ -77,7 +84,8 @@ int64_t estimate(const Plan& plan, const Op& op) {
     return (backward ? 3 : 2) * scores + (backward ? 4 : 1) * bytes(op.inputs[0]) / (scores > 0 ? 1 : 4);
   }
   const bool reorders = op.name.find("convolution") != std::string::npos;
-  const bool takes_strides = op.family().ends_with("mm") || op.family() == "aten::sum" || op.family() == "aten::cat" || op.name == ops::kSliceScatter;
+  const bool takes_strides = op.family().ends_with("mm") || op.family() == "aten::sum" || op.family() == "aten::cat" ||
+                             op.name == ops::kSliceScatter;
   for (const BufferId id : op.inputs) {
     if (id != kNoValue && (reorders || (!takes_strides && !plan.buffers[id].strides.empty()))) total += bytes(id);
   }
@@ -105,7 +113,9 @@ std::string key_of(const Plan& plan, const Op& op) {
       if (id == kNoValue) continue;
       add_all(plan.buffers[id].largest_shape(plan.turns));
       add_all(plan.buffers[id].strides);
-      add(!op.inputs.empty() && op.inputs[0] != kNoValue && plan.buffers[id].block == plan.buffers[op.inputs[0]].block ? 1 : 0);
+      add(!op.inputs.empty() && op.inputs[0] != kNoValue && plan.buffers[id].block == plan.buffers[op.inputs[0]].block
+              ? 1
+              : 0);
     }
   }
   return key;
@@ -116,7 +126,8 @@ std::string key_of(const Plan& plan, const Op& op) {
 int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing) {
   int64_t bytes = 0;
   for (const auto& [from, to] : boxing.conversions) {
-    if (communicates(boxing.kind)) bytes += conversion_scratch(boxing, plan.buffers[from], plan.buffers[to], plan.turns);
+    if (communicates(boxing.kind))
+      bytes += conversion_scratch(boxing, plan.buffers[from], plan.buffers[to], plan.turns);
   }
   return bytes;
 }
@@ -163,7 +174,8 @@ bool ScratchTable::learn(const Plan& plan, const Gauge& gauge, int64_t memory_li
       // It refuses zeros, as a factorisation does. Few kernels need more than two copies of everything.
       *bytes = 0;
       for (const auto* operands : {&op->inputs, &op->outputs}) {
-        for (const BufferId id : *operands) *bytes += id == kNoValue ? 0 : 2 * plan.buffers[id].largest_bytes(plan.turns);
+        for (const BufferId id : *operands)
+          *bytes += id == kNoValue ? 0 : 2 * plan.buffers[id].largest_bytes(plan.turns);
       }
     }
   }

@@ -10,7 +10,8 @@ namespace meshwright {
 // At least what any rank needs to pack a boxing's parts, and to hold the terms that it receives.
 int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing);
 
-// Runs a plan of independent ops on a worker, within a memory limit, and gives the scratch memory that each took, or -1.
+// Runs a plan of independent ops on a worker, within a memory limit, and gives the scratch memory that each took, or
+// -1.
 using Gauge = std::function<std::vector<int64_t>(const Plan& ops, int64_t memory_limit)>;
 
 // What kernels take for themselves, beyond their operands: as measured if they have been, and otherwise as estimated.

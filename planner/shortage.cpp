@@ -45,7 +45,8 @@ std::string advise_on_devices(Step step, Conditions conditions, int64_t peak_byt
     conditions.held_bytes.assign(next.ranks(), held * ranks / next.ranks());
     Space space(step, conditions.hardware, pins, std::nullopt);
     Stopwatch watch;
-    peak_bytes = static_cast<int64_t>(kMargin * static_cast<double>(choose_leanest(space, conditions, watch).plan.peak_bytes));
+    peak_bytes =
+        static_cast<int64_t>(kMargin * static_cast<double>(choose_leanest(space, conditions, watch).plan.peak_bytes));
     if (peak_bytes > conditions.usable_bytes()) continue;
     return concat(next.ranks(), " devices would do at this limit", pinned ? ", without the pinned degrees." : ".");
   }
@@ -60,19 +61,22 @@ std::string explain_shortage(const Choice& leanest, Step step, const Conditions&
   const int64_t limit = conditions.hardware.memory_bytes;
   const int ranks = conditions.hardware.ranks();
   std::ostringstream text;
-  text << "no plan fits " << (conditions.pins.memory_limit == limit ? "a memory.limit" : "the devices' free memory") << " of "
-       << spell_bytes(static_cast<double>(limit)) << " on " << ranks << (ranks == 1 ? " device" : " devices")
-       << ".\nThe smallest limit that would work is " << spell_limit(static_cast<int64_t>(kMargin * static_cast<double>(peak)))
-       << ", with " << leanest.decisions.name() << ". At its peak the fullest device holds:";
+  text << "no plan fits " << (conditions.pins.memory_limit == limit ? "a memory.limit" : "the devices' free memory")
+       << " of " << spell_bytes(static_cast<double>(limit)) << " on " << ranks << (ranks == 1 ? " device" : " devices")
+       << ".\nThe smallest limit that would work is "
+       << spell_limit(static_cast<int64_t>(kMargin * static_cast<double>(peak))) << ", with "
+       << leanest.decisions.name() << ". At its peak the fullest device holds:";
   for (const Contents& contents : take_census(leanest)) {
-    text << "\n  " << std::left << std::setw(22) << contents.kind << std::right << std::setw(9) << spell_bytes(static_cast<double>(contents.bytes));
+    text << "\n  " << std::left << std::setw(22) << contents.kind << std::right << std::setw(9)
+         << spell_bytes(static_cast<double>(contents.bytes));
     for (size_t place = 0; place < std::min(contents.modules.size(), kModulesShown); ++place) {
       const auto& [path, bytes] = contents.modules[place];
       text << (place == 0 ? "  " : ", ") << path << ' ' << spell_bytes(static_cast<double>(bytes));
     }
   }
   text << '\n' << advise_on_devices(std::move(step), conditions, peak);
-  if (conditions.pins.recompute == Recompute::kNever) text << "\nmemory.recompute is never, which keeps every activation.";
+  if (conditions.pins.recompute == Recompute::kNever)
+    text << "\nmemory.recompute is never, which keeps every activation.";
   if (!updates_weights) text << "\nThis graph updates no weights. If the script goes on to train, that will need more.";
   return text.str();
 }

@@ -19,7 +19,8 @@ constexpr int kMostTurnsPerStage = 32;
 
 Study study_of(Step step, const Hardware& hardware, const Pins& pins) {
   const bool tied = !pins.random_plan && step.graph.ops.size() >= kTiedFrom;
-  return {std::move(step), int64_t{pins.data.value_or(hardware.ranks())} * pins.micro_batches.value_or(1), tied, pins.fuses};
+  return {std::move(step), int64_t{pins.data.value_or(hardware.ranks())} * pins.micro_batches.value_or(1), tied,
+          pins.fuses};
 }
 
 }  // namespace

@@ -127,7 +127,8 @@ std::string describe_traffic(const Choice& choice) {
 std::string describe_contents(const Choice& choice) {
   std::vector<std::string> parts;
   for (const Contents& contents : take_census(choice)) {
-    if (contents.bytes >= choice.plan.peak_bytes / 200) parts.push_back(concat(spell_bytes(static_cast<double>(contents.bytes)), ' ', contents.kind));
+    if (contents.bytes >= choice.plan.peak_bytes / 200)
+      parts.push_back(concat(spell_bytes(static_cast<double>(contents.bytes)), ' ', contents.kind));
   }
   return join(parts);
 }

@@ -12,7 +12,9 @@ constexpr int kSqueezes = 5;
 
 }  // namespace
 
-double Trials::best_seconds() const { return found() ? best_->plan.seconds() : std::numeric_limits<double>::infinity(); }
+double Trials::best_seconds() const {
+  return found() ? best_->plan.seconds() : std::numeric_limits<double>::infinity();
+}
 
 std::pair<bool, double> Trials::rank_of(int64_t peak_bytes, double seconds) const {
   return {!fits(peak_bytes), fits(peak_bytes) ? seconds : static_cast<double>(peak_bytes)};
@@ -44,7 +46,8 @@ bool Trials::tighten(Decisions& decisions, int round) const {
     const int ahead = decisions.schedule == Schedule::kGpipe ? candidate.turns : candidate.stages - stage;
     // The peak moves as values are dropped, so each round asks for more than is missing.
     const int64_t missing = (peak - conditions_.usable_bytes()) / std::min(ahead, candidate.turns) + 1;
-    thrift.shed[stage] = round == kSqueezes - 1 ? Thrift::kAll : thrift.shed[stage] + (missing << (round - 1)) + thrift.shed[stage] / 8;
+    thrift.shed[stage] =
+        round == kSqueezes - 1 ? Thrift::kAll : thrift.shed[stage] + (missing << (round - 1)) + thrift.shed[stage] / 8;
   }
   return true;
 }
@@ -65,7 +68,8 @@ Choice Trials::conclude() && {
   Choice choice = std::move(*best_);
   std::ranges::stable_sort(trials_, {}, [&](const Trial& trial) { return rank_of(trial.peak_bytes, trial.seconds); });
   std::set<std::string> named = {choice.decisions.name()};
-  std::ranges::copy_if(trials_, std::back_inserter(choice.runners_up), [&](const Trial& trial) { return named.insert(trial.name).second; });
+  std::ranges::copy_if(trials_, std::back_inserter(choice.runners_up),
+                       [&](const Trial& trial) { return named.insert(trial.name).second; });
   return choice;
 }
 

@@ -33,8 +33,8 @@ class Trials {
 
   // Nothing if the schedule would make the stages wait for each other.
   std::optional<Trial> judge(const Decisions& decisions);
-  // Likewise, but while the plan does not fit and could still be the best, it is made thriftier: first in its order, and
-  // then by ever more recomputation.
+  // Likewise, but while the plan does not fit and could still be the best, it is made thriftier: first in its order,
+  // and then by ever more recomputation.
   std::optional<Trial> squeeze(Decisions decisions);
   // So that the smallest plan is chosen among those that follow.
   void forget_best() { best_.reset(); }

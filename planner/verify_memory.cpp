@@ -61,7 +61,8 @@ class MemoryChecker {
 
   Address address_of(const Block& home, int64_t bytes, int turn) const {
     const int64_t offset = home.input < 0 ? home.offset_in(turn) : 0;
-    const int64_t room = home.input < 0 ? stage_.arena_bytes : plan_.buffers[plan_.inputs.at(home.input).buffer].largest_bytes(1);
+    const int64_t room =
+        home.input < 0 ? stage_.arena_bytes : plan_.buffers[plan_.inputs.at(home.input).buffer].largest_bytes(1);
     expect(bytes <= home.bytes && offset >= 0 && offset + bytes <= room && offset % Block::kAlignment == 0,
            "a block does not hold its ", bytes, " bytes");
     return bytes == 0 ? kNowhere : Address(home.input, offset);
@@ -90,7 +91,8 @@ class MemoryChecker {
     const Address address = address_of(block(plan_.buffers[id].block), bytes, instance(id).second);
     const bool overwrites = std::ranges::any_of(overwritable, [&](BufferId old) {
       return old != kNoValue && dies(old) && homes_.at(instance(old)) == address && claims_.at(address).holders == 1 &&
-             claims_.at(address).end == address.second + bytes && plan_.buffers[old].type.shape == plan_.buffers[id].type.shape;
+             claims_.at(address).end == address.second + bytes &&
+             plan_.buffers[old].type.shape == plan_.buffers[id].type.shape;
     });
     homes_[instance(id)] = overwrites ? share(address) : take(address, bytes);
   }
@@ -100,7 +102,8 @@ class MemoryChecker {
     if (compute.view) return void(homes_[instance(op.outputs.at(0))] = share(homes_.at(instance(op.inputs.at(0)))));
     if (op.name == ops::kLeaveTurn && turn() > 0) return;
     const bool writes_first = op.in_place() || op.name == ops::kSliceScatter || op.name == ops::kStridedScatter;
-    const size_t overwritable = op.name == ops::kFused ? op.inputs.size() : std::min<size_t>(op.inputs.size(), writes_first ? 1 : 0);
+    const size_t overwritable =
+        op.name == ops::kFused ? op.inputs.size() : std::min<size_t>(op.inputs.size(), writes_first ? 1 : 0);
     for (const BufferId id : op.outputs) {
       if (id != kNoValue) claim(id, std::span(op.inputs).first(overwritable));
     }
@@ -122,7 +125,8 @@ class MemoryChecker {
   }
 
   void play(const Wait& wait) {
-    finish(wait.instruction, instance(std::get<Boxing>(stage_.instructions[wait.instruction].action).conversions[0].to).second);
+    finish(wait.instruction,
+           instance(std::get<Boxing>(stage_.instructions[wait.instruction].action).conversions[0].to).second);
   }
 
   void finish(int position, int own_turn) {

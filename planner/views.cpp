@@ -11,13 +11,16 @@ namespace {
 
 class ViewResolver {
  public:
-  ViewResolver(Draft& draft, const CostModel& costs) : draft_(draft), costs_(costs), facts_(draft.plan.buffers.size()) {}
+  ViewResolver(Draft& draft, const CostModel& costs)
+      : draft_(draft), costs_(costs), facts_(draft.plan.buffers.size()) {}
 
   void run() {
     for (const Binding& input : draft_.plan.inputs) facts_[input.buffer] = {input.buffer, input.kept};
-    for (const Binding& output : draft_.plan.outputs) facts_[output.buffer].is_output = facts_[output.buffer].wants_rows = true;
+    for (const Binding& output : draft_.plan.outputs)
+      facts_[output.buffer].is_output = facts_[output.buffer].wants_rows = true;
     for (auto task = draft_.tasks.rbegin(); task != draft_.tasks.rend(); ++task) {
-      const bool passes_wish = task->is_view() && task->compute()->op.name == ops::kReshape && facts_[task->writes()[0]].wants_rows;
+      const bool passes_wish =
+          task->is_view() && task->compute()->op.name == ops::kReshape && facts_[task->writes()[0]].wants_rows;
       if (task->boxing() != nullptr || passes_wish) facts_[task->reads()[0]].wants_rows = true;
       if (task->communicates() && !task->just_in_time) facts_[task->reads()[0]].leaves_early = true;
     }
@@ -79,7 +82,8 @@ class ViewResolver {
     Ints result = strides(source);
     if (op.name == ops::kPermute) {
       const Ints given = result;
-      std::ranges::transform(dims_of(op.args[1], given.size()), result.begin(), [&](int64_t dim) { return given[dim]; });
+      std::ranges::transform(dims_of(op.args[1], given.size()), result.begin(),
+                             [&](int64_t dim) { return given[dim]; });
     } else if (op.name == ops::kSlice) {
       result[dims_of(op.args[1], result.size())[0]] *= op.arg<int64_t>(3);
     } else if (op.name == ops::kExpand) {
@@ -126,7 +130,8 @@ class ViewResolver {
     }
     if (task.boxing() != nullptr) {
       BufferId& source = task.reads()[0];
-      if (!buffer(source).strides.empty()) source = facts_[source].copy != kNoValue ? facts_[source].copy : copy(source, task.phase);
+      if (!buffer(source).strides.empty())
+        source = facts_[source].copy != kNoValue ? facts_[source].copy : copy(source, task.phase);
       return draft_.tasks.push_back(std::move(task));
     }
     Compute& compute = *task.compute();
@@ -145,7 +150,8 @@ class ViewResolver {
     const Phase phase = draft_.tasks.emplace_back(std::move(task)).phase;
     for (const BufferId id : outputs) {
       if (id == kNoValue) continue;
-      const bool must_copy = (facts_[id].leaves_early && !buffer(id).strides.empty()) || (facts_[id].is_output && !can_leave(id));
+      const bool must_copy =
+          (facts_[id].leaves_early && !buffer(id).strides.empty()) || (facts_[id].is_output && !can_leave(id));
       if (!must_copy) continue;
       const BufferId made = copy(id, phase);
       facts_[id].copy = made;

@@ -67,10 +67,16 @@ wire::PinsT to_wire(const Pins& pins) {
 }
 
 Pins from_wire(const wire::PinsT& flat) {
-  return {unless_negative<int>(flat.data),           unless_negative<int>(flat.tensor),
-          unless_negative<int>(flat.pipeline),       unless_negative<int>(flat.micro_batches),
-          unless_negative<Schedule>(flat.schedule),  unless_negative<int>(flat.zero),
-          unless_negative<int64_t>(flat.random_plan), unless_negative<int64_t>(flat.memory_limit), static_cast<Recompute>(flat.recompute), flat.fuses};
+  return {unless_negative<int>(flat.data),
+          unless_negative<int>(flat.tensor),
+          unless_negative<int>(flat.pipeline),
+          unless_negative<int>(flat.micro_batches),
+          unless_negative<Schedule>(flat.schedule),
+          unless_negative<int>(flat.zero),
+          unless_negative<int64_t>(flat.random_plan),
+          unless_negative<int64_t>(flat.memory_limit),
+          static_cast<Recompute>(flat.recompute),
+          flat.fuses};
 }
 
 wire::MoveRequestT to_wire(const std::vector<Move>& moves) {

@@ -92,17 +92,24 @@ Executor::Step Executor::prepare(int position, int turn) {
   return step;
 }
 
+Executor::Work& Executor::work_for(const Compute& compute, Seat seat) {
+  // The operands' shapes follow from the loops'. A fused op or a copy has no loops, and takes any shapes.
+  const auto [entry, added] =
+      work_.try_emplace({&compute, depends_on_turn(compute.op) ? seat.turn : 0, compute.loops.local_shape(seat)});
+  if (added) entry->second = {compute.share(seat), seat};
+  return entry->second;
+}
+
 std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std::vector<Slot*>& dying, int turn) {
-  const Seat seat{rank_, turn, plan_.turns};
-  const auto share = std::make_shared<const Compute::Share>(compute.share(seat));
-  flops_ += share->flops;
+  Work& work = work_for(compute, {rank_, turn, plan_.turns});
+  flops_ += work.share.flops;
   std::vector<Slot*> sources;
   std::vector<Slot*> targets;
   for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, turn));
   for (const BufferId id : compute.op.outputs) targets.push_back(slot(id, turn));
   if (compute.op.name == ops::kLeaveTurn) sources.push_back(targets.at(0));
 
-  if (share->idle) {
+  if (work.share.idle) {
     return [this, &outputs = compute.op.outputs, targets](Scalars) {
       for (size_t index = 0; index < outputs.size(); ++index) {
         if (targets[index] == nullptr) continue;
@@ -112,12 +119,12 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
       }
     };
   }
-  // The kernel is made in the first run, where a failure can be traced to the script's line.
-  return [this, share, seat, sources, targets, dying, view = compute.view, fills = compute.op.name == ops::kFused,
-          kernel = Kernel()](Scalars scalars) mutable {
-    const Op& op = share->op;
+  return [this, &work, sources, targets, dying, view = compute.view,
+          fills = compute.op.name == ops::kFused](Scalars scalars) {
+    const Op& op = work.share.op;
+    Kernel& kernel = work.kernel;
     blaming(op, [&] {
-      if (!kernel) kernel = make_kernel({plan_.buffers, op, seat, tuned_kernels_});
+      if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, tuned_kernels_});
       Tensors inputs;
       inputs.reserve(sources.size() + (fills ? targets.size() : 0));
       for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);

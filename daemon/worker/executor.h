@@ -38,7 +38,14 @@ class Executor {
     std::function<void(Scalars)> run;
     std::vector<Slot*> dying;
   };
+  // The turns share one where they can, so that many turns take little memory.
+  struct Work {
+    Compute::Share share;
+    Seat seat;
+    Kernel kernel;  // It is made in the first run, where a failure can be traced to the script's line.
+  };
 
+  Work& work_for(const Compute& compute, Seat seat);
   Step prepare(int position, int turn);
   std::function<void(Scalars)> prepare(const Compute& compute, const std::vector<Slot*>& dying, int turn);
   std::function<void(Scalars)> prepare(const Boxing& boxing, int position, int turn);
@@ -57,6 +64,7 @@ class Executor {
   std::vector<std::byte*> input_memory_;
   std::map<std::pair<BufferId, int>, Slot> slots_;
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and turn.
+  std::map<std::tuple<const Compute*, int, Shape>, Work> work_;            // By op, turn if that matters, and loops.
   std::vector<Step> steps_;
   int64_t flops_ = 0;
   int64_t sent_bytes_ = 0;

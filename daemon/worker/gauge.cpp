@@ -14,9 +14,9 @@ namespace {
 // They take no memory until they are written.
 class Zeros {
  public:
-  explicit Zeros(size_t bytes)
-      : bytes_(std::max<size_t>(bytes, 1)) {
-    start = static_cast<std::byte*>(mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  explicit Zeros(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
+    start = static_cast<std::byte*>(
+        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     require(start != MAP_FAILED, "the system has no ", bytes >> 20, " MiB for an op's operand");
   }
   Zeros(const Zeros&) = delete;
@@ -64,12 +64,14 @@ void rehearse(const Plan& plan, const Instruction& instruction, bool tuned_kerne
     const Buffer& buffer = plan.buffers[id];
     const auto overwritten = input_blocks.find(buffer.block);
     const auto bytes = static_cast<size_t>(buffer.largest_bytes(plan.turns));
-    std::byte* const* base = overwritten != input_blocks.end() ? overwritten->second : &memory.emplace_back(bytes).start;
+    std::byte* const* base =
+        overwritten != input_blocks.end() ? overwritten->second : &memory.emplace_back(bytes).start;
     targets.back() = &slots.emplace_back(buffer, seat, nullptr, base);
   }
   // Only the input that is to be overwritten is the kernel's alone.
   Tensors kept = inputs;
-  if (!kept.empty() && !targets.empty() && targets[0] != nullptr && kept[0].defined() && targets[0]->overlaps(kept[0])) {
+  if (!kept.empty() && !targets.empty() && targets[0] != nullptr && kept[0].defined() &&
+      targets[0]->overlaps(kept[0])) {
     kept[0].reset();
   }
   if (!share.idle) compute_into(make_kernel({plan.buffers, op, seat, tuned_kernels}), inputs, ones, targets);

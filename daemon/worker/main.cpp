@@ -20,7 +20,9 @@ namespace {
   int rank = -1;
   wire::FailureT failure;
   try {
-    auto allocate = [&](const Message& head, size_t size) { return worker ? worker->allocate_payload(head, size) : Blob::allocate(size); };
+    auto allocate = [&](const Message& head, size_t size) {
+      return worker ? worker->allocate_payload(head, size) : Blob::allocate(size);
+    };
     while ((message = link.receive(allocate))) {
       if (const auto* settings = message->as<wire::ConfigureT>()) {
         rank = message->rank();

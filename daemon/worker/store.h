@@ -22,7 +22,8 @@ class Store {
   void release(int64_t handle) { values_.erase(handle); }
   int64_t weight_bytes() const;
 
-  void run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs, Scalars scalars);
+  void run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs,
+           Scalars scalars);
   // Gives the system all the memory that it can.
   void shrink();
 

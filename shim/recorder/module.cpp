@@ -62,7 +62,8 @@ PYBIND11_MODULE(_recorder, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
   module.def("enter_module", [](std::string path, int stage, std::string pin, uint8_t recompute) {
-    meshwright::enter_module(meshwright::intern(meshwright::Module{std::move(path), stage, std::move(pin), meshwright::Recompute{recompute}}));
+    meshwright::enter_module(meshwright::intern(
+        meshwright::Module{std::move(path), stage, std::move(pin), meshwright::Recompute{recompute}}));
   });
   module.def("leave_modules", meshwright::leave_modules);
   module.def("has_recorded", meshwright::has_recorded);

@@ -206,7 +206,8 @@ void record_copy(const at::Tensor& target, const at::Tensor& source) {
   note_parameter(target);
 
   // Values never change, so a whole copy shares its source's. Copies of bare storages keep their type in this way.
-  const bool is_whole = replaces && covers_storage(source) && target.dtype() == source.dtype() && target.sizes() == source.sizes();
+  const bool is_whole =
+      replaces && covers_storage(source) && target.dtype() == source.dtype() && target.sizes() == source.sizes();
   if (is_whole && !recorder.keeps_copy_apart(from)) {
     if (target.strides() == source.strides()) return recorder.share(from, to, from.base());
     if (has_geometry(source, *from.base())) return recorder.share(from, to, intern(geometry_of(target)));

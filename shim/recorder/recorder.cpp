@@ -33,7 +33,11 @@ at::Tensor placeholder(const TensorType& type, bool from_weights) {
 }  // namespace
 
 Recorder::Recorder(Ticket ticket)
-    : runner_(std::move(ticket)), tape_([this](Cut cut) { runner_.run(std::move(cut)); }, [this](int64_t wanted_bytes, bool under_autograd) { return runner_.activation_budget(wanted_bytes, under_autograd); }) {}
+    : runner_(std::move(ticket)),
+      tape_([this](Cut cut) { runner_.run(std::move(cut)); },
+            [this](int64_t wanted_bytes, bool under_autograd) {
+              return runner_.activation_budget(wanted_bytes, under_autograd);
+            }) {}
 
 void Recorder::install(Ticket ticket) {
   require(installed == nullptr, "the mesh device is installed already");

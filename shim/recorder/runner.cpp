@@ -17,7 +17,9 @@ constexpr int64_t kSmallValuesShare = 1024;
 constexpr int64_t kStatePerWeight = 4;
 
 bool shrinks(const Move& move) {
-  auto total = [&](const Placement& at) { return Buffer{move.type, at.layout, at.mesh}.largest_bytes(1) * at.mesh.ranks(); };
+  auto total = [&](const Placement& at) {
+    return Buffer{move.type, at.layout, at.mesh}.largest_bytes(1) * at.mesh.ranks();
+  };
   return total(move.to) < total(move.from);
 }
 
@@ -44,7 +46,8 @@ int64_t Runner::activation_budget(int64_t wanted_bytes, bool under_autograd) {
   return wanted_bytes <= room ? room : memory / kSmallValuesShare;
 }
 
-const PlanInfo& Runner::plan_for(int64_t id, const Segment* unsent, const Cut& cut, const std::vector<int64_t>& held_bytes) {
+const PlanInfo& Runner::plan_for(int64_t id, const Segment* unsent, const Cut& cut,
+                                 const std::vector<int64_t>& held_bytes) {
   std::vector<Placement> placements;
   for (const ValuePtr& input : cut.inputs)
     placements.push_back(input->resident ? input->resident->placement : Placement());
@@ -81,8 +84,9 @@ void Runner::move(const std::vector<Move>& moves, const std::vector<Value::Resid
     for (size_t index = 0; index < values.size(); ++index) *values[index] = {session_, handles[index], moves[index].to};
     return;
   }
-  require(moves.size() > 1, "memory.limit leaves no room to move a value of ", moves[0].type, " from ", moves[0].from.layout,
-          " to ", moves[0].to.layout, ". Raise it by ", (2 * moves[0].type.bytes() >> 20) + 1, "MiB.");
+  require(moves.size() > 1, "memory.limit leaves no room to move a value of ", moves[0].type, " from ",
+          moves[0].from.layout, " to ", moves[0].to.layout, ". Raise it by ", (2 * moves[0].type.bytes() >> 20) + 1,
+          "MiB.");
   const bool by_size = std::ranges::any_of(moves, shrinks) && !std::ranges::all_of(moves, shrinks);
   for (const bool first : {true, false}) {
     std::vector<Move> lot;

@@ -39,7 +39,7 @@ class Runner {
   std::vector<std::map<std::vector<Placement>, PlanInfo>> plans_;  // By segment, and by where its inputs lie.
   std::map<std::vector<Move>, PlanInfo> moves_;
   StepFinder steps_;
-  std::vector<int64_t> least_held_;  // By rank, besides the inputs of each of this lap's runs.
+  std::vector<int64_t> least_held_;     // By rank, besides the inputs of each of this lap's runs.
   std::optional<int64_t> state_bytes_;  // On all ranks, after the last training step, its gradients included.
   std::optional<int> last_plan_;
   std::optional<std::string> failure_;  // A cut that did not run has left values that can never be computed.

@@ -44,7 +44,8 @@ TEST(Strides, AReshapeIsAViewExactlyWhenSomeStridesReachTheSameElements) {
     Ints only = dense_strides(to);  // The only strides that could: the step to the next element along each dimension.
     for (int64_t& stride : only) stride = stride < 48 ? places[stride] : 0;
     const std::optional<Ints> found = reshaped_strides(from, strides, to);
-    ASSERT_EQ(found.has_value(), places_of(to, only) == places) << join(from) << " by " << join(strides) << " as " << join(to);
+    ASSERT_EQ(found.has_value(), places_of(to, only) == places)
+        << join(from) << " by " << join(strides) << " as " << join(to);
     if (!found) continue;
     ASSERT_EQ(places_of(to, *found), places);
     ++views;

@@ -28,7 +28,9 @@ EXACT = {
     "threshold_backward": lambda x, y: aten.threshold_backward(x, y, 0),
     "where": lambda x, y: torch.where(x > y, x, y),
     "masked_fill": lambda x, y: (x.masked_fill(y < 0, -math.inf), x.masked_fill(y < 0, y[0, 2])),
-    "comparisons": lambda x, y: [op(x, z) for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne) for z in (y, 0.1)],
+    "comparisons": lambda x, y: [
+        op(x, z) for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne) for z in (y, 0.1)
+    ],
     "logic": lambda x, y: (~(x > 0), (x > 0).logical_not(), (x > 0).logical_and(y > 0), (x > 0).logical_or(y > 0)),
     "casts": lambda x, _: [(x * 1.5).to(dtype) for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)],
     "full": lambda x, _: (torch.full_like(x, 0.3), x.new_zeros(3, 5) + 1),

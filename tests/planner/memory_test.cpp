@@ -42,7 +42,8 @@ TEST(Ordering, AGradientThatNothingHoldsIsUsedUpAtOnce) {
 
 TEST(Arena, AGatheredWeightTakesTheMemoryOfTheOldOne) {
   const Plan plan = plan_of(training_step(64, 512, 8), {1, 4}, {.data = 4, .zero = 1}).segment.plan;
-  for (const Binding& output : plan.outputs) EXPECT_GE(plan.stages[0].blocks[plan.buffers[output.buffer].block].input, 0);
+  for (const Binding& output : plan.outputs)
+    EXPECT_GE(plan.stages[0].blocks[plan.buffers[output.buffer].block].input, 0);
 }
 
 TEST(Arena, ItDoesNotGrowWithTheTurns) {
@@ -112,7 +113,8 @@ TEST(Recomputation, WhatIsCheapGoesFirst) {
   sketch.output(x);
   const SegmentPlan limited = plan_of(sketch.graph, {}, {.micro_batches = 1, .memory_limit = 30 * kMebibyte}).segment;
   int matmuls = 0;
-  for_each_run<Compute>(limited.plan, [&](const Compute& compute, auto&, int) { matmuls += compute.flops > 0 ? 1 : 0; });
+  for_each_run<Compute>(limited.plan,
+                        [&](const Compute& compute, auto&, int) { matmuls += compute.flops > 0 ? 1 : 0; });
   EXPECT_GT(limited.recomputed_ops, 0);
   EXPECT_EQ(matmuls, 16);
 }
@@ -133,9 +135,8 @@ TEST(Limit, ARefusalNamesALimitThatWorks) {
 
 TEST(Limit, MeasuredScratchReplacesTheEstimate) {
   auto peak = [](int64_t scratch) {
-    Planner planner({}, {.micro_batches = 1, .memory_limit = 80 * kMebibyte}, [=](const Plan& ops, int64_t) {
-      return std::vector(ops.stages[0].instructions.size(), scratch);
-    });
+    Planner planner({}, {.micro_batches = 1, .memory_limit = 80 * kMebibyte},
+                    [=](const Plan& ops, int64_t) { return std::vector(ops.stages[0].instructions.size(), scratch); });
     planner.add_segment(0, training_step(4096, 64, 64));
     const SegmentPlan& segment = planner.plan(0, std::vector<Placement>(65)).segment;
     EXPECT_EQ(segment.plan.stages[0].scratch_bytes, scratch);

@@ -14,7 +14,8 @@ class Recording : public testing::Test {
   Recording() { call.operands.assign(2, {geometry, geometry}); }
 
   void start(int64_t activation_bytes) {
-    tape.emplace([this](const Cut& cut) { segments.push_back(cut.segment); }, [=](int64_t, bool) { return activation_bytes; });
+    tape.emplace([this](const Cut& cut) { segments.push_back(cut.segment); },
+                 [=](int64_t, bool) { return activation_bytes; });
   }
   Tensor input() const {
     auto tensor = std::make_unique<Cell>();
