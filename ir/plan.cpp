@@ -1,6 +1,7 @@
 #include "ir/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <ostream>
 
 #include "ir/overloaded.h"
@@ -26,27 +27,27 @@ Region Buffer::piece(Seat seat) const {
   return turn && turn->is_split() ? intersect(held, turn_of(type.shape, *turn, seat.turn, seat.turns)) : held;
 }
 
+// The first rank and the first turn have the most of each factor. Where two factors overlap, any seat may have the most
+// of what they have in common, which is no more than of either.
 Shape Buffer::largest_shape(int turns) const {
   Shape shape = type.shape;
-  int64_t rows = turn ? turn->extent : 0;  // Of the turn's factor, on one rank.
-  bool entangled = false;
-  for (size_t axis = 0; axis < layout.size(); ++axis) {
-    const Sbp& state = layout[axis];
-    if (!state.is_split()) continue;
-    int64_t before = state.extent;
-    for (size_t outer = 0; outer < axis; ++outer) {
-      if (layout[outer] == state) before = share_of(before, mesh.axes[outer], 0).length;
-    }
-    const int64_t after = share_of(before, mesh.axes[axis], 0).length;
-    shape[state.dim] = shape[state.dim] / before * after;
-    if (state == turn) rows = after;
-    entangled = entangled || (turn && !compatible(state, *turn));
+  std::array<std::pair<Sbp, int64_t>, kMostAxes + 1> shares;
+  auto end = shares.begin();
+  auto deal = [&](const Sbp& state, int takers) {
+    if (!state.is_split()) return;
+    const auto share = std::find_if(shares.begin(), end, [&](const auto& each) { return each.first == state; });
+    if (share == end) *end++ = {state, state.extent};
+    share->second = share_of(share->second, takers, 0).length;
+  };
+  for (size_t axis = 0; axis < layout.size(); ++axis) deal(layout[axis], mesh.axes.at(axis));
+  if (turn) deal(*turn, turns);
+  for (auto share = shares.begin(); share != end; ++share) {
+    const auto& [state, held] = *share;
+    int64_t& size = shape[state.dim];
+    auto overlaps = [&](const auto& other) { return !compatible(other.first, share->first); };
+    size = std::any_of(shares.begin(), end, overlaps) ? std::min(size, type.shape[state.dim] / state.extent * held)
+                                                      : (size + state.extent - 1) / state.extent * held;
   }
-  if (!turn || !turn->is_split()) return shape;
-  int64_t& size = shape[turn->dim];
-  // Where the factors overlap, any seat may have the most.
-  size = entangled ? std::min(size, type.shape[turn->dim] / turn->extent * share_of(turn->extent, turns, 0).length)
-                   : size / rows * share_of(rows, turns, 0).length;
   return shape;
 }
 

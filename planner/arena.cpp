@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/blocks.h"
-
 namespace meshwright {
 namespace {
 
@@ -12,9 +10,8 @@ constexpr double kCompressionEffort = 0.25;
 
 }  // namespace
 
-Footprint lay_out_arena(Plan& plan, Stage& stage, const std::vector<bool>& born, const ScratchTable& scratch,
-                        int64_t room) {
-  const std::vector<Tenant> tenants = assign_blocks(plan, stage, born);
+Footprint lay_out_arena(Plan& plan, Stage& stage, const BlockHints& hints, const ScratchTable& scratch, int64_t room) {
+  const std::vector<Tenant> tenants = assign_blocks(plan, stage, hints);
   stage.scratch_bytes = scratch.most_bytes(plan, stage);
   Footprint footprint{stage.scratch_bytes};
   for (const Binding& input : plan.inputs) {

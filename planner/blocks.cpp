@@ -14,12 +14,10 @@ namespace {
 
 class BlockAssigner {
  public:
-  BlockAssigner(Plan& plan, Stage& stage) : plan_(plan), stage_(stage) {}
+  BlockAssigner(Plan& plan, Stage& stage, const BlockHints& hints) : plan_(plan), stage_(stage), hints_(hints) {}
 
-  std::vector<Tenant> run(const std::vector<bool>& born) {
-    for (size_t index = 0; index < plan_.outputs.size(); ++index) {
-      fates_[plan_.outputs[index].buffer] = index < born.size() && born[index] ? Fate::kBorn : Fate::kOutput;
-    }
+  std::vector<Tenant> run() {
+    for (size_t index = 0; index < hints_.born.size(); ++index) born_[plan_.outputs[index].buffer] = hints_.born[index];
     for (int index = 0; index < std::ssize(plan_.inputs); ++index) {
       const BufferId id = plan_.inputs[index].buffer;
       if (!is_here(id)) continue;
@@ -37,15 +35,13 @@ class BlockAssigner {
       tenants.push_back({extent.lower, extent.upper, block.input < 0 ? block.copies * block.bytes : 0});
     }
     for (const Binding& output : plan_.outputs) {
-      if (fates_[output.buffer] == Fate::kBorn && is_here(output.buffer))
-        tenants[buffer(output.buffer).block].lower = 0;
+      if (born_[output.buffer] && is_here(output.buffer)) tenants[buffer(output.buffer).block].lower = 0;
     }
     inherit_inputs(tenants);
     return tenants;
   }
 
  private:
-  enum class Fate : uint8_t { kTemporary, kOutput, kBorn };
   struct Use {
     Life life;
     int holders = 0;
@@ -79,29 +75,26 @@ class BlockAssigner {
            same_strides(shape, old.strides, made.strides);
   }
 
+  // First each result takes the operand that the script wrote it over. The others may then take any that is left.
   void place_results(const Instruction& instruction, const Op& op, int position) {
     const bool fused = op.name == ops::kFused;
     const bool in_place = op.in_place() || op.name == ops::kSliceScatter || op.name == ops::kStridedScatter;
-    const size_t each = fused ? op.outputs.size() / op.arg<int64_t>(kFusedMembers) : 1;
-    for (size_t index = 0; index < op.outputs.size(); ++index) {
-      const BufferId output = op.outputs[index];
-      if (output == kNoValue) continue;
-      std::span<const BufferId> operands =
-          std::span(op.inputs).first(in_place && index == 0 && !op.inputs.empty() ? 1 : 0);
-      if (fused) operands = share_of_member(op, op.inputs, static_cast<int64_t>(index / each));
-      // An input's memory is best left to an output, and the arena's to a temporary.
-      auto merit = [&](BufferId input) {
-        if (!may_overwrite(instruction, op, input, output)) return 0;
-        const bool is_input = stage_.blocks[buffer(input).block].input >= 0;
-        if (fates_[output] == Fate::kBorn) return is_input ? 0 : 1;
-        return is_input == (fates_[output] == Fate::kOutput) ? 2 : 1;
-      };
-      const auto best = std::ranges::max_element(operands, {}, merit);
-      if (best != operands.end() && merit(*best) > 0) {
-        hold(output, buffer(*best).block);
-      } else {
-        take_new_block(output, position, op.name == ops::kLeaveTurn ? Life::Kind::kAccumulator : Life::Kind::kOnce);
+    auto overwrite = [&](BufferId input, BufferId output) {
+      if (buffer(output).block < 0 && may_overwrite(instruction, op, input, output)) hold(output, buffer(input).block);
+    };
+    if (in_place && !op.inputs.empty() && op.outputs.at(0) != kNoValue) overwrite(op.inputs[0], op.outputs[0]);
+    for (const BufferId output : op.outputs) {
+      if (const auto old = hints_.replaces.find(output); old != hints_.replaces.end()) overwrite(old->second, output);
+    }
+    for (int64_t member = 0; fused && member < op.arg<int64_t>(kFusedMembers); ++member) {
+      for (const BufferId output : share_of_member(op, op.outputs, member)) {
+        if (born_[output]) continue;
+        for (const BufferId input : share_of_member(op, op.inputs, member)) overwrite(input, output);
       }
+    }
+    for (const BufferId output : op.outputs) {
+      if (output == kNoValue || buffer(output).block >= 0) continue;
+      take_new_block(output, position, op.name == ops::kLeaveTurn ? Life::Kind::kAccumulator : Life::Kind::kOnce);
     }
   }
 
@@ -166,16 +159,17 @@ class BlockAssigner {
 
   Plan& plan_;
   Stage& stage_;
+  const BlockHints& hints_;
   std::vector<Use> uses_;  // By block.
   // By buffer.
-  std::vector<Fate> fates_ = std::vector<Fate>(plan_.buffers.size());
+  std::vector<bool> born_ = std::vector<bool>(plan_.buffers.size());
   std::vector<bool> partial_ = std::vector<bool>(plan_.buffers.size());  // A view that may not cover its block.
 };
 
 }  // namespace
 
-std::vector<Tenant> assign_blocks(Plan& plan, Stage& stage, const std::vector<bool>& born) {
-  return BlockAssigner(plan, stage).run(born);
+std::vector<Tenant> assign_blocks(Plan& plan, Stage& stage, const BlockHints& hints) {
+  return BlockAssigner(plan, stage, hints).run();
 }
 
 }  // namespace meshwright

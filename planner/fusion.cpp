@@ -116,6 +116,21 @@ class Fuser {
 
 void fuse_chains(Draft& draft) { Fuser(draft).run(); }
 
+std::map<BufferId, BufferId> replaced_operands(const std::map<BufferId, std::vector<Compute>>& fused) {
+  std::map<BufferId, BufferId> replaced;
+  for (const auto& [first, chain] : fused) {
+    for (const Compute& part : chain) {
+      if (!part.op.in_place()) continue;
+      const auto earlier = replaced.find(part.op.inputs[0]);
+      const bool continues = earlier != replaced.end() && std::ranges::any_of(chain, [&](const Compute& other) {
+                               return other.op.outputs[0] == part.op.inputs[0];
+                             });
+      replaced[part.op.outputs[0]] = continues ? earlier->second : part.op.inputs[0];
+    }
+  }
+  return replaced;
+}
+
 bool is_small_update(const Draft& draft, const Draft::Task& task) {
   return task.compute() != nullptr && task.compute()->op.name == ops::kFused && !task.is_backward() &&
          task.phase == Phase::kEpilogue && draft.plan.buffers[task.writes()[0]].largest_bytes(1) <= kSmallBytes;

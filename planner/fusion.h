@@ -8,6 +8,9 @@ namespace meshwright {
 // only what something else reads.
 void fuse_chains(Draft& draft);
 
+// For each result of `Draft::fused` that in-place ops have made: the buffer that the first of them wrote over.
+std::map<BufferId, BufferId> replaced_operands(const std::map<BufferId, std::vector<Compute>>& fused);
+
 bool is_small_update(const Draft& draft, const Draft::Task& task);
 // Makes one op of the updates of many small weights, if they have the same formula.
 void join_small_updates(Draft& draft);

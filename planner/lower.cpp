@@ -108,12 +108,12 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
   const int64_t bucket_bytes = tight ? tight_bucket_bytes(draft.plan) : kBucketBytes;
   Plan& plan = segment.plan = mark_lifetimes(schedule(std::move(draft), decisions.schedule, bucket_bytes));
   const std::vector<int64_t> idle = idle_bytes(decisions, part);
-  const std::vector<bool> born = born_in(step, part);
+  const BlockHints hints{born_in(step, part), replaced_operands(segment.fused)};
   for (size_t number = 0; number < plan.stages.size(); ++number) {
     Stage& stage = plan.stages[number];
     const int64_t others = idle[number] + conditions.held_on(stage.mesh);
     segment.footprints.push_back(
-        lay_out_arena(plan, stage, born, *conditions.scratch, conditions.usable_bytes() - others));
+        lay_out_arena(plan, stage, hints, *conditions.scratch, conditions.usable_bytes() - others));
     segment.footprints.back().others = others;
   }
   return segment;

@@ -60,6 +60,12 @@ std::string explain_shortage(const Choice& leanest, Step step, const Conditions&
   const int64_t peak = leanest.plan.peak_bytes;
   const int64_t limit = conditions.hardware.memory_bytes;
   const int ranks = conditions.hardware.ranks();
+  int64_t weight_bytes = 0;
+  for (const Step::Slot& slot : step.slots) {
+    if (slot.weight) weight_bytes += step.graph.values[step.graph.ops[slot.first_port].outputs[0]].bytes();
+  }
+  // Adam's two moments, and the gradients unless they are here already.
+  const int more_copies = std::ranges::any_of(step.graph.ops, &Op::backward) ? 2 : 3;
   std::ostringstream text;
   text << "no plan fits " << (conditions.pins.memory_limit == limit ? "a memory.limit" : "the devices' free memory")
        << " of " << spell_bytes(static_cast<double>(limit)) << " on " << ranks << (ranks == 1 ? " device" : " devices")
@@ -77,7 +83,10 @@ std::string explain_shortage(const Choice& leanest, Step step, const Conditions&
   text << '\n' << advise_on_devices(std::move(step), conditions, peak);
   if (conditions.pins.recompute == Recompute::kNever)
     text << "\nmemory.recompute is never, which keeps every activation.";
-  if (!updates_weights) text << "\nThis graph updates no weights. If the script goes on to train, that will need more.";
+  if (!updates_weights && weight_bytes > 0) {
+    text << "\nThis graph updates no weights. If the script goes on to, expect to need about "
+         << spell_limit(peak + more_copies * weight_bytes / ranks) << " with Adam.";
+  }
   return text.str();
 }
 

@@ -131,7 +131,7 @@ class MemoryChecker {
 
   void finish(int position, int own_turn) {
     if (auto used = running_.extract({position, own_turn})) {
-      for (const Address address : used.mapped()) let_go(address);
+      for (const Address& address : used.mapped()) let_go(address);
     }
   }
 

@@ -39,8 +39,10 @@ def test_bad_options_are_refused():
     for value, error in ((-1, ValueError), (True, TypeError), (1.0, TypeError), ("1", TypeError)):
         with pytest.raises(error, match="stage is"):
             options.stage = value
-    with pytest.raises(AttributeError, match="recompute"):
-        options.recompute = True
+    with pytest.raises(TypeError, match="recompute is 'always'"):
+        options.recompute = "always"
+    with pytest.raises(AttributeError, match="offload"):
+        options.offload = True
     with pytest.raises(TypeError, match="not Tensor"):
         mw.options(torch.ones(1))
 
