@@ -1,10 +1,38 @@
 #include "planner/order.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "autoparallel/rule.h"
+#include "ir/disjoint_sets.h"
 
 namespace meshwright {
+namespace {
+
+// The ops that nothing follows. Those that work on the same weight stand together, so that what they share is used up
+// before the next weight's turn.
+std::vector<int> group_ends(const Graph& graph, const std::vector<Op>& ops, const std::vector<bool>& is_last) {
+  DisjointSets groups;
+  std::vector<int> touched_by(graph.values.size(), -1);
+  std::vector<int> ends;
+  for (const Op& op : ops) {
+    const int index = groups.add();
+    if (is_last[index]) ends.push_back(index);
+    if (op.outputs.empty() || op.outputs[0] == kNoValue || graph.values[op.outputs[0]].elements() <= 1) continue;
+    touched_by[op.outputs[0]] = index;
+    for (const ValueId value : op.inputs) {
+      if (value == kNoValue || graph.values[value].shape != graph.values[op.outputs[0]].shape) continue;
+      if (const int other = std::exchange(touched_by[value], index); other >= 0) groups.unite(index, other);
+    }
+  }
+  std::map<int, int> first_ends;
+  for (const int end : ends) first_ends.try_emplace(groups.find(end), end);
+  std::ranges::stable_sort(ends, {}, [&](int end) { return first_ends.at(groups.find(end)); });
+  return ends;
+}
+
+}  // namespace
 
 Graph order_epilogue(Graph graph) {
   auto is_heavy = [&](const Op& op) {
@@ -38,8 +66,8 @@ Graph order_epilogue(Graph graph) {
 
   std::vector<bool> placed(epilogue.size());
   std::vector<size_t> visited(epilogue.size());
-  for (int last = 0; last < std::ssize(epilogue); ++last) {
-    for (std::vector<int> path(is_last[last] ? 1 : 0, last); !path.empty();) {
+  for (const int last : group_ends(graph, epilogue, is_last)) {
+    for (std::vector<int> path = {last}; !path.empty();) {
       const int index = path.back();
       if (visited[index] < before[index].size()) {
         path.push_back(before[index][visited[index]++]);

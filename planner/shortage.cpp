@@ -16,6 +16,8 @@ constexpr double kMargin = 1.02;
 constexpr int kMostTries = 6;
 constexpr int kMostRanks = 1 << 12;
 
+int64_t with_margin(int64_t bytes) { return static_cast<int64_t>(kMargin * static_cast<double>(bytes)); }
+
 // As memory.limit takes it.
 std::string spell_limit(int64_t bytes) {
   const int shift = bytes < (int64_t{64} << 20) ? 10 : 20;
@@ -43,10 +45,13 @@ std::string advise_on_devices(Step step, Conditions conditions, int64_t peak_byt
     if (next.ranks() > kMostRanks) break;
     conditions.hardware = next;
     conditions.held_bytes.assign(next.ranks(), held * ranks / next.ranks());
-    Space space(step, conditions.hardware, pins, std::nullopt);
-    Stopwatch watch;
-    peak_bytes =
-        static_cast<int64_t>(kMargin * static_cast<double>(choose_leanest(space, conditions, watch).plan.peak_bytes));
+    try {
+      Space space(step, conditions.hardware, pins, std::nullopt);
+      Stopwatch watch;
+      peak_bytes = with_margin(choose_leanest(space, conditions, watch).plan.peak_bytes);
+    } catch (const Error&) {
+      continue;  // The script's own pins allow no mesh of this many.
+    }
     if (peak_bytes > conditions.usable_bytes()) continue;
     return concat(next.ranks(), " devices would do at this limit", pinned ? ", without the pinned degrees." : ".");
   }
@@ -69,8 +74,7 @@ std::string explain_shortage(const Choice& leanest, Step step, const Conditions&
   std::ostringstream text;
   text << "no plan fits " << (conditions.pins.memory_limit == limit ? "a memory.limit" : "the devices' free memory")
        << " of " << spell_bytes(static_cast<double>(limit)) << " on " << ranks << (ranks == 1 ? " device" : " devices")
-       << ".\nThe smallest limit that would work is "
-       << spell_limit(static_cast<int64_t>(kMargin * static_cast<double>(peak))) << ", with "
+       << ".\nThe smallest limit that would work is " << spell_limit(with_margin(peak)) << ", with "
        << leanest.decisions.name() << ". At its peak the fullest device holds:";
   for (const Contents& contents : take_census(leanest)) {
     text << "\n  " << std::left << std::setw(22) << contents.kind << std::right << std::setw(9)

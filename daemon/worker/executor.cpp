@@ -147,7 +147,8 @@ std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int positio
   const bool last = position + 1 == std::ssize(stage_.instructions);
   const auto* next = last ? nullptr : std::get_if<Wait>(&stage_.instructions[position + 1].action);
   const bool awaited_next = next != nullptr && next->instruction == position && !boxing.joins_stages();
-  auto* earlier = boxing.window > 0 && turn >= boxing.window ? &receipt(position, turn - boxing.window) : nullptr;
+  const bool waits = boxing.window > 0 && turn >= boxing.window && holds(boxing.conversions[0].from);
+  auto* earlier = waits ? &receipt(position, turn - boxing.window) : nullptr;
   const Block* block = boxing.scratch_block < 0 ? nullptr : &stage_.blocks.at(boxing.scratch_block);
   const auto scratch_bytes = static_cast<int64_t>(route->scratch_bytes());
   if (block != nullptr && block->bytes < scratch_bytes) block = nullptr;

@@ -155,3 +155,27 @@ for rows in sys.argv[1:]:
         launch(script(text), *rows).succeeded().report["ranks"][0] for rows in ([32000] * 2, range(20000, 32001, 2000))
     )
     assert many["reserved_bytes"] <= one["reserved_bytes"] + 2 * MIB
+
+
+def test_no_optimizer_makes_a_temporary_of_a_weights_size(script):
+    text = """
+import torch
+from torch import optim
+for make in (
+    lambda weights: optim.SGD(weights, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    lambda weights: optim.Adam(weights, amsgrad=True, weight_decay=0.1),
+    lambda weights: optim.RMSprop(weights, centered=True, momentum=0.5),
+    optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD,
+):
+    weights = [torch.nn.Parameter(torch.randn(256, 256, device="mesh")) for _ in range(40)]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimizer = make(weights)
+    for _ in range(4):
+        optimizer.step()
+"""
+    steady = [
+        plan for plan in launch(script(text)).succeeded().report["plans"] if plan["runs"] > 1 and plan["ops"] > 40
+    ]
+    assert len(steady) >= 11
+    assert [plan["arena_bytes"] for plan in steady if plan["arena_bytes"] >= 256 * 256 * 4] == []
