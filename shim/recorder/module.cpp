@@ -76,7 +76,10 @@ PYBIND11_MODULE(_recorder, module) {
       without_gil);
   module.def(
       "finish_planning", [] { Recorder::get().finish_planning(); }, without_gil);
-  module.def("begin_update", [] { Recorder::get().begin_update(); });
+  module.def("begin_update", [] {
+    Recorder::get().begin_update();
+    meshwright::age_scopes();
+  });
   module.def("fail_at_exit", meshwright::fail_at_exit);
   module.def(
       "flush", [] { Recorder::get().flush(); }, without_gil);

@@ -69,6 +69,8 @@ Scope current_scope() {
   return {module, torch::autograd::get_current_graph_task_id() >= 0};
 }
 
+void age_scopes() { module_log().end_step(); }
+
 bool has_recorded() { return recorded; }
 
 }  // namespace meshwright

@@ -15,4 +15,7 @@ Scope current_scope();
 // Whether this process has recorded any op.
 bool has_recorded();
 
+// An optimizer takes a step, so the modules of much older ops may be forgotten.
+void age_scopes();
+
 }  // namespace meshwright

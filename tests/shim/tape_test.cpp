@@ -189,5 +189,19 @@ TEST(Views, OverlappingWindowsStayStrided) {
   EXPECT_THAT(view_text({10}, {DType::kFloat32, {8, 3}, {1, 1}}), testing::HasSubstr("meshwright::strided"));
 }
 
+TEST(ModuleLog, OnlyStepsThatCallModulesAgeIt) {
+  const Module* module = intern(Module{"old"});
+  ModuleLog log(1000);
+  log.note(1, 0, module);
+  for (int step = 0; step < 100; ++step) log.end_step();
+  EXPECT_EQ(log.find(1, 0), module);
+  for (int step = 1; step < 100; ++step) {
+    log.note(1, step, module);
+    log.end_step();
+  }
+  EXPECT_EQ(log.find(1, 0), nullptr);
+  EXPECT_EQ(log.find(1, 90), module);
+}
+
 }  // namespace
 }  // namespace meshwright
