@@ -168,8 +168,10 @@ class Formulation {
     for (const Layout& have : from.layouts) {
       for (const Layout& want : to.layouts) {
         const Price price = costs_.conversion(type, study_.step.turns[flow.value], have, want, dense);
-        edge.costs.push_back(runs *
-                             (price.busy + price.waiting * (overlaps ? 1 - kHidden : 1) + price.latency * bucket));
+        // A conversion holds its source, its result and its scratch at once.
+        const double crowding = allowance_.least ? price.sent_bytes * kSecondsPerScarceByte : 0;
+        edge.costs.push_back(
+            crowding + runs * (price.busy + price.waiting * (overlaps ? 1 - kHidden : 1) + price.latency * bucket));
       }
     }
     if (repeats) edges_per_turn_.push_back(problem_.edges.size());

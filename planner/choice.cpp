@@ -16,7 +16,7 @@ constexpr int64_t kManyOps = 250'000;
 constexpr size_t kLeastFinalists = 2;
 // Of the best, so many are searched again with their axes free of roles.
 constexpr size_t kReleased = 2;
-constexpr size_t kLeanFinalists = 6;
+constexpr size_t kLeanFinalists = 10;
 // An estimate misses overlap and idle time by up to about this factor.
 constexpr double kEstimateSlack = 1.5;
 // A candidate whose estimate is worse than the best forecast by this factor is not even lowered as a runner-up.
@@ -84,7 +84,10 @@ class Chooser {
       std::vector<Candidate> variants = space_.variants(mesh, true);
       // Turns divide the activations, but their accumulators are there throughout.
       if (variants.size() > 2) variants.erase(variants.begin() + 1, variants.end() - 1);
-      for (const Candidate& candidate : variants) lean.push_back(solve(candidate, {INT64_MAX, least_kept(), true}));
+      for (const Candidate& candidate : variants) {
+        // The search sees little of temporaries, so the fastest strategy may turn out the smallest too.
+        for (const bool least : {true, false}) lean.push_back(solve(candidate, {INT64_MAX, least_kept(), least}));
+      }
     }
     std::ranges::stable_sort(lean, {}, [](const Searched& each) { return each.strategy.counted_bytes; });
     if (lean.size() > kLeanFinalists) lean.resize(kLeanFinalists);
