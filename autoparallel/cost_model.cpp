@@ -13,7 +13,9 @@ namespace {
 constexpr double kCachedBytes = 1 << 20;
 constexpr double kUncachedBytes = 32 << 20;
 // Between the ops of a fused chain, values pass this much faster than through the cache between two kernels.
-constexpr double kTileSpeedup = 6;
+constexpr double kTileSpeedup = 3;
+// What was made more ops ago than this, as a weight or a saved activation is, has left the cache whatever its size.
+constexpr size_t kCachedOps = 64;
 // Each further peer of an exchange adds this part of a latency.
 constexpr double kLatencyPerPeer = 0.1;
 
@@ -119,6 +121,7 @@ double CostModel::compute(const Study& study, size_t index, std::span<const Sign
   };
   double touched = 0;
   double passed = 0;
+  double cold = 0;
   const Fusing& fusing = study.fusing[index];
   auto touch = [&](const std::vector<ValueId>& values, std::vector<Sbp> Signature::*side,
                    const std::optional<Sbp>& slice) {
@@ -126,7 +129,9 @@ double CostModel::compute(const Study& study, size_t index, std::span<const Sign
     for (size_t i = 0; i < values.size(); ++i) {
       if (values[i] == kNoValue) continue;
       const std::optional<Sbp>& turn = slice ? slice : study.step.turns[values[i]];
-      (at_hand != 0 && (at_hand >> i & 1) != 0 ? passed : touched) +=
+      const size_t maker = study.provenance[study.provenance[values[i]].root].maker;
+      const bool is_cold = study.step.places[maker].slot >= 0 || index > maker + kCachedOps;
+      (at_hand != 0 && (at_hand >> i & 1) != 0 ? passed : (is_cold ? cold : touched)) +=
           bytes(study.graph().values[values[i]], layout([&](auto* each) { return (each->*side)[i]; }), turn);
     }
   };
@@ -137,7 +142,8 @@ double CostModel::compute(const Study& study, size_t index, std::span<const Sign
   touch(op.outputs, &Signature::outputs, op.name == ops::kLeaveTurn ? study.step.turns[op.inputs[0]] : none);
   const double part = share(layout([](const Signature* each) { return each->loop; }), study.step.places[index].turn);
   return (fusing.result_stays ? 0 : overhead) + part * arithmetic_seconds(study, index, hardware_.per_second) +
-         memory_seconds(touched) + passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
+         memory_seconds(touched) + cold / hardware_.per_second.memory_bytes +
+         passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
 }
 
 Price CostModel::travel(double bytes, int peers, double remote) const {

@@ -92,6 +92,21 @@ std::vector<Signature> legal_options(const Study& study, int node, const Candida
   return options;
 }
 
+void imitate(const Signature& example, std::vector<Signature>& options) {
+  auto alike = [](const Sbp& a, const Sbp& b) { return a.kind == b.kind && a.dim == b.dim; };
+  auto differs = [&](const Signature& each) {
+    return !std::ranges::equal(each.inputs, example.inputs, alike) ||
+           !std::ranges::equal(each.outputs, example.outputs, alike) ||
+           (each.loop.extent == 1) != (example.loop.extent == 1);
+  };
+  if (std::ranges::all_of(options, differs)) return;
+  std::erase_if(options, differs);
+  // Of the factors of a dimension such as time x batch, either the size or what lies outside it has stayed the same.
+  prefer(options, [&](const Signature& each) { return (each.loop.outer == 1) == (example.loop.outer == 1); });
+  prefer(options, [&](const Signature& each) { return each.loop.outer == example.loop.outer; });
+  prefer(options, [&](const Signature& each) { return each.loop.extent == example.loop.extent; });
+}
+
 void narrow_options(const Study& study, int node, const Candidate& candidate, size_t axis,
                     std::vector<Signature>& options) {
   // Giving one rank everything is legal, but divides nothing.

@@ -12,6 +12,9 @@ namespace meshwright {
 std::vector<Signature> legal_options(const Study& study, int node, const Candidate& candidate, size_t axis,
                                      const std::vector<Signature>& chosen);
 
+// Keeps those most like a signature that the same op had with other sizes.
+void imitate(const Signature& example, std::vector<Signature>& options);
+
 // Strikes out those that do not serve the axis's role and the ZeRO level, as far as any is left.
 void narrow_options(const Study& study, int node, const Candidate& candidate, size_t axis,
                     std::vector<Signature>& options);

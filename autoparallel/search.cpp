@@ -33,8 +33,14 @@ struct Terminal {
 class Formulation {
  public:
   Formulation(const Study& study, const Candidate& candidate, const CostModel& costs, const Allowance& allowance,
-              Strategy& strategy, size_t axis)
-      : study_(study), candidate_(candidate), costs_(costs), allowance_(allowance), strategy_(strategy), axis_(axis) {
+              Strategy& strategy, size_t axis, const Examples* examples = nullptr)
+      : study_(study),
+        candidate_(candidate),
+        costs_(costs),
+        allowance_(allowance),
+        strategy_(strategy),
+        axis_(axis),
+        examples_(examples) {
     const Ties& ties = study.ties;
     // Message passing visits nodes in order, and does best when neighbours in the graph are near in that order.
     std::vector<std::vector<size_t>> made_by(ties.nodes.size());
@@ -127,6 +133,7 @@ class Formulation {
     const Step::Place& place = study_.step.places[tied.op];
     std::vector<Signature>& options =
         options_.emplace_back(legal_options(study_, node, candidate_, axis_, strategy_.signatures[node]));
+    if (examples_ != nullptr && (*examples_)[node] != nullptr) imitate((*(*examples_)[node])[axis_], options);
     narrow_options(study_, node, candidate_, axis_, options);
     std::vector<double> costs;
     for (size_t choice = 0; choice < options.size(); ++choice)
@@ -222,6 +229,7 @@ class Formulation {
   Allowance allowance_;
   Strategy& strategy_;
   size_t axis_;
+  const Examples* examples_;
   ChoiceProblem problem_;
   std::vector<bool> node_per_turn_;
   std::vector<size_t> edges_per_turn_;
@@ -270,6 +278,16 @@ Strategy find_strategy(const Study& study, const Candidate& candidate, const Har
     for (size_t outer = 0; start == nullptr && step < axes && outer < axis; ++outer) allowed *= candidate.axes[outer];
     const Allowance own{static_cast<int64_t>(std::min(allowed, 1e18)), allowance.kept_share, allowance.least};
     Formulation(study, candidate, costs, own, strategy, axis).solve();
+  }
+  return strategy;
+}
+
+Strategy adapt_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware,
+                        const Examples& examples) {
+  Strategy strategy = all_broadcast(study, candidate);
+  const CostModel costs(hardware, candidate.mesh(), candidate.turns);
+  for (size_t axis = candidate.axes.size(); axis-- > 0;) {
+    Formulation(study, candidate, costs, {}, strategy, axis, &examples).solve();
   }
   return strategy;
 }

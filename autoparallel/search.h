@@ -39,6 +39,12 @@ struct Allowance {
 Strategy find_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware,
                        const Allowance& allowance, const Strategy* start = nullptr);
 
+// By node: the signatures that its like had in a graph of other sizes, or null.
+using Examples = std::vector<const std::vector<Signature>*>;
+// Follows the examples as far as they are legal. The other nodes take what costs least between them.
+Strategy adapt_strategy(const Study& study, const Candidate& candidate, const Hardware& hardware,
+                        const Examples& examples);
+
 // Any legal one.
 Strategy draw_strategy(const Study& study, const Candidate& candidate, std::mt19937_64& random);
 

@@ -33,11 +33,13 @@ struct JobConfig {
   int devices_per_node = 1;
   std::optional<int> threads_per_device;
   std::optional<std::string> interface;
+  std::vector<std::string> op_libraries;  // For daemons that the launcher starts.
 
   Pins pins;
   std::vector<ModulePin> modules;  // In the order in which they were set.
   std::optional<int64_t> saved_activation_bytes;
   bool tuned_kernels = true;
+  int64_t cached_ops = 100'000;
 
   // Where each key was last set, such as "job.yaml:7" or "--set", for later errors to point at.
   std::map<std::string, std::string> origins;

@@ -61,6 +61,7 @@ const std::map<std::string, Setter>& setters() {
        }},
       {"cluster.threads_per_device", [](C& c, R& value) { c.threads_per_device = value.count_or_auto(); }},
       {"cluster.interface", [](C& c, R& value) { c.interface = value.text_or_auto(); }},
+      {"cluster.op_libraries", [](C& c, R& value) { c.op_libraries = value.list(); }},
       {"cluster.transport",
        [](C&, R& value) {
          value.one_of({"auto", "mpi"});
@@ -75,6 +76,7 @@ const std::map<std::string, Setter>& setters() {
       {"memory.limit", [](C& c, R& value) { c.pins.memory_limit = value.capacity_or_auto(); }},
       {"memory.recompute", set_recompute},
       {"memory.saved_activations", [](C& c, R& value) { c.saved_activation_bytes = value.bytes_or_auto(); }},
+      {"plans.cached_ops", [](C& c, R& value) { c.cached_ops = value.integer(0, INT32_MAX); }},
       {"kernels.tuned", [](C& c, R& value) { c.tuned_kernels = value.flag(); }},
   };
   return table;
@@ -197,6 +199,8 @@ StageLimit stage_limit(const JobConfig& config, int ranks) {
 void validate(const JobConfig& config, std::optional<int> ranks) {
   if (!ranks) ranks = config.ranks();
   if (config.pins.random_plan) validate_random_plan(config);
+  require(config.op_libraries.empty() || config.hosts.empty(), place_of(config, "cluster.op_libraries"),
+          "cluster.op_libraries is for daemons that the launcher starts. Give running ones --op-library.");
   validate_degrees(Degrees(config), *ranks);
   const StageLimit limit = stage_limit(config, *ranks);
   for (const ModulePin& pin : config.modules) {

@@ -30,8 +30,9 @@ void check(const wire::StartJobT& spec) {
 
 }  // namespace
 
-Daemon::Daemon(EventLoop& loop, const Endpoint& endpoint, const Secret& secret)
+Daemon::Daemon(EventLoop& loop, const Endpoint& endpoint, const Secret& secret, std::vector<std::string> op_libraries)
     : loop_(loop),
+      op_libraries_(std::move(op_libraries)),
       listener_(
           loop, endpoint, secret, [this](const std::shared_ptr<Channel>& channel) { accept(channel); },
           [](const std::string& who_and_why) { spdlog::warn("refused {}", who_and_why); }),
@@ -62,7 +63,8 @@ void Daemon::handle(const std::shared_ptr<Channel>& channel, std::string& job, c
   } else if (const auto* spec = message.as<wire::StartJobT>()) {
     check(*spec);
     require(job.empty() && !jobs_.contains(spec->job), "it is named twice among the job's nodes");
-    jobs_.emplace(spec->job, std::make_shared<HostedJob>(HostedJob::Services{loop_, pmix_, planning_}, *spec, channel));
+    jobs_.emplace(spec->job, std::make_shared<HostedJob>(HostedJob::Services{loop_, pmix_, planning_, op_libraries_},
+                                                         *spec, channel));
     job = spec->job;
   } else if (const auto* attach = message.as<wire::AttachT>()) {
     find(attach->job).attach(channel);

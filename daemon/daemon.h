@@ -10,7 +10,7 @@ namespace meshwright {
 // Accepts launchers and scripts, and hosts a job for as long as its launcher stays connected.
 class Daemon {
  public:
-  Daemon(EventLoop& loop, const Endpoint& endpoint, const Secret& secret);
+  Daemon(EventLoop& loop, const Endpoint& endpoint, const Secret& secret, std::vector<std::string> op_libraries);
 
   Endpoint endpoint() const { return listener_.endpoint(); }
 
@@ -21,6 +21,7 @@ class Daemon {
   HostedJob& find(const std::string& job) const;
 
   EventLoop& loop_;
+  std::vector<std::string> op_libraries_;
   Listener listener_;
   PmixServer pmix_;
   TaskThread planning_;

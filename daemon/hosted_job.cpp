@@ -76,6 +76,7 @@ void HostedJob::start_worker(int rank) {
   configure.ranks = spec_.nodes * spec_.devices_per_node;
   configure.threads = spec_.threads;
   configure.tuned_kernels = spec_.tuned_kernels;
+  configure.op_libraries = services_.op_libraries;
   workers_.back().channel->send(Message(configure, rank));
 }
 

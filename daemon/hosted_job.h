@@ -20,6 +20,7 @@ class HostedJob : public std::enable_shared_from_this<HostedJob> {
     EventLoop& loop;
     PmixServer& pmix;
     TaskThread& planning;
+    const std::vector<std::string>& op_libraries;
   };
 
   HostedJob(const Services& services, const wire::StartJobT& spec, std::shared_ptr<Channel> launcher);

@@ -31,6 +31,18 @@ std::map<std::string, int> count_conversions(const Plan& plan) {
   return counts;
 }
 
+double unsplit_seconds(const Planned& planned) {
+  const Plan& plan = planned.segment.plan;
+  double seconds = 0;
+  for (const Stage& stage : plan.stages) {
+    for (Cursor at(stage, plan.turns); !planned.unsplit_ops.empty() && !at.done(); at.advance()) {
+      const auto* compute = std::get_if<Compute>(&at.instruction().action);
+      if (compute != nullptr && planned.unsplit_ops.contains(compute->op.name)) seconds += compute->seconds;
+    }
+  }
+  return seconds;
+}
+
 wire::PlannedT facts_of(const Planned& planned) {
   const Plan& plan = planned.segment.plan;
   wire::PlannedT facts;
@@ -42,18 +54,19 @@ wire::PlannedT facts_of(const Planned& planned) {
   facts.ops = planned.ops;
   facts.recomputed_ops = planned.segment.recomputed_ops;
   facts.arena_bytes = std::ranges::max_element(plan.stages, {}, &Stage::arena_bytes)->arena_bytes;
-  facts.searched = planned.search.has_value();
-  for (size_t part = 0; planned.search && part < Stopwatch::kNames.size(); ++part) {
+  facts.searched = planned.searched;
+  for (size_t part = 0; planned.effort && part < Stopwatch::kNames.size(); ++part) {
     wire::TimingT& phase = *facts.phases.emplace_back(std::make_unique<wire::TimingT>());
     phase.name = Stopwatch::kNames.at(part);
-    phase.seconds = planned.search->seconds.at(part);
+    phase.seconds = planned.effort->seconds.at(part);
   }
   facts.predicted_seconds = planned.segment.forecast.time.total();
+  facts.predicted_unsplit_seconds = unsplit_seconds(planned);
   facts.predicted_peak_bytes = planned.segment.peak_bytes();
   facts.unsplit_ops = counts_of(planned.unsplit_ops);
   facts.conversions = counts_of(count_conversions(plan));
   facts.notices = planned.notices;
-  facts.text = planned.summary;
+  if (planned.effort) facts.text = planned.summary;
   return facts;
 }
 
@@ -88,7 +101,7 @@ Message PlanningService::ready(const Planned* planned) const {
 bool PlanningService::takes(const Message& message) {
   using enum wire::Body;
   const wire::Body kind = message.kind();
-  return kind == PlanRequest || kind == MoveRequest || kind == StepRequest || kind == Describe;
+  return kind == PlanRequest || kind == MoveRequest || kind == StepRequest || kind == Describe || kind == Forget;
 }
 
 Message PlanningService::reply_to(const Message& request) {
@@ -98,6 +111,11 @@ Message PlanningService::reply_to(const Message& request) {
   }
   if (const auto* moves = request.as<wire::MoveRequestT>()) return ready(&planner_.plan_moves(from_wire(*moves)));
   if (const auto* step = request.as<wire::StepRequestT>()) return ready(planner_.plan_step(from_wire(*step)));
+  if (const auto* evicted = request.as<wire::ForgetT>()) {
+    wire::UnloadT unload;
+    unload.plans = planner_.forget(evicted->segments, evicted->moves);
+    return Message(std::move(unload));
+  }
   wire::DescriptionT description;
   description.summary = planner_.summary(request.as<wire::DescribeT>()->plan);
   description.details = planner_.details(request.as<wire::DescribeT>()->plan);
@@ -106,10 +124,11 @@ Message PlanningService::reply_to(const Message& request) {
 
 PlanningService::Answer PlanningService::answer(const Message& request) {
   const auto start = std::chrono::steady_clock::now();
-  const size_t first_new = planner_.plans().size();
+  const int first_new = planner_.plans_made();
   Answer answer{.for_script = reply_to(request)};
-  for (size_t id = first_new; id < planner_.plans().size(); ++id) {
-    const Planned& planned = planner_.plans()[id];
+  if (const auto* unload = answer.for_script.as<wire::UnloadT>()) answer.for_launcher.emplace_back(*unload);
+  for (int id = first_new; id < planner_.plans_made(); ++id) {
+    const Planned& planned = planner_.plans().at(id);
     const Plan& plan = planned.segment.plan;
     wire::LoadT load;
     load.plan = planned.id;

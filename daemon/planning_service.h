@@ -10,7 +10,7 @@ class PlanningService {
  public:
   struct Answer {
     std::vector<Message> for_workers;   // A Load of each new plan for each rank.
-    std::vector<Message> for_launcher;  // A Planned for each new plan.
+    std::vector<Message> for_launcher;  // A Planned for each new plan, or an Unload.
     Message for_script;
   };
 

@@ -40,6 +40,9 @@ constexpr const char* kSumExp = "meshwright::sum_exp";
 constexpr const char* kLogSoftmax = "meshwright::log_softmax";
 // (gradient, log_softmax, sum of the gradient)
 constexpr const char* kLogSoftmaxBackward = "meshwright::log_softmax_backward";
+// (the arguments of another op, and then its name): runs that op, and gives the types of its results as ir/probe.h
+// says.
+constexpr const char* kProbe = "meshwright::probe";
 // (number)
 constexpr const char* kFull = "meshwright::full";
 // (key): draws from [0, 1), or from the standard normal. An element depends only on the key and its global index.

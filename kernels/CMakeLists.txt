@@ -11,8 +11,8 @@ if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 meshwright_library(kernels
-  SOURCES allocator.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp random.cpp tuned.cpp
-          turns.cpp vocabulary.cpp
+  SOURCES allocator.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp probe.cpp random.cpp
+          tuned.cpp turns.cpp vocabulary.cpp
   USES ir native torch)
 # at::parallel_for is inline, and runs on one thread without this. The runtime is the one that libtorch has loaded.
 find_package(OpenMP COMPONENTS CXX)

@@ -11,6 +11,7 @@ Kernel aten_kernel(const Op& op);
 Kernel layout_kernel(const KernelSpec& spec);
 // Its inputs are followed by the tensors that it is to fill.
 Kernel fused_kernel(const KernelSpec& spec);
+Kernel probe_kernel(const KernelSpec& spec);
 Kernel random_kernel(const KernelSpec& spec);
 Kernel attention_kernel(const KernelSpec& spec);
 Kernel attention_backward_kernel(const KernelSpec& spec);

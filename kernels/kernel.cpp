@@ -35,6 +35,7 @@ struct Maker {
 const Maker* find_maker(const Op& op) {
   static const std::map<std::string, Maker> makers = {
       {ops::kFused, {fused_kernel}},
+      {ops::kProbe, {probe_kernel}},
       {ops::kUniform, {random_kernel, true}},
       {ops::kNormal, {random_kernel, true}},
       {ops::kAttention, {attention_kernel, true}},

@@ -59,6 +59,10 @@ class Machine {
     for (const Pointwise::Loop& loop : program_.once) compute(loop);
     for (first_ = begin; first_ < end; first_ += kTile) {
       count_ = std::min(kTile, end - first_);
+      ahead_.clear();
+      for (const Pointwise::Output& output : operands_.outputs) {
+        if (is_real(output.dtype)) ahead_.push_back(static_cast<const Real*>(output.data) + first_ + kTile);
+      }
       for (const Pointwise::Loop& loop : program_.each_tile) compute(loop);
       // Only now, as an output may be the memory of an input.
       for (size_t index = 0; index < program_.results.size(); ++index) {
@@ -77,6 +81,10 @@ class Machine {
     int64_t step = 0;
   };
 
+  static bool is_real(DType dtype) {
+    return dtype == (sizeof(Real) == sizeof(float) ? DType::kFloat32 : DType::kFloat64);
+  }
+
   template <class Function>
   void map(const Pointwise::Loop& loop, Function function) {
     const int arity = loop.product == Pointwise::Loop::Product::kNone ? loop.term.arity() : 3;
@@ -85,7 +93,11 @@ class Machine {
     Slot c = arity > 2 ? slots_[loop.term.operands[2]] : a;
     Real* out = slots_[loop.result].own;
     slots_[loop.result].values = out;
-    for (const Real* end = out + count_; out < end; out += kLanes) {
+    const Real* ahead = ahead_.empty() ? out : ahead_.back();
+    if (!ahead_.empty()) ahead_.pop_back();
+    for (const Real* end = out + count_; out < end; out += kLanes, ahead += kLanes) {
+      for (size_t line = 0; line < sizeof(Line); line += alignof(Line))
+        __builtin_prefetch(ahead + line / sizeof(Real), 0, 2);
 #pragma omp simd
       for (int64_t lane = 0; lane < kLanes; ++lane)
         out[lane] = function(a.values[lane], b.values[lane], c.values[lane]);
@@ -178,10 +190,9 @@ class Machine {
       offset += (index_[dim] = rest % shape[dim]) * input.strides[dim];
     offset += (index_[0] = rest) * input.strides[0];
 
-    const bool is_real = input.dtype == (sizeof(Real) == sizeof(float) ? DType::kFloat32 : DType::kFloat64);
-    if (is_real && stride == 1 && index_[last] + count_ <= shape[last] && count_ % kLanes == 0) {
+    if (is_real(input.dtype) && stride == 1 && index_[last] + count_ <= shape[last] && count_ % kLanes == 0) {
       slot.values = static_cast<const Real*>(input.data) + offset;
-      return;
+      return ahead_.push_back(slot.values + kTile);
     }
     slot.values = slot.own;
     with_numeric_format(input.dtype, [&]<class Format>(Format) {
@@ -226,6 +237,8 @@ class Machine {
   const Pointwise::Operands& operands_;
   std::vector<Slot> slots_;
   Ints index_;
+  // The operands' next tiles. Memory would idle while a tile is computed, so each loop fetches one of them.
+  std::vector<const Real*> ahead_;
   int64_t first_ = 0;
   int64_t count_ = 0;
 };

@@ -29,7 +29,8 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoi
               request.cluster ? request.cluster->ranks() : request.config.devices_per_node,
               0,
               request.config.saved_activation_bytes.value_or(-1),
-              request.purpose},
+              request.purpose,
+              request.config.cached_ops},
       nodes_(nodes.size()) {
   std::vector<OwnedChannel> channels = connect_all(loop, nodes, Secret::read(secret_file));
   for (size_t node = 0; node < nodes.size(); ++node) {

@@ -8,6 +8,8 @@ namespace meshwright {
 namespace {
 
 constexpr int kReportVersion = 1;
+// A job whose shapes never repeat makes plans without end, so the report lists only so many that no longer run.
+constexpr size_t kMostUnloadedPlans = 10'000;
 
 }  // namespace
 
@@ -16,16 +18,36 @@ void Ledger::add_rank(int rank, const std::string& node, int pid) { ranks_[rank]
 bool Ledger::record(const Message& message) {
   if (const auto* planned = message.as<wire::PlannedT>()) {
     record_plan(*planned);
+  } else if (const auto* unload = message.as<wire::UnloadT>()) {
+    record_unload(*unload);
   } else if (const auto* done = message.as<wire::DoneT>()) {
     ranks_.at(message.rank()).latest = *done;
     if (message.rank() == 0) record_run(*done);
   } else if (const auto* op = message.as<wire::HostOpT>()) {
     ++host_ops_[op->name];
-    notice(op->name + " runs in the script's process, as no worker can run it. Its operands travel both ways.");
+    notice(
+        op->name + " runs in the script's process, as no worker can run it. Its operands travel both ways." +
+        (op->name.starts_with("aten::") ? "" : " If it is compiled code, name its library in cluster.op_libraries."));
   } else {
     return false;
   }
   return true;
+}
+
+void Ledger::Totals::add(const PlanEntry& plan) {
+  searches += plan.facts.searched ? 1 : 0;
+  moves += plan.facts.is_move ? plan.runs : 0;
+  for (const auto& op : plan.facts.unsplit_ops) unsplit_ops[op->name] += op->count * plan.runs;
+}
+
+void Ledger::record_unload(const wire::UnloadT& unload) {
+  unloaded_.insert(unloaded_.end(), unload.plans.begin(), unload.plans.end());
+  for (; unloaded_.size() > kMostUnloadedPlans; unloaded_.pop_front()) {
+    const PlanEntry& plan = plans_.at(unloaded_.front());
+    unlisted_totals_.add(plan);
+    unlisted_plans_ += plan.facts.is_move ? 0 : 1;
+    plans_.erase(unloaded_.front());
+  }
 }
 
 void Ledger::record_plan(const wire::PlannedT& planned) {
@@ -60,18 +82,12 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"peak_rss_bytes", entry.latest.peak_rss_bytes}});
   }
   Json plans = Json::array();
-  Counts unsplit;
-  int searches = 0;
-  int64_t moves = 0;
+  Totals totals = unlisted_totals_;
   for (const auto& [id, plan] : plans_) {
-    if (plan.facts.is_move) {
-      moves += plan.runs;
-      continue;
-    }
+    totals.add(plan);
+    if (plan.facts.is_move) continue;
     Json phases = Json::object();
     for (const auto& phase : plan.facts.phases) phases[phase->name] = phase->seconds;
-    searches += plan.facts.searched ? 1 : 0;
-    for (const auto& op : plan.facts.unsplit_ops) unsplit[op->name] += op->count * plan.runs;
     Counts conversions;
     for (const auto& kind : plan.facts.conversions) conversions[kind->name] = kind->count;
     // The first run also prepares kernels and touches new memory.
@@ -86,6 +102,7 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"planning_seconds", plan.facts.planning_seconds},
                      {"planning_phases", phases},
                      {"predicted_seconds", plan.facts.predicted_seconds},
+                     {"predicted_unsplit_seconds", plan.facts.predicted_unsplit_seconds},
                      {"measured_seconds", seconds},
                      {"predicted_peak_bytes", plan.facts.predicted_peak_bytes},
                      {"arena_bytes", plan.facts.arena_bytes}});
@@ -93,10 +110,11 @@ void Ledger::write_report(const std::filesystem::path& file) const {
   const Json report = {{"version", kReportVersion},
                        {"ranks", ranks},
                        {"plans", plans},
-                       {"searches", searches},
+                       {"unlisted_plans", unlisted_plans_},
+                       {"searches", totals.searches},
                        {"host_ops", host_ops_},
-                       {"unsplit_ops", unsplit},
-                       {"moves", moves},
+                       {"unsplit_ops", totals.unsplit_ops},
+                       {"moves", totals.moves},
                        {"calibration_seconds", calibration_seconds_},
                        {"recoveries", Json::array()}};
   std::ofstream stream(file);

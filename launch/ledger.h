@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <iosfwd>
 #include <map>
@@ -17,7 +18,7 @@ class Ledger {
   Ledger(std::ostream& notices, bool show_plans) : out_(notices), show_plans_(show_plans) {}
 
   void add_rank(int rank, const std::string& node, int pid);
-  // Takes Planned, Done and HostOp. Returns false for any other message.
+  // Takes Planned, Unload, Done and HostOp. Returns false for any other message.
   bool record(const Message& message);
   void note_calibration(double seconds) { calibration_seconds_ = seconds; }
   void write_report(const std::filesystem::path& file) const;
@@ -36,6 +37,16 @@ class Ledger {
     double later_seconds = 0;
   };
 
+  // What the report sums over all plans.
+  struct Totals {
+    int64_t searches = 0;
+    int64_t moves = 0;
+    Counts unsplit_ops;
+
+    void add(const PlanEntry& plan);
+  };
+
+  void record_unload(const wire::UnloadT& unload);
   void record_plan(const wire::PlannedT& planned);
   void record_run(const wire::DoneT& done);
   void notice(const std::string& text);
@@ -44,6 +55,9 @@ class Ledger {
   bool show_plans_;
   std::map<int, RankEntry> ranks_;
   std::map<int, PlanEntry> plans_;
+  std::deque<int> unloaded_;  // Those of them that no longer run, oldest first.
+  Totals unlisted_totals_;
+  int64_t unlisted_plans_ = 0;
   Counts host_ops_;
   double calibration_seconds_ = 0;
   std::set<std::string> said_;

@@ -22,12 +22,15 @@ Endpoint read_announcement(const Descriptor& output, Process& daemon) {
 
 }  // namespace
 
-LocalDaemons::LocalDaemons(int count, const std::filesystem::path& secret_file) {
+LocalDaemons::LocalDaemons(int count, const std::filesystem::path& secret_file,
+                           const std::vector<std::string>& op_libraries) {
   std::vector<Descriptor> outputs;
   for (int node = 0; node < count; ++node) {
     auto [ours, theirs] = Descriptor::socket_pair();
     Command command{{sibling_program("meshwrightd"), "--listen", "127.0.0.1:0", "--secret-file", secret_file,
                      "--log-level", "error"}};
+    for (const std::string& library : op_libraries)
+      command.words.insert(command.words.end(), {"--op-library", library});
     command.descriptors = {{STDOUT_FILENO, theirs.get()}};
     command.orphan_signal = SIGTERM;
     command.detached = true;

@@ -11,7 +11,7 @@ namespace meshwright {
 // Daemons on free loopback ports of this machine. They end with this object, or with this process.
 class LocalDaemons {
  public:
-  LocalDaemons(int count, const std::filesystem::path& secret_file);
+  LocalDaemons(int count, const std::filesystem::path& secret_file, const std::vector<std::string>& op_libraries);
   LocalDaemons(const LocalDaemons&) = delete;
   LocalDaemons& operator=(const LocalDaemons&) = delete;
   ~LocalDaemons();

@@ -10,9 +10,6 @@
 namespace meshwright {
 namespace {
 
-// One run computing and one waiting keeps the workers busy, and bounds the inputs that are on their way.
-constexpr size_t kRunsAhead = 2;
-
 PlanInfo info_of(const Message& answer) {
   const auto& ready = *answer.as<wire::PlanReadyT>();
   return {ready.plan, ready.has_work, from_wire(ready.inputs), from_wire(ready.outputs), ready.spare_bytes};
@@ -72,10 +69,13 @@ void Session::receive(size_t node, Message message) {
   const std::lock_guard lock(mutex_);
   if (const auto* done = message.as<wire::DoneT>()) {
     if (--running_.at(done->run).ranks_left == 0) running_.erase(done->run);
-  } else if (message.kind() == wire::Body::PlanReady || message.kind() == wire::Body::Description) {
+  } else if (message.kind() == wire::Body::PlanReady || message.kind() == wire::Body::Description ||
+             message.kind() == wire::Body::Unload) {
     answer_ = std::move(message);
   } else if (message.kind() == wire::Body::Piece) {
     pieces_[message.rank()] = std::move(message.payload);
+  } else if (const auto* found = message.as<wire::FoundT>()) {
+    found_.push_back(found->found);
   } else if (const auto* failure = message.as<wire::FailureT>(); failure != nullptr && !failure_) {
     std::string text = concat(ticket_.name(node, message.rank()), ": ", failure->text);
     if (failure->origin >= 0) {
@@ -117,6 +117,26 @@ PlanDescription Session::describe(int plan) {
   request.plan = plan;
   const Message answer = ask(Message(request));
   return {answer.as<wire::DescriptionT>()->summary, answer.as<wire::DescriptionT>()->details};
+}
+
+void Session::forget(const Evicted& evicted) {
+  wire::ForgetT request;
+  request.segments = evicted.segments;
+  request.moves = evicted.moves;
+  const Message answer = ask(Message(std::move(request)));
+  for (int rank = 0; computes() && rank < ticket_.ranks(); ++rank)
+    send_to_rank(Message(*answer.as<wire::UnloadT>(), rank));
+}
+
+bool Session::workers_have(const std::string& op) {
+  if (!computes() || op.starts_with("aten::")) return computes();
+  if (const auto known = workers_have_.find(op); known != workers_have_.end()) return known->second;
+  wire::LookupT lookup;
+  lookup.op = op;
+  for (int rank = 0; rank < ticket_.ranks(); ++rank) send_to_rank(Message(lookup, rank));
+  std::unique_lock lock(mutex_);
+  wait(lock, [&] { return std::ssize(found_) == ticket_.ranks(); });
+  return workers_have_[op] = std::ranges::count(std::exchange(found_, {}), false) == 0;
 }
 
 Handle Session::upload(const TensorType& type, const Placement& placement, const Blob& data) {
@@ -231,6 +251,14 @@ void Session::synchronize() {
   send_releases();
   std::unique_lock lock(mutex_);
   wait(lock, [&] { return running_.empty(); });
+}
+
+bool Session::await_runs(size_t unfinished, std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  auto done = [&] { return failure_ || running_.size() <= unfinished; };
+  const bool in_time = done() || (patience.count() > 0 && changed_.wait_for(lock, patience, done));
+  if (failure_) fail(*failure_);
+  return in_time;
 }
 
 void Session::note_host_op(const std::string& name) {

@@ -24,17 +24,26 @@ struct PlanInfo {
   bool leaves_room_for(const std::vector<int64_t>& held_bytes) const;
 };
 
+// What the script no longer keeps plans for.
+struct Evicted {
+  std::vector<int64_t> segments;
+  std::vector<int> moves;  // Their plans.
+};
+
 struct PlanDescription {
   std::string summary;
   std::string details;
 };
 
-// A script's connection to a running job. One thread at a time may use it, except for `release`. Its own thread does
+// A script's connection to a running job. One thread at a time may use it, except where noted. Its own thread does
 // the sending and receiving. Once the job has failed, every call throws an Error that says how.
 class Session {
  public:
   // Gives the script's line for the `origin` of one of a run's ops.
   using Locate = std::function<std::string(int origin)>;
+
+  // One run computing and one waiting keeps the workers busy, and bounds the inputs that are on their way.
+  static constexpr size_t kRunsAhead = 2;
 
   explicit Session(Ticket ticket);
   Session(const Session&) = delete;
@@ -52,6 +61,10 @@ class Session {
   // The first segment's new plan, if planning them together has given them new ones.
   std::optional<PlanInfo> plan_step(const StepTrace& trace);
   PlanDescription describe(int plan);
+  // Frees the plans in every process. Runs that have been sent still finish.
+  void forget(const Evicted& evicted);
+  // Whether the job computes at all, and every worker has a kernel for the op.
+  bool workers_have(const std::string& op);
   // `data` is the whole value, dense. Each rank is sent only its piece.
   Handle upload(const TensorType& type, const Placement& placement, const Blob& data);
   // Returns the outputs at once, unless too many earlier runs are unfinished.
@@ -65,6 +78,8 @@ class Session {
   // May be called from any thread. The workers hear of it before they next need memory.
   void release(Handle handle);
   void synchronize();
+  // Whether at most so many runs are unfinished by the end of `patience`. May be called from any thread.
+  bool await_runs(size_t unfinished, std::chrono::milliseconds patience);
   // Tells the launcher of an op that no worker could run.
   void note_host_op(const std::string& name);
 
@@ -82,6 +97,7 @@ class Session {
   std::vector<OwnedChannel> channels_;
   Handle next_handle_ = 0;
   int64_t next_run_ = 0;
+  std::map<std::string, bool> workers_have_;
 
   std::mutex release_mutex_;  // Guards these two.
   std::vector<Handle> released_;
@@ -96,6 +112,7 @@ class Session {
   std::map<int64_t, Running> running_;
   std::optional<Message> answer_;
   std::map<int, Blob> pieces_;
+  std::vector<bool> found_;
   std::optional<std::string> failure_;
 
   std::thread thread_;

@@ -23,6 +23,7 @@ struct Ticket {
   int64_t memory_bytes = 0;             // The limit for each rank.
   int64_t saved_activation_bytes = -1;  // For each rank, or -1 for `auto`.
   Purpose purpose = Purpose::kRun;
+  int64_t cached_ops = 0;
 
   int ranks() const { return static_cast<int>(nodes.size()) * devices_per_node; }
   size_t node_of(int rank) const { return rank / devices_per_node; }

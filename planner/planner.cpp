@@ -106,7 +106,7 @@ const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& plac
   auto has_room = [&](int id) {
     return held_bytes.empty() || std::ranges::equal(held_bytes, spare_bytes(plans_[id]), std::less_equal());
   };
-  if (known.in_step && has_room(*known.in_step)) return plans_[*known.in_step];
+  if (!known.step_plans.empty() && has_room(known.step_plans.back())) return plans_[known.step_plans.back()];
   for (const int id : known.plans) {
     if (serves(plans_[id], known.graph, placements) && has_room(id)) return plans_[id];
   }
@@ -132,7 +132,7 @@ const Planned* Planner::plan_step(const StepTrace& trace) {
   }
   const int first = plan_together(segments, links, trace.held_bytes, true);
   for (int part = 0; first >= 0 && part < std::ssize(segments); ++part)
-    segments_.at(trace.segments[part].segment).in_step = first + part;
+    segments_.at(trace.segments[part].segment).step_plans.push_back(first + part);
   return first < 0 ? nullptr : &plans_[first];
 }
 
@@ -155,9 +155,11 @@ std::optional<Planner::Settlement> Planner::settlement_for(const Step& step, boo
 }
 
 // Measuring takes about as long as running each kind of op once, which is worth it only near a limit.
-Choice Planner::choose_and_gauge(Space& space, const Conditions& conditions, Stopwatch& watch) {
+Choice Planner::choose_and_gauge(Space& space, const Precedent* precedent, const Conditions& conditions,
+                                 Stopwatch& watch) {
   for (int round = 1;; ++round) {
-    Choice choice = choose(space, conditions, watch);
+    Choice choice =
+        precedent != nullptr ? precedent->follow(space, conditions, watch) : choose(space, conditions, watch);
     if (!gauge_ || (!pins_.memory_limit && choice.plan.peak_bytes < hardware_.memory_bytes / 2)) return choice;
     const int64_t limit = choice.plan.peak_bytes <= conditions.usable_bytes() ? hardware_.memory_bytes : INT64_MAX;
     bool learnt = false;
@@ -176,6 +178,7 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   const Character character = character_of(segments, hardware_.per_second);
   Step step = join_segments(segments, links);
   std::optional<Settlement> settlement = settlement_for(step, character.work_seconds > 0);
+  const bool was_settled = settlement.has_value();
   if (settlement && character.trains) {
     const double ratio = character.work_seconds / settlement->trained_seconds;
     // The last of a loop of backward passes knows less than it seems to: the others use the weights too.
@@ -183,25 +186,31 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   }
   // A question about the inputs, such as whether a mask is all ones, is a segment too, but has nothing to agree on.
   if (repeats && settlement && character.weighty_segments <= 1) return -1;
-  if (pins_.random_plan) settlement.reset();
   for (const Module& module : step.graph.modules) {
     if (module.stage < 0 || character.work_seconds == 0) continue;
     if (std::exchange(module_stages_.try_emplace(module.path, -1).first->second, module.stage) != module.stage)
       settlement.reset();
   }
+  const bool reconsiders = was_settled && !settlement && !pins_.random_plan;
+  if (pins_.random_plan) settlement.reset();
   if (settlement) hold_in_place(step, settlement->candidate);
 
   const bool has_weights = std::ranges::any_of(step.slots, &Step::Slot::weight);
   const Conditions conditions{hardware_, pins_, held_bytes, &scratch_};
-  std::optional<Space> searched(std::in_place, std::move(step), hardware_, pins_,
-                                settlement ? std::optional(settlement->candidate) : std::nullopt);
+  const std::optional<Candidate> settled = settlement ? std::optional(settlement->candidate) : std::nullopt;
+  std::optional<Space> searched(std::in_place, std::move(step), hardware_, pins_, settled);
+  // Weights that are yet to be placed get a search, as a module's pins may have changed since the precedent's.
+  const bool may_follow = !reconsiders && (settled || !has_weights || pins_.random_plan);
+  const Precedent* precedent = may_follow ? precedents_.find(*searched, settled, conditions) : nullptr;
   watch.lap(Stopwatch::kAnalysis);
-  Choice choice = choose_and_gauge(*searched, conditions, watch);
+  Choice choice = choose_and_gauge(*searched, precedent, conditions, watch);
   auto fits = [&] { return choice.plan.peak_bytes <= conditions.usable_bytes(); };
+  if (!fits() && std::exchange(precedent, nullptr) != nullptr)
+    choice = choose_and_gauge(*searched, nullptr, conditions, watch);
   if (!fits() && repeats) return -1;
   if (!fits() && settlement) {  // The weights will have to move.
     settlement.reset();
-    choice = choose_and_gauge(searched.emplace(join_segments(segments, links), hardware_, pins_, std::nullopt),
+    choice = choose_and_gauge(searched.emplace(join_segments(segments, links), hardware_, pins_, std::nullopt), nullptr,
                               conditions, watch);
   }
   if (!fits()) {
@@ -212,6 +221,7 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   const Space& space = *searched;
   for (const SegmentPlan& segment : choice.plan.segments) verify(segment.plan);
   watch.lap(Stopwatch::kVerification);
+  if (precedent == nullptr) precedents_.add(space, choice.decisions);
   // The layout of a later training step is explained by the search that chose its mesh.
   const bool inherits = settlement && character.trains;
   std::vector<std::string> runners_up = inherits ? settlement->runners_up : describe_runners_up(choice, hardware_);
@@ -227,21 +237,22 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   const std::string summary = space.has_work() ? summarise(choice, hardware_, runners_up, effort) : "";
   const Study& whole = space.whole().study;
   std::vector<int> ids(segments.size());
-  std::iota(ids.begin(), ids.end(), plans_.size());
+  std::iota(ids.begin(), ids.end(), plans_made_);
   for (size_t part = 0; part < segments.size(); ++part) {
     Planned& planned = add(std::move(choice.plan.segments[part]));
     planned.has_work = space.has_work();
     planned.ops = static_cast<int>(segments[part].graph->ops.size());
     planned.modules = whole.graph().modules;
     planned.step = ids;
+    planned.summary = summary;
   }
   for (size_t op = 0; op < whole.graph().ops.size() && hardware_.ranks() > 1; ++op) {
     if (!whole.analysis.rules[op]) ++plans_[ids[whole.step.places[op].part]].unsplit_ops[whole.graph().ops[op].name];
   }
   Planned& first = plans_[ids[0]];
-  first.search = watch;
+  first.effort = watch;
+  first.searched = precedent == nullptr;
   first.notices = std::move(choice.notices);
-  first.summary = summary;
   return first.id;
 }
 
@@ -254,17 +265,30 @@ const Planned& Planner::plan_moves(const std::vector<Move>& moves) {
 }
 
 Planned& Planner::add(SegmentPlan segment) {
-  return plans_.emplace_back(Planned{static_cast<int>(plans_.size()), std::move(segment)});
+  const int id = plans_made_++;
+  return plans_[id] = {id, std::move(segment)};
 }
 
-std::string Planner::summary(int plan) const { return plans_[plans_.at(plan).step.at(0)].summary; }
+std::vector<int> Planner::forget(const std::vector<int64_t>& segments, std::vector<int> moves) {
+  std::vector<int> gone = std::move(moves);
+  for (const int64_t id : segments) {
+    for (const auto plans : {&Segment::plans, &Segment::step_plans})
+      std::ranges::copy(segments_.at(id).*plans, std::back_inserter(gone));
+    segments_.erase(id);
+  }
+  for (const int id : gone) plans_.erase(id);
+  return gone;
+}
+
+std::string Planner::summary(int plan) const { return plans_.at(plan).summary; }
 
 std::string Planner::details(int plan) const {
   const std::vector<int>& step = plans_.at(plan).step;
   std::vector<std::string> texts;
   for (const int id : step) {
+    if (!plans_.contains(id)) continue;
     if (step.size() > 1) texts.push_back(concat("Segment ", id - step[0] + 1, " of ", step.size()));
-    texts.push_back(describe_by_module(plans_[id].segment, plans_[id].modules));
+    texts.push_back(describe_by_module(plans_.at(id).segment, plans_.at(id).modules));
   }
   return join(texts, "\n");
 }

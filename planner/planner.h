@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <map>
 
 #include "ir/step_trace.h"
 #include "planner/choice.h"
+#include "planner/precedent.h"
 
 namespace meshwright {
 
@@ -18,11 +18,12 @@ struct Planned {
   std::map<std::string, int> unsplit_ops;  // Those that run broadcast for want of a rule.
   std::vector<Module> modules;
   std::vector<int> step;  // The plans that were chosen with it, itself included.
+  std::string summary;
 
   // Only the first plan of a step has these.
-  std::optional<Stopwatch> search;
+  std::optional<Stopwatch> effort;
+  bool searched = false;  // Otherwise it follows a precedent.
   std::vector<std::string> notices;
-  std::string summary;
 };
 
 // Plans one job's segments.
@@ -30,7 +31,7 @@ struct Planned {
 // The first graph that uses a set of weights chooses the mesh and the stages. Later graphs, such as an evaluation or a
 // batch of another shape, run on the weights where they lie. The choice is made again only with better knowledge: for
 // the first training step after an evaluation, and for a step that has begun to repeat and is unlike the one that it
-// was made for.
+// was made for. A graph that differs from an earlier one only in its sizes takes that one's strategy without a search.
 class Planner {
  public:
   // Without a gauge, kernels' scratch memory is only estimated.
@@ -51,8 +52,12 @@ class Planner {
   const Planned* plan_step(const StepTrace& trace);
   const Planned& plan_moves(const std::vector<Move>& moves);
 
-  // Every plan so far, by id.
-  const std::deque<Planned>& plans() const { return plans_; }
+  // Drops the segments and the plans of moves. Returns all the plans that are gone with them.
+  std::vector<int> forget(const std::vector<int64_t>& segments, std::vector<int> moves);
+
+  // By id. Ids count up from 0.
+  const std::map<int, Planned>& plans() const { return plans_; }
+  int plans_made() const { return plans_made_; }
   std::string summary(int plan) const;
   std::string details(int plan) const;
 
@@ -60,7 +65,7 @@ class Planner {
   struct Segment {
     Graph graph;
     std::vector<int> plans;
-    std::optional<int> in_step;  // Its plan within a repeating step, which is then the only one while it fits.
+    std::vector<int> step_plans;  // Within repeating steps. The last is the only one that it uses while that fits.
   };
   // A mesh that a search has put weights on.
   struct Settlement {
@@ -74,7 +79,7 @@ class Planner {
   std::optional<Settlement> settlement_for(const Step& step, bool has_work) const;
   int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links,
                     const std::vector<int64_t>& held_bytes, bool repeats);
-  Choice choose_and_gauge(Space& space, const Conditions& conditions, Stopwatch& watch);
+  Choice choose_and_gauge(Space& space, const Precedent* precedent, const Conditions& conditions, Stopwatch& watch);
   Planned& add(SegmentPlan segment);
 
   Hardware hardware_;
@@ -86,7 +91,9 @@ class Planner {
   std::map<std::vector<int>, Settlement> settlements_;  // By the stages' axes.
   std::optional<Candidate> latest_;
   std::map<std::string, int> module_stages_;  // The pins that a search has seen. A new one calls for another.
-  std::deque<Planned> plans_;
+  Precedents precedents_;
+  std::map<int, Planned> plans_;
+  int plans_made_ = 0;
 };
 
 }  // namespace meshwright

@@ -33,6 +33,7 @@ class Space {
   std::vector<Candidate> meshes();
   // The variants of a mesh, by micro-batches. With `saving_memory`, also those that serve only that.
   std::vector<Candidate> variants(const Candidate& mesh, bool saving_memory);
+  int most_turns(const Candidate& mesh);
   Candidate draw(std::mt19937_64& random);
   Stages stages(const Candidate& candidate);
 
@@ -42,7 +43,6 @@ class Space {
  private:
   // Null if the step cannot be laid out in time.
   const Form* chained();
-  int most_turns(const Candidate& mesh);
   std::optional<int> wanted_stages() const;
   std::vector<int> stage_counts() const;
   std::optional<size_t> pinned_axes() const;

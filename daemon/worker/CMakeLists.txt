@@ -1,5 +1,5 @@
 meshwright_library(worker
-  SOURCES calibration.cpp executor.cpp gauge.cpp slot.cpp store.cpp worker.cpp
+  SOURCES calibration.cpp executor.cpp gauge.cpp op_libraries.cpp slot.cpp store.cpp worker.cpp
   USES ir control collectives kernels)
 
 add_executable(meshwright-worker main.cpp)

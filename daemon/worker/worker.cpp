@@ -32,6 +32,7 @@ Worker::Worker(const WorkerLink& link, Pool& pool, int rank, const wire::Configu
       rank_(rank),
       ranks_(settings.ranks),
       tuned_kernels_(settings.tuned_kernels),
+      op_libraries_(settings.op_libraries),
       transport_(join_mpi(settings.ranks)),
       queues_(*transport_),
       store_(pool) {
@@ -54,6 +55,12 @@ void Worker::handle(const Message& message) {
   } else if (const auto* load = message.as<wire::LoadT>()) {
     executors_.try_emplace(load->plan, decode_plan(message.payload.bytes), rank_, tuned_kernels_, queues_);
     store_.set_limit(memory_limit_ = load->memory_limit);
+  } else if (const auto* unload = message.as<wire::UnloadT>()) {
+    for (const int plan : unload->plans) executors_.erase(plan);
+  } else if (const auto* lookup = message.as<wire::LookupT>()) {
+    wire::FoundT answer;
+    answer.found = op_libraries_.provide(lookup->op);
+    link_.send(Message(answer, rank_));
   } else if (const auto* gauging = message.as<wire::GaugeT>()) {
     gauge(*gauging, decode_plan(message.payload.bytes));
   } else if (const auto* measuring = message.as<wire::MeasureT>()) {

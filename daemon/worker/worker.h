@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/control/worker_link.h"
+#include "daemon/worker/op_libraries.h"
 #include "daemon/worker/store.h"
 
 namespace meshwright {
@@ -24,6 +25,7 @@ class Worker {
   int rank_;
   int ranks_;
   bool tuned_kernels_;
+  OpLibraries op_libraries_;
   std::unique_ptr<Transport> transport_;
   Queues queues_;
   std::map<int, Executor> executors_;

@@ -6,11 +6,13 @@
 #include <span>
 #include <unordered_map>
 
+#include "ir/probe.h"
 #include "shim/recorder/generator.h"
 #include "shim/recorder/host_op.h"
 #include "shim/recorder/inference.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/storage.h"
+#include "shim/recorder/windows.h"
 
 namespace meshwright {
 namespace {
@@ -64,18 +66,26 @@ class Key {
   std::string bytes_;
 };
 
-// Entries are never removed, as nodes and segments point at their calls.
-template <class Make>
-const Inference& cached(const Key& key, Make make) {
-  static auto& cache = *new std::unordered_map<std::string, Inference>();
+using InferencePtr = std::shared_ptr<const Inference>;
+
+// Keeps two generations, of which the older loses whatever has not been asked for again when the younger is full.
+InferencePtr cached(const Key& key, c10::function_ref<Inference()> make) {
+  using Generation = std::unordered_map<std::string, InferencePtr>;
+  constexpr size_t kGenerationSize = 1 << 15;
+  static auto& younger = *new Generation();
+  static auto& older = *new Generation();
   static std::mutex mutex;
   std::unique_lock lock(mutex);
-  if (const auto found = cache.find(key.bytes()); found != cache.end()) return found->second;
+  if (const auto found = younger.find(key.bytes()); found != younger.end()) return found->second;
+  if (younger.size() >= kGenerationSize) older = std::exchange(younger, {});
+  if (auto entry = older.extract(key.bytes())) return younger.insert(std::move(entry)).position->second;
   lock.unlock();  // A Meta kernel may be Python.
-  Inference made = make();
+  InferencePtr made = std::make_shared<const Inference>(make());
   lock.lock();
-  return cache.try_emplace(key.bytes(), std::move(made)).first->second;
+  return younger.try_emplace(key.bytes(), std::move(made)).first->second;
 }
+
+CallPtr call_of(const InferencePtr& inference) { return {inference, &inference->call}; }
 
 Scalar scalar_from(const c10::IValue& value) {
   const at::Scalar number = value.isTensor() ? value.toTensor().item() : value.toScalar();
@@ -85,13 +95,17 @@ Scalar scalar_from(const c10::IValue& value) {
 }
 
 bool is_plain_mesh(const at::Tensor& tensor) {
-  return !tensor.defined() || (tensor.device().type() == kMesh && !tensor.is_conj() && !tensor.is_neg());
+  if (!tensor.defined()) return true;
+  return tensor.device().type() == kMesh && !tensor.is_conj() && !tensor.is_neg() && !may_be_window(tensor);
 }
 
 // As on a GPU, a single number or an index may be on the CPU.
 c10::IValue bring_to_mesh(const c10::OperatorHandle& op, const c10::IValue& value, const c10::Argument& formal) {
   return map_tensors(value, [&](const at::Tensor& tensor) {
-    if (tensor.device().type() == kMesh) return tensor.resolve_conj().resolve_neg();
+    if (tensor.device().type() == kMesh) {
+      const at::Tensor resolved = tensor.resolve_conj().resolve_neg();
+      return is_written(formal) ? resolved : cut_window(resolved);
+    }
     const bool small = tensor.dim() == 0 || tensor.numel() == 0 || value.isOptionalTensorList();
     TORCH_CHECK(tensor.is_cpu() && small && !is_written(formal),
                 "Expected all tensors to be on the same device, but argument '", formal.name(), "' of ",
@@ -163,16 +177,29 @@ void run_twin(const c10::OperatorHandle& op, const c10::OperatorHandle& twin, St
   }
 }
 
+// Null if the op fails on these operands.
+InferencePtr probed(const c10::OperatorHandle& op, Arguments arguments, Reading& reading, const InferencePtr& probe) {
+  const at::Tensor answer = Recorder::get().record(call_of(probe), reading.operands, reading.scalars).at(0).cpu();
+  const std::span<const int64_t> numbers(answer.const_data_ptr<int64_t>(), answer.numel());
+  const std::optional<std::vector<TensorType>> types = decode_probe(numbers);
+  if (!types) return nullptr;
+  for (const int64_t number : numbers) reading.key.add(number);
+  return cached(reading.key, [&] { return infer(op, arguments, *types); });
+}
+
 }  // namespace
 
 void record_op(const c10::OperatorHandle& op, Stack* stack) {
   Recorder& recorder = Recorder::get();
   const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
   Reading reading(op, arguments);
-  const Inference& inference =
-      cached(reading.key, [&] { return infer(op, Arguments(arguments.data(), arguments.size())); });
+  const Arguments given(arguments.data(), arguments.size());
+  InferencePtr known = cached(reading.key, [&] { return infer(op, given); });
 
   using Route = Inference::Route;
+  if (known->route == Route::kProbe) known = probed(op, given, reading, known);
+  if (!known) return run_on_host(op, *stack);  // Which raises the op's own error, at its line.
+  const Inference& inference = *known;
   if (inference.route == Route::kTwin) return run_twin(op, *inference.twin, *stack);
   if (inference.route == Route::kHost || reading.writes_twice(inference.call)) return run_on_host(op, *stack);
   if (inference.route == Route::kResize) {
@@ -181,7 +208,7 @@ void record_op(const c10::OperatorHandle& op, Stack* stack) {
   }
 
   if (inference.call.op.seed_slot >= 0) reading.scalars.emplace_back(next_random_key(reading.generator));
-  std::vector<at::Tensor> results = recorder.record(inference.call, reading.operands, std::move(reading.scalars));
+  std::vector<at::Tensor> results = recorder.record(call_of(known), reading.operands, std::move(reading.scalars));
   c10::SmallVector<c10::IValue, 3> returns;
   auto next = std::make_move_iterator(results.begin());
   for (const Inference::Return& entry : inference.returns) {
@@ -198,8 +225,9 @@ void record_op(const c10::OperatorHandle& op, Stack* stack) {
   stack->insert(stack->end(), std::make_move_iterator(returns.begin()), std::make_move_iterator(returns.end()));
 }
 
-void record_copy(const at::Tensor& target, const at::Tensor& source) {
+void record_copy(const at::Tensor& target, const at::Tensor& given) {
   Recorder& recorder = Recorder::get();
+  const at::Tensor source = cut_window(given);
   const Cell& from = prepare_to_read(source);
   const bool replaces = covers_storage(target);
   Cell& to = replaces ? cell_of(target) : prepare_to_read(target);
@@ -217,13 +245,13 @@ void record_copy(const at::Tensor& target, const at::Tensor& source) {
   key.add(nullptr);
   key.add_tensor(target, target_base);
   key.add_tensor(source, from.base());
-  const Inference& copy = cached(key, [&] {
+  const InferencePtr copy = cached(key, [&] {
     Inference made;
     made.call.operands = {{target_base, intern(geometry_of(target)), true, replaces},
                           {from.base(), intern(geometry_of(source))}};
     return made;
   });
-  recorder.record(copy.call, {target, source}, {});
+  recorder.record(call_of(copy), {target, source}, {});
 }
 
 at::Tensor record(const c10::OperatorHandle& op, Stack arguments) {

@@ -46,16 +46,17 @@ int64_t Runner::activation_budget(int64_t wanted_bytes, bool under_autograd) {
   return wanted_bytes <= room ? room : memory / kSmallValuesShare;
 }
 
-const PlanInfo& Runner::plan_for(int64_t id, const Segment* unsent, const Cut& cut,
-                                 const std::vector<int64_t>& held_bytes) {
+const PlanInfo& Runner::plan_for(PlanCache::Entry& entry, const Cut& cut, const std::vector<int64_t>& held_bytes) {
   std::vector<Placement> placements;
   for (const ValuePtr& input : cut.inputs)
     placements.push_back(input->resident ? input->resident->placement : Placement());
-  const auto known = plans_[id].find(placements);
-  if (known != plans_[id].end() && known->second.leaves_room_for(held_bytes)) return known->second;
-  const Graph graph = unsent == nullptr ? Graph() : build_graph(*unsent);
-  PlanInfo plan = session().plan(id, unsent == nullptr ? nullptr : &graph, placements, held_bytes);
-  return plans_[id][placements] = std::move(plan);
+  const auto known = entry.plans.find(placements);
+  if (known != entry.plans.end() && known->second.leaves_room_for(held_bytes)) return known->second;
+  const bool is_new = entry.id > newest_sent_;
+  const Graph graph = is_new ? build_graph(std::get<Segment>(*entry.key)) : Graph();
+  if (is_new) newest_sent_ = entry.id;
+  PlanInfo plan = session().plan(entry.id, is_new ? &graph : nullptr, placements, held_bytes);
+  return entry.plans[placements] = std::move(plan);
 }
 
 // What is moved stays where it has been put, so the next run finds it there.
@@ -78,8 +79,9 @@ void Runner::move(const std::vector<Move>& moves, const std::vector<Value::Resid
   std::vector<TensorType> types;
   for (const Value::Resident* value : values) handles.push_back(value->handle);
   for (const Move& each : moves) types.push_back(each.type);
-  if (!moves_.contains(moves)) moves_.emplace(moves, session().plan_moves(moves));
-  if (const PlanInfo& plan = moves_.at(moves); plan.leaves_room_for(session().held_bytes(handles))) {
+  auto& plans = cache_.use(moves).plans;
+  if (plans.empty()) plans[{}] = session().plan_moves(moves);
+  if (const PlanInfo& plan = plans.begin()->second; plan.leaves_room_for(session().held_bytes(handles))) {
     handles = session().run(plan, handles, handles, types, {}, nullptr);
     for (size_t index = 0; index < values.size(); ++index) *values[index] = {session_, handles[index], moves[index].to};
     return;
@@ -102,9 +104,10 @@ void Runner::move(const std::vector<Move>& moves, const std::vector<Value::Resid
 
 void Runner::run(Cut cut) try {
   Session& job = session();
-  const auto [entry, is_new] = segments_.try_emplace(std::move(cut.segment), std::ssize(segments_));
-  const auto& [segment, id] = *entry;
-  plans_.resize(segments_.size());
+  trim_cache();
+  PlanCache::Entry& entry = cache_.use(std::move(cut.segment));
+  const auto& segment = std::get<Segment>(*entry.key);
+  const int64_t id = entry.id;
   std::vector<Handle> resident;
   for (const ValuePtr& input : cut.inputs) {
     if (input->resident) resident.push_back(input->resident->handle);
@@ -112,7 +115,7 @@ void Runner::run(Cut cut) try {
   const std::vector<int64_t> held = job.held_bytes(resident);
   least_held_.resize(held.size(), INT64_MAX);
   std::ranges::transform(held, least_held_, least_held_.begin(), std::ranges::min);
-  const PlanInfo& plan = plan_for(id, is_new ? &segment : nullptr, cut, held);
+  const PlanInfo& plan = plan_for(entry, cut, held);
   move_inputs(cut, plan);
 
   std::vector<Handle> consumed;
@@ -127,6 +130,7 @@ void Runner::run(Cut cut) try {
     }
     inputs.push_back(input.resident.value().handle);
     sources.push_back(std::exchange(input.last_seen, {id, index}));
+    ++input.runs;
     if (segment.inputs[index].kept) continue;
     consumed.push_back(inputs.back());
     input.resident.reset();
@@ -140,7 +144,7 @@ void Runner::run(Cut cut) try {
     cut.outputs[index]->last_seen = {id, index, true};
   }
 
-  if (plan.has_work) last_plan_ = plan.id;
+  if (plan.has_work) std::tie(last_plan_, last_segment_) = std::pair(plan.id, id);
   steps_.note_run(id, plan.id, sources);
   if (!last_plan_ || !std::ranges::any_of(segment.outputs, &Segment::Output::weight)) return;
   if (std::ranges::any_of(segment.scopes, &Scope::backward)) {
@@ -153,12 +157,19 @@ void Runner::run(Cut cut) try {
   throw;
 }
 
+void Runner::trim_cache() {
+  const Evicted evicted = cache_.evict(last_segment_);
+  if (evicted.segments.empty() && evicted.moves.empty()) return;
+  session().forget(evicted);
+  for (const int64_t segment : evicted.segments) steps_.forget(segment);
+}
+
 void Runner::end_lap() {
   std::optional<StepTrace> step = steps_.end_lap();
   if (step) step->held_bytes = least_held_;
   least_held_.clear();
   if (const std::optional<PlanInfo> first = step ? session().plan_step(*step) : std::nullopt) {
-    for (const StepTrace::Entry& entry : step->segments) plans_[entry.segment].clear();
+    for (const StepTrace::Entry& entry : step->segments) cache_.find(entry.segment)->plans.clear();
     if (first->has_work && !session().computes()) last_plan_ = first->id;
   }
   if (session().computes()) return;

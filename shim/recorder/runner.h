@@ -1,21 +1,21 @@
 #pragma once
 
-#include <map>
-
 #include "shim/recorder/cut.h"
+#include "shim/recorder/plan_cache.h"
 #include "shim/recorder/steps.h"
 
 namespace meshwright {
 
-// Runs cuts on the job. A segment's graph is built and sent only the first time that it is seen.
+// Runs cuts on the job. A segment's graph is built and sent only if it has no plans in the cache.
 class Runner {
  public:
-  explicit Runner(Ticket ticket) : ticket_(std::move(ticket)) {}
+  explicit Runner(Ticket ticket) : ticket_(std::move(ticket)), cache_(ticket_.cached_ops) {}
 
   // Returns without waiting for the workers, with the cut's outputs and kept inputs resident.
   void run(Cut cut);
   // Connects on first use, so that a process which never needs a result never claims the job.
   Session& session();
+  bool is_connected() const { return session_ != nullptr; }
   void synchronize();
 
   // A Tape::Budget, for all ranks together.
@@ -28,20 +28,21 @@ class Runner {
   [[noreturn]] void print_plan_and_exit(const char* why);
 
  private:
-  const PlanInfo& plan_for(int64_t id, const Segment* unsent, const Cut& cut, const std::vector<int64_t>& held_bytes);
+  const PlanInfo& plan_for(PlanCache::Entry& entry, const Cut& cut, const std::vector<int64_t>& held_bytes);
   void move_inputs(const Cut& cut, const PlanInfo& plan);
   void move(const std::vector<Move>& moves, const std::vector<Value::Resident*>& values);
   void end_lap();
+  void trim_cache();
 
   Ticket ticket_;
   std::shared_ptr<Session> session_;
-  std::map<Segment, int64_t> segments_;
-  std::vector<std::map<std::vector<Placement>, PlanInfo>> plans_;  // By segment, and by where its inputs lie.
-  std::map<std::vector<Move>, PlanInfo> moves_;
+  PlanCache cache_;
+  int64_t newest_sent_ = -1;  // The segment whose graph was sent last.
   StepFinder steps_;
   std::vector<int64_t> least_held_;     // By rank, besides the inputs of each of this lap's runs.
   std::optional<int64_t> state_bytes_;  // On all ranks, after the last training step, its gradients included.
   std::optional<int> last_plan_;
+  int64_t last_segment_ = -1;           // That plan's.
   std::optional<std::string> failure_;  // A cut that did not run has left values that can never be computed.
 };
 

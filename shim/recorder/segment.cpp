@@ -64,7 +64,7 @@ Graph build_graph(const Segment& segment) {
     return entry->second;
   };
   auto operand = segment.operands.begin();
-  for (const Call* call : segment.steps) {
+  for (const CallPtr& call : segment.steps) {
     std::vector<ValueId> bases(call->operands.size());
     for (ValueId& base : bases) base = resolve(*operand++);
     const Scope& scope = segment.scopes[results.size()];

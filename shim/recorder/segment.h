@@ -31,7 +31,7 @@ struct Segment {
     auto operator<=>(const Output&) const = default;
   };
 
-  std::vector<const Call*> steps;
+  std::vector<CallPtr> steps;
   std::vector<Scope> scopes;  // By step.
   std::vector<Ref> operands;  // Of all steps, one after another.
   std::vector<Input> inputs;

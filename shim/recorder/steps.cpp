@@ -32,6 +32,14 @@ void StepFinder::note_run(int64_t segment, int plan, const std::vector<StepTrace
   }
 }
 
+void StepFinder::forget(int64_t segment) {
+  auto has_it = [&](const Outline& outline) {
+    return std::ranges::count(outline, segment, &Outline::value_type::first) > 0;
+  };
+  std::erase_if(given_, has_it);
+  std::erase_if(recent_, [&](const Lap& lap) { return has_it(lap.outline()); });
+}
+
 std::optional<StepTrace> StepFinder::end_lap() {
   ++laps_ended_;
   recent_.push_back(std::exchange(current_, {}));

@@ -16,6 +16,8 @@ class StepFinder {
   void note_run(int64_t segment, int plan, const std::vector<StepTrace::Port>& sources);
   // Gives each step once.
   std::optional<StepTrace> end_lap();
+  // The segment will not come again under that number, so no step has it.
+  void forget(int64_t segment);
   int64_t laps() const { return laps_ended_; }
 
  private:
