@@ -19,7 +19,7 @@ PACKAGE = Path(__file__).parent
 
 def install(ticket: str) -> None:
     _check_torch_version()
-    from meshwright import _recorder, _tracking
+    from meshwright import _advice, _compile, _cuda, _recorder, _saving, _tracking
 
     torch.utils.rename_privateuse1_backend("mesh")
     framework = [f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE)]
@@ -28,7 +28,7 @@ def install(ticket: str) -> None:
     device_module = importlib.import_module("meshwright._device")
     torch._register_device_module("mesh", device_module)
     torch.utils.generate_methods_for_privateuse1_backend()
-    torch.ops.meshwright.set_default_generator(device_module.default_generator)
+    device_module.join(ticket)
 
     seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
@@ -71,6 +71,12 @@ def install(ticket: str) -> None:
     register_optimizer_step_post_hook(end_step)
     atexit.register(finish)
     _print_from_host()
+    _saving.install()
+    _compile.install()
+    _cuda.install()
+    _advice.install()
+    # The fast path of attention layers in evaluation is one op that cannot be split, and uses nested tensors.
+    torch.backends.mha.set_fastpath_enabled(False)
     # Hugging Face would swap in downloaded kernels, which need a tensor's memory and refuse an unknown device.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 

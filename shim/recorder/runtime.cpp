@@ -1,9 +1,15 @@
 // The device as PyTorch's runtime sees it: there is one, with one stream, whose events are always complete.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+
+#include <chrono>
+#include <unordered_set>
 
 #include "shim/recorder/generator.h"
+#include "shim/recorder/memory_use.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
 #include "shim/recorder/storage.h"
@@ -14,6 +20,10 @@ namespace {
 using c10::Device;
 using c10::DeviceIndex;
 using c10::Stream;
+using Moment = std::chrono::steady_clock::time_point;
+
+// The bit of an EventFlag that asks for timing. Its name depends on PyTorch's version.
+constexpr int kTimedEvent = 1;
 
 class Guard : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -33,13 +43,89 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
   bool queryStream(const Stream&) const override { return true; }
-  void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
+  // NOLINTNEXTLINE: older versions of PyTorch have nothing to override.
+  void waitStream(const Stream&, const Stream&) const {}
+
+  // A timed event stands for the moment at which the workers finish what came before it, so it waits for them.
+  void record(void** event, const Stream&, DeviceIndex, c10::EventFlag flag) const override {
+    if ((static_cast<int>(flag) & kTimedEvent) == 0) return;
+    Recorder::get().synchronize();
+    if (*event == nullptr) *event = new Moment();
+    *static_cast<Moment*>(*event) = Moment::clock::now();
+  }
+  double elapsedTime(void* start, void* end, DeviceIndex) const override {
+    return std::chrono::duration<double, std::milli>(*static_cast<Moment*>(end) - *static_cast<Moment*>(start)).count();
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Moment*>(event); }
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
 
   void synchronizeStream(const Stream&) const override { Recorder::get().synchronize(); }
   void synchronizeEvent(void*) const override { Recorder::get().synchronize(); }
   void synchronizeDevice(DeviceIndex) const override { Recorder::get().synchronize(); }
+};
+
+// Adds the statistics that torch.accelerator asks of an allocator.
+class ReportingAllocator : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return mesh_allocator()->allocate(bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    mesh_allocator()->copy_data(to, from, bytes);
+  }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
+    check_device({kMesh, index});
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* pools : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes}) {
+      pools->front() = {MemoryUse::current(), MemoryUse::peak(), MemoryUse::allocated(), MemoryUse::freed()};
+    }
+    return stats;
+  }
+  void resetAccumulatedStats(DeviceIndex) override { MemoryUse::reset_totals(); }
+  void resetPeakStats(DeviceIndex) override { MemoryUse::reset_peak(); }
+};
+
+// Ordinary memory, as uploads go through a socket. It remembers its blocks only so that `is_pinned` can answer.
+class PinnedAllocator : public c10::Allocator {
+ public:
+  static PinnedAllocator& get() {
+    static auto& allocator = *new PinnedAllocator();
+    return allocator;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* block = c10::alloc_cpu(bytes);
+    const std::lock_guard lock(mutex_);
+    blocks_.insert(block);
+    return {block, block, release, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+  bool holds(const void* block) {
+    const std::lock_guard lock(mutex_);
+    return blocks_.contains(block);
+  }
+
+ private:
+  // One DataLoader may fork while another's thread is pinning.
+  PinnedAllocator() {
+    auto unlock = [] { get().mutex_.unlock(); };
+    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static void release(void* block) {
+    {
+      const std::lock_guard lock(get().mutex_);
+      get().blocks_.erase(block);
+    }
+    c10::free_cpu(block);
+  }
+
+  std::mutex mutex_;
+  std::unordered_set<const void*> blocks_;
 };
 
 class Hooks : public at::PrivateUse1HooksInterface {
@@ -52,18 +138,28 @@ class Hooks : public at::PrivateUse1HooksInterface {
   Device getDeviceFromPtr(void*) const override { return {kMesh, 0}; }
   const at::Generator& getDefaultGenerator(DeviceIndex) const override { return default_generator(); }
   at::Generator getNewGenerator(DeviceIndex) const override { return new_generator(); }
-  at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  at::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::get(); }
+  bool isPinnedPtr(const void* data) const override { return data != nullptr && PinnedAllocator::get().holds(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
   }
 };
 
+std::tuple<int64_t, int64_t> describe_workers(const std::string& text) {
+  const Ticket ticket = Ticket::parse(text);
+  return {ticket.ranks(), ticket.memory_bytes};
+}
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(meshwright, library) {
+  library.def("describe_workers(str ticket) -> (int count, int bytes_each)", describe_workers);
+}
 
 void register_runtime() {
   const c10::impl::DeviceGuardImplRegistrar registrar(kMesh, new Guard());
   at::RegisterPrivateUse1HooksInterface(new Hooks());
-  c10::SetAllocator(kMesh, mesh_allocator());
+  c10::SetAllocator(kMesh, new ReportingAllocator());
 }
 
 }  // namespace meshwright

@@ -1,0 +1,121 @@
+"""The CUDA stand-in for `torch.cuda`. What is not named here is built on what is, or is refused."""
+
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+
+import torch
+
+from meshwright import _device
+from meshwright._cuda import refusal, refuse, replace, swap, translate
+from meshwright._device import Device
+from meshwright._imports import when_imported
+
+# `torch.mesh` has these under the same names.
+_AS_ON_THE_DEVICE = """
+    _is_in_bad_fork current_device current_stream default_stream device_count get_device_properties get_rng_state
+    initial_seed is_available is_initialized manual_seed manual_seed_all mem_get_info seed seed_all set_device
+    set_rng_state set_stream synchronize"""
+
+# These tune or annotate what the workers do not have.
+_WITHOUT_EFFECT = {
+    torch.cuda: "empty_cache init ipc_collect set_per_process_memory_fraction set_sync_debug_mode",
+    torch.cuda.nvtx: "mark range_end range_pop range_push range_start",
+    torch.cuda.profiler: "start stop",
+}
+
+_NEED_A_GPU = {
+    "Use torch.compile to cut Python's cost. The workers replay each step's plan already.": """
+        CUDAGraph.__new__ graph.__init__ graph_pool_handle make_graphed_callables""",
+    "The job's --report has each worker's figures.": """
+        clock_rate list_gpu_processes memory._record_memory_history memory._snapshot memory_snapshot memory_usage
+        power_draw temperature utilization""",
+    "Use PyTorch's own ops and tensors.": """
+        ExternalStream.__new__ MemPool.__init__ caching_allocator_alloc change_current_allocator cudart""",
+}
+
+
+def install() -> None:
+    for name in _AS_ON_THE_DEVICE.split():
+        replace(torch.cuda, name, getattr(_device, name))
+    for module, names in _WITHOUT_EFFECT.items():
+        for name in names.split():
+            replace(module, name, lambda *args, **kwargs: None)
+    for alternative, paths in _NEED_A_GPU.items():
+        for path in paths.split():
+            holder, _, name = path.rpartition(".")
+            owner = getattr(torch.cuda, holder) if holder else torch.cuda
+            replace(owner, name, refusal(f"torch.cuda.{path.partition('.__')[0]}", alternative))
+    for name, ours in _functions().items():
+        replace(torch.cuda, name, ours)
+    for module in (torch.cuda, torch.cuda.memory):
+        replace(module, "_lazy_init", _refuse_caller)
+        replace(module, "_get_device_index", _index_of)
+    for module in (torch.cuda, torch.cuda.streams):
+        swap(module, "Event", _device.Event)
+        swap(module, "Stream", _device.Stream)
+    swap(torch.cuda, "default_generators", (_device.default_generator,))
+
+    for name in ("can_use_cudnn_attention", "can_use_efficient_attention", "can_use_flash_attention"):
+        replace(torch.backends.cuda, name, lambda params, debug=False: False)
+    replace(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+    when_imported("torch._inductor.config", _hide_from_triton)
+    _accept_cuda_in_accelerator()
+
+
+def _functions() -> dict[str, Callable[..., object]]:
+    def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+        for index, state in enumerate(new_states):
+            _device.set_rng_state(state, index)
+
+    def exchange_device(index: int) -> int:
+        _device.set_device(index)
+        return -1 if index < 0 else 0
+
+    accelerator = torch.accelerator
+    return {
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": exchange_device,
+        "device_memory_used": lambda device=None: accelerator.memory_allocated(device),
+        "get_per_process_memory_fraction": lambda device=None: 1.0,
+        "get_rng_state_all": lambda: [_device.get_rng_state()],
+        "get_sync_debug_mode": lambda: 0,
+        "is_current_stream_capturing": lambda: False,
+        "memory_stats_as_nested_dict": lambda device=None: torch._C._accelerator_getDeviceStats(_index_of(device)),
+        "reset_accumulated_memory_stats": lambda device=None: accelerator.reset_accumulated_memory_stats(device),
+        "reset_peak_memory_stats": lambda device=None: accelerator.reset_peak_memory_stats(device),
+        "set_rng_state_all": set_rng_state_all,
+    }
+
+
+def _index_of(device: Device | torch.cuda.device, optional: bool = True, allow_cpu: bool = False) -> int:
+    if isinstance(device, torch.cuda.device):
+        return int(device.idx)
+    if isinstance(device, int) or device is None:
+        return device or 0
+    device = torch.device(translate(device))
+    if allow_cpu and device.type == "cpu":
+        return -1
+    if device.type != "mesh":
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    return device.index or 0
+
+
+def _refuse_caller() -> None:
+    """Whatever is about to use the real CUDA starts it through here, behind the switch's own frame."""
+    caller = sys._getframe(2)
+    module = str(caller.f_globals.get("__name__"))
+    what = f"{module}.{caller.f_code.co_name}" if module.startswith("torch.") else "This use of CUDA"
+    refuse(what, 'Name the device "mesh" instead, or reach a local GPU inside `with mw.mock_cuda(enabled=False)`.')
+
+
+def _hide_from_triton(config: ModuleType) -> None:
+    """PyTorch would take the device's capability as a sign that it can run Triton."""
+    setattr(config, "triton_disable_device_detection", True)  # noqa: B010
+
+
+def _accept_cuda_in_accelerator() -> None:
+    index_of = torch.accelerator._utils._get_device_index
+    for name in ("torch.accelerator", "torch.accelerator.memory", "torch.accelerator.random"):
+        if module := sys.modules.get(name):
+            replace(module, "_get_device_index", lambda device, optional=False: index_of(translate(device), optional))

@@ -1,0 +1,135 @@
+"""The CUDA stand-in for tensors: whatever takes a device, `.cuda()`, `is_cuda`, the legacy types, and autocast."""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._C import TensorBase
+
+from meshwright._cuda import replace, swap, translate
+from meshwright._imports import when_imported
+
+# The builtins that take a device, by their owner.
+_TAKE_A_DEVICE = {
+    "torch._C:_VariableFunctions.": """
+        arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
+        full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like
+        randint randint_like randn randn_like randperm range scalar_tensor sparse_bsc_tensor sparse_bsr_tensor
+        sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor tensor tril_indices triu_indices
+        zeros zeros_like""",
+    "torch._C:TensorBase.": "is_pinned new new_empty new_empty_strided new_full new_ones new_tensor new_zeros "
+    "pin_memory to",
+    "torch._C:": "Event Generator Stream _fft.fft_fftfreq _fft.fft_rfftfreq _nn._parse_to get_autocast_dtype "
+    "set_autocast_dtype",
+}
+
+# These run on any accelerator, and ask `is_cuda` in order to choose a kernel that only CUDA has.
+_PORTABLE_LIBRARIES = ("torch", "torchvision", "transformers", "diffusers", "meshwright")
+
+_LEGACY_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+
+
+def install() -> None:
+    torch.ops.meshwright.equate_cuda_with_mesh()
+    for owner, names in _TAKE_A_DEVICE.items():
+        for name in names.split():
+            torch.ops.meshwright.redirect_cuda(owner + name)
+    swap(torch.Tensor, "cuda", _cuda)
+    swap(torch.Tensor, "is_cuda", property(_is_cuda))
+    when_imported("torch._dynamo.variables.tensor", _trace_is_cuda)
+    move_storage = vars(torch.storage)["_to"]
+    vars(torch.storage)["_to"] = lambda storage, device, *rest: move_storage(storage, translate(device), *rest)
+    _install_legacy_types()
+    _install_autocast()
+
+
+def _cuda(
+    self: torch.Tensor,
+    device: torch.device | str | int | None = None,
+    non_blocking: bool = False,
+    *,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> torch.Tensor:
+    target = torch.device(0 if device is None else translate(device))
+    if target.type != "mesh":
+        raise RuntimeError("Invalid device, must be cuda device")
+    return self.to(target, non_blocking=non_blocking, memory_format=memory_format)
+
+
+def _sees_cuda(device: torch.device, caller_globals: Mapping[str, object]) -> bool:
+    package = str(caller_globals.get("__name__")).partition(".")[0]
+    return device.type == "cuda" or (device.type == "mesh" and package not in _PORTABLE_LIBRARIES)
+
+
+def _is_cuda(self: torch.Tensor) -> bool:
+    return _sees_cuda(self.device, sys._getframe(1).f_globals)
+
+
+def _trace_is_cuda(module: ModuleType) -> None:
+    """Dynamo answers by itself, and compiled code must take the branch that eager code takes."""
+
+    def is_cuda(self: Any, tx: Any) -> object:  # noqa: ANN401
+        known = self.device is not None
+        return module.VariableTracker.build(tx, _sees_cuda(self.device, tx.f_globals)) if known else None
+
+    replace(module.TensorVariable, "method_attr_is_cuda", is_cuda)
+
+
+class _LegacyType(type):
+    """The class of `torch.cuda.FloatTensor` and its like."""
+
+    dtype: torch.dtype
+    is_cuda, is_sparse, layout = True, False, torch.strided
+
+    def __call__(cls, *args: object, device: torch.device | str | int | None = None) -> torch.Tensor:
+        made: torch.Tensor = torch.empty(0, dtype=cls.dtype, device="mesh" if device is None else device).new(*args)
+        return made
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Tensor) and instance.device.type == "mesh" and instance.dtype == cls.dtype
+
+
+def _install_legacy_types() -> None:
+    by_name = {}
+    for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES):
+        ours = _LegacyType(name, (), {"dtype": getattr(torch, name).dtype, "__module__": "torch.cuda"})
+        by_name[f"torch.cuda.{name}"] = ours
+        swap(torch.cuda, name, ours)
+
+    def convert(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> object:  # noqa: ANN401
+        legacy = by_name.get(dtype) if isinstance(dtype, str) else dtype
+        if isinstance(legacy, _LegacyType):
+            return self.to("mesh", legacy.dtype, *args, **kwargs)
+        return TensorBase.type(self, dtype, *args, **kwargs)
+
+    set_real_default = torch._C._set_default_tensor_type
+
+    def set_default(tensor_type: type) -> None:
+        is_ours = isinstance(tensor_type, _LegacyType)
+        set_real_default(getattr(torch, tensor_type.__name__) if is_ours else tensor_type)
+        if is_ours or torch.get_default_device().type == "mesh":
+            torch.set_default_device("mesh" if is_ours else None)
+
+    swap(torch.Tensor, "type", convert)
+    replace(torch._C, "_set_default_tensor_type", set_default)
+
+
+def _install_autocast() -> None:
+    """`torch.autocast` keeps its state through these functions, so CUDA's becomes another name for the device's."""
+    torch.ops.meshwright.redirect_cuda("torch._C:is_autocast_enabled", 1)
+    torch.ops.meshwright.redirect_cuda("torch._C:set_autocast_enabled", 2)
+    replace(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("mesh"))
+    replace(torch, "set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("mesh", dtype))
+
+    # These two compare a tensor's device type with the one that they were given.
+    cast = torch.amp.autocast_mode._cast
+    replace(torch.amp.autocast_mode, "_cast", lambda value, device, dtype: cast(value, translate(device), dtype))
+    make_scaler = torch.amp.GradScaler.__init__
+
+    def make_mesh_scaler(self: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:  # noqa: ANN401
+        make_scaler(self, *args, **kwargs)
+        self._device = translate(self._device)
+
+    replace(torch.amp.GradScaler, "__init__", make_mesh_scaler)
