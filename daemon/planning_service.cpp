@@ -37,7 +37,7 @@ double unsplit_seconds(const Planned& planned) {
   for (const Stage& stage : plan.stages) {
     for (Cursor at(stage, plan.turns); !planned.unsplit_ops.empty() && !at.done(); at.advance()) {
       const auto* compute = std::get_if<Compute>(&at.instruction().action);
-      if (compute != nullptr && planned.unsplit_ops.contains(compute->op.name)) seconds += compute->seconds;
+      if (compute != nullptr && planned.unsplit_ops.contains(reported_name(compute->op))) seconds += compute->seconds;
     }
   }
   return seconds;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "ir/ops.h"
 #include "planner/details.h"
 #include "planner/order.h"
 #include "planner/rewrite.h"
@@ -78,6 +79,10 @@ bool serves(const Planned& planned, const Graph& graph, const std::vector<Placem
 }
 
 }  // namespace
+
+const std::string& reported_name(const Op& op) {
+  return op.name == ops::kProbe ? op.arg<std::string>(op.args.size() - 1) : op.name;
+}
 
 Planner::Planner(const Hardware& hardware, const Pins& pins, Gauge gauge)
     : hardware_(hardware), pins_(pins), gauge_(std::move(gauge)) {
@@ -247,7 +252,8 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     planned.summary = summary;
   }
   for (size_t op = 0; op < whole.graph().ops.size() && hardware_.ranks() > 1; ++op) {
-    if (!whole.analysis.rules[op]) ++plans_[ids[whole.step.places[op].part]].unsplit_ops[whole.graph().ops[op].name];
+    if (!whole.analysis.rules[op])
+      ++plans_[ids[whole.step.places[op].part]].unsplit_ops[reported_name(whole.graph().ops[op])];
   }
   Planned& first = plans_[ids[0]];
   first.effort = watch;

@@ -26,6 +26,9 @@ struct Planned {
   std::vector<std::string> notices;
 };
 
+// As the user knows it. A probe counts as the op that it runs.
+const std::string& reported_name(const Op& op);
+
 // Plans one job's segments.
 //
 // The first graph that uses a set of weights chooses the mesh and the stages. Later graphs, such as an evaluation or a

@@ -153,7 +153,7 @@ TEST(Limit, APlanIsReplacedWhenTheScriptHoldsTooMuchForIt) {
   auto plan = [&](int64_t held) { return planner.plan(0, std::vector<Placement>(65), {held}).id; };
   EXPECT_EQ(plan(0), 0);
   EXPECT_EQ(plan(kMebibyte), 0);
-  EXPECT_GE(planner.spare_bytes(planner.plans()[plan(60 * kMebibyte)]).at(0), 60 * kMebibyte);
+  EXPECT_GE(planner.spare_bytes(planner.plans().at(plan(60 * kMebibyte))).at(0), 60 * kMebibyte);
   EXPECT_THAT([&] { plan(79 * kMebibyte); }, fails_with("held outside the step"));
 }
 

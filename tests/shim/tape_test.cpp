@@ -29,7 +29,7 @@ class Recording : public testing::Test {
   }
   void write(const Tensor& target, const Tensor& a, const Tensor& b) {
     const auto node = std::make_shared<Node>();
-    node->call = &call;
+    node->call = CallPtr(CallPtr(), &call);
     node->scope = scope;
     node->inputs = {a->value(), b->value()};
     target->assign(std::make_shared<Value>(geometry), geometry);

@@ -108,12 +108,14 @@ def test_a_pin_divides_the_work_and_the_report_counts_it(script, pin):
 def test_slow_fallbacks_are_reported_once_and_counted(script):
     text = """
 import torch
+torch.library.define("mine::count", "(Tensor x) -> int")
+torch.library.impl("mine::count", "cpu", lambda x: len(x))
 for _ in range(3):
-    x = torch.ones(4, 4, device="mesh").median(1).values
-    assert len(x.nonzero()) == 4
+    x = torch.eye(4, device="mesh").flatten().nonzero_static(size=4)
+    assert torch.ops.mine.count(x) == 4
 """
     outcome = launch("--nodes", 2, script(text)).succeeded()
-    assert outcome.report["host_ops"] == {"aten::nonzero": 3}
-    assert outcome.report["unsplit_ops"] == {"aten::median.dim": 3}
-    assert outcome.err.count("aten::nonzero runs in the script's process") == 1
-    assert outcome.err.count("aten::median.dim has no sharding rule") == 1
+    assert outcome.report["host_ops"] == {"mine::count": 3}
+    assert outcome.report["unsplit_ops"] == {"aten::nonzero_static": 3}
+    assert outcome.err.count("mine::count runs in the script's process") == 1
+    assert outcome.err.count("aten::nonzero_static has no sharding rule") == 1
