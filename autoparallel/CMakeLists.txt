@@ -1,6 +1,8 @@
 meshwright_library(autoparallel
   SOURCES candidate.cpp cost_model.cpp factor_classes.cpp options.cpp provenance.cpp refine.cpp rule_builder.cpp
-          fusing.cpp rules.cpp search.cpp shape_rules.cpp signature.cpp step.cpp ties.cpp
+          fusing.cpp rules.cpp search.cpp shape_rules.cpp signature.cpp step.cpp ties.cpp widening.cpp
+          rules/indexing.cpp rules/layers.cpp rules/layouts.cpp rules/matrices.cpp rules/pointwise.cpp
+          rules/reductions.cpp rules/spatial.cpp
   USES ir solver)
 
 meshwright_library(solver

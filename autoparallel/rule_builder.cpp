@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <numeric>
 
 namespace meshwright {
 namespace {
@@ -121,6 +122,13 @@ RuleBuilder& RuleBuilder::except(const Ints& whole) {
     for (const Operand& operand : peers) (*operand.dims)[dim] = {factor};
   }
   return *this;
+}
+
+RuleBuilder& RuleBuilder::only(int64_t dim) {
+  Ints others(input(0).size());
+  std::iota(others.begin(), others.end(), 0);
+  std::erase(others, dim);
+  return except(others);
 }
 
 RuleBuilder& RuleBuilder::reduce(const Ints& dims, std::optional<Reduction> reduction) {

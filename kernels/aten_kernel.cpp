@@ -5,6 +5,7 @@
 #include <set>
 
 #include "ir/overloaded.h"
+#include "ir/ragged_ops.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -13,9 +14,9 @@ namespace {
 // A tensor's strides on a worker are not those that the script saw, and some kernels count on the script having made
 // it contiguous. So inputs are made contiguous, except for ops that are known not to care.
 bool takes_any_strides(const c10::OperatorHandle& handle, const Op& op) {
-  static const std::set<std::string_view> families = {"aten::mm",  "aten::addmm", "aten::bmm",   "aten::baddbmm",
-                                                      "aten::sum", "aten::amax",  "aten::cat",   "aten::index",
-                                                      "aten::any", "aten::all",   "aten::gather"};
+  static const std::set<std::string_view> families = {
+      "aten::mm",    "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::sum",         "aten::amax",        "aten::cat",
+      "aten::index", "aten::any",   "aten::all", "aten::gather",  ops::kGroupedMatmul, ops::kMatmulPerGroup};
   return handle.hasTag(at::Tag::pointwise) || families.contains(op.family());
 }
 

@@ -1,11 +1,15 @@
 // Lookups and losses over a vocabulary of which a rank may hold only a part.
 #include <ATen/Parallel.h>
+#include <ATen/ops/_ctc_loss.h>
+#include <ATen/ops/_ctc_loss_backward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/exp.h>
 #include <ATen/ops/sub.h>
 #include <ATen/ops/sum.h>
+#include <torch/library.h>
 
 #include "ir/ops.h"
+#include "ir/ragged_ops.h"
 #include "kernels/allocator.h"
 #include "kernels/families.h"
 
@@ -56,7 +60,25 @@ Kernel skipping_foreign(const Op& op, const Renumbering& renumber, size_t input,
   };
 }
 
+at::Tensor ctc_losses(const at::Tensor& scores, const at::Tensor& targets, const at::Tensor& input_lengths,
+                      const at::Tensor& target_lengths, int64_t blank, bool zero_infinity) {
+  return std::get<0>(at::_ctc_loss(scores, targets, input_lengths, target_lengths, blank, zero_infinity));
+}
+
+at::Tensor ctc_slopes(const at::Tensor& scores, const at::Tensor& targets, const at::Tensor& input_lengths,
+                      const at::Tensor& target_lengths, const at::Tensor& gradient, int64_t blank, bool zero_infinity) {
+  const auto [losses, table] = at::_ctc_loss(scores, targets, input_lengths, target_lengths, blank, zero_infinity);
+  return at::_ctc_loss_backward(gradient, scores, targets, input_lengths, target_lengths, losses, table, blank,
+                                zero_infinity);
+}
+
 }  // namespace
+
+// They need not know their place, so aten_kernel serves for them.
+TORCH_LIBRARY_FRAGMENT(meshwright, library) {
+  library.def(ops::kCtcLoss, ctc_losses);
+  library.def(ops::kCtcLossBackward, ctc_slopes);
+}
 
 Kernel embedding_kernel(const KernelSpec& spec) {
   const Renumbering renumber(spec.input(0), 0, spec.seat);

@@ -7,8 +7,10 @@
 #include <optional>
 
 #include "autoparallel/losses.h"
+#include "autoparallel/widening.h"
 #include "ir/graph_builder.h"
 #include "ir/ops.h"
+#include "ir/ragged_ops.h"
 
 namespace meshwright {
 namespace {
@@ -34,7 +36,9 @@ class Rewriter {
     if (op.inputs.empty() || op.inputs[0] == kNoValue) return std::nullopt;
     if (op.name == "aten::convolution_backward") return convolution_backward(op);
     if (op.name == "aten::cat") return cat(op);
+    if (op.name == "aten::bincount") return bincount(op);
     if (!usable(op.inputs[0])) return std::nullopt;
+    if (op.name == "aten::_grouped_mm") return grouped_matmul(op);
     if (op.name == "aten::mean" || op.name == "aten::mean.dim") return mean(op);
     if (op.name == "aten::var.correction" || op.name == "aten::var_mean.correction") return variance(op, false);
     if (op.name == "aten::std.correction" || op.name == "aten::std_mean.correction") return variance(op, true);
@@ -198,6 +202,43 @@ class Rewriter {
     return results;
   }
 
+  // The size of the result is known by now, so each piece of the indices can count into all of it.
+  Replacement bincount(const Op& op) {
+    const TensorType type = b_.type(op.outputs[0]);
+    const ValueId bins = b_.cast(op.inputs[0], DType::kInt64);
+    const ValueId weights = op.inputs[1] == kNoValue
+                                ? b_.emit(ops::kFull, {int64_t{1}}, {}, {type.dtype, b_.type(bins).shape})
+                                : b_.cast(op.inputs[1], type.dtype);
+    return {{b_.emit("aten::index_add", {TensorArg{}, int64_t{0}, TensorArg{}, TensorArg{}, int64_t{1}},
+                     {b_.emit(ops::kFull, {int64_t{0}}, {}, type), bins, weights}, type)}};
+  }
+
+  ValueId count_to(int64_t end) {
+    return b_.emit("aten::arange", {end, static_cast<int64_t>(DType::kInt64), {}, DeviceArg{}, {}}, {},
+                   {DType::kInt64, {end}});
+  }
+
+  // The matmuls of a mixture of experts. Its offsets are where each group ends along a 2-D operand.
+  Replacement grouped_matmul(const Op& op) {
+    const TensorType type = b_.type(op.outputs[0]);
+    const ValueId a = op.inputs[0];
+    const ValueId b = op.inputs[1];
+    if (op.inputs[2] == kNoValue) return {{b_.emit("aten::bmm", {TensorArg{}, TensorArg{}}, {a, b}, type)}};
+    auto emit = [&](const char* name, ValueId left, ValueId right, int64_t rows, const Shape& shape) {
+      const ValueId ends = b_.cast(op.inputs[2], DType::kInt64);
+      const ValueId groups =
+          b_.emit("aten::searchsorted.Tensor", {TensorArg{}, TensorArg{}, false, true, {}, TensorArg{}},
+                  {ends, count_to(rows), kNoValue}, {DType::kInt64, {rows}});
+      return b_.emit(name, std::vector<Arg>(4, TensorArg{}), {left, right, groups, count_to(b_.type(ends).elements())},
+                     {type.dtype, shape});
+    };
+    if (type.rank() == 3) return {{emit(ops::kMatmulPerGroup, a, b, b_.type(b).shape[0], type.shape)}};
+    if (b_.type(a).rank() == 2) return {{emit(ops::kGroupedMatmul, a, b, type.shape[0], type.shape)}};
+    const ValueId rows = b_.permute(b, {1, 0});
+    const Shape transposed = {type.shape[1], type.shape[0]};
+    return {{b_.permute(emit(ops::kGroupedMatmul, rows, b_.permute(a, {0, 2, 1}), transposed[0], transposed), {1, 0})}};
+  }
+
   GraphBuilder& b_;
 };
 
@@ -224,6 +265,7 @@ Graph rewrite(const Graph& graph) {
   }
   for (GraphOutput& output : result.outputs) rename(output.value);
   remove_dead_ops(result);
+  widen_gradients(result);
   return result;
 }
 

@@ -1,7 +1,9 @@
 // Ops that cannot go on the tape as they are: their schema hides a write, they have no CPU kernel, or they have a
 // common case that splits better as another op.
 #include <ATen/OpMathType.h>
+#include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/var_mean.h>
 
 #include "shim/recorder/record_op.h"
@@ -56,6 +58,17 @@ Three batch_norm(const Tensor& input, Optional weight, Optional bias, Optional r
   if (given(bias)) output.add_(channels.spread(*bias));
   const Tensor nothing = at::empty({0}, x.options());
   return {output.to(input.scalar_type()), training ? mean : nothing, training ? inverse_deviation : nothing.clone()};
+}
+
+// The spellings that torch.compile traces.
+Three batch_norm_with_buffers(const Tensor& input, Optional weight, Optional bias, Tensor& running_mean,
+                              Tensor& running_var, bool training, double momentum, double epsilon) {
+  return batch_norm(input, weight, bias, running_mean, running_var, training, momentum, epsilon);
+}
+
+Three batch_norm_without_buffers(const Tensor& input, Optional weight, Optional bias, bool training, double momentum,
+                                 double epsilon) {
+  return batch_norm(input, weight, bias, std::nullopt, std::nullopt, training, momentum, epsilon);
 }
 
 Three batch_norm_backward(const Tensor& gradient, const Tensor& input, Optional weight, Optional running_mean,
@@ -115,6 +128,32 @@ Tensor& update_scale(Tensor& scale, Tensor& good_steps, const Tensor& found_infi
   return scale.copy_(scale.mul(backoff).where(failed, grown.where(due.logical_and(grown.isfinite()), scale)));
 }
 
+// A GPU counts integers too, as the routers of mixtures of experts ask it to.
+Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& low, const at::Scalar& high) {
+  static const c10::OperatorHandle op = find_op("aten::histc");
+  const Tensor reals = self.is_floating_point() ? self : self.to(at::kDouble);
+  return record(op, {reals, bins, low.toDouble(), high.toDouble()}).to(self.scalar_type());
+}
+
+// The older spellings of a norm all end here.
+Tensor& norm_into(const Tensor& self, const std::optional<at::Scalar>& order, at::IntArrayRef dims, bool keep,
+                  at::ScalarType dtype, Tensor& out) {
+  const Tensor wide = self.is_complex() ? self : self.to(dtype);
+  const Tensor norm = at::linalg_vector_norm(wide, order.value_or(2), dims, keep);
+  at::native::resize_output(out, norm.sizes());
+  return out.copy_(norm);
+}
+
+Tensor& norm_of_same_type(const Tensor& self, const std::optional<at::Scalar>& order, at::IntArrayRef dims, bool keep,
+                          Tensor& out) {
+  return norm_into(self, order, dims, keep, self.scalar_type(), out);
+}
+
+Tensor trace(const Tensor& self) {
+  TORCH_CHECK(self.dim() == 2, "trace: expected a matrix, but got tensor with dim ", self.dim());
+  return self.diagonal().sum();
+}
+
 using Indices = c10::List<std::optional<Tensor>>;
 
 // For `x[mask] = number`, the mask in a shape that broadcasts to x.
@@ -146,7 +185,13 @@ Tensor& index_put(Tensor& self, const Indices& indices, const Tensor& values, bo
 
 void register_decompositions(torch::Library& kernels, torch::Library& autograd) {
   kernels.impl("native_batch_norm", batch_norm);
+  kernels.impl("_native_batch_norm_legit", batch_norm_with_buffers);
+  kernels.impl("_native_batch_norm_legit.no_stats", batch_norm_without_buffers);
   kernels.impl("native_batch_norm_backward", batch_norm_backward);
+  kernels.impl("norm.out", norm_of_same_type);
+  kernels.impl("norm.dtype_out", norm_into);
+  kernels.impl("trace", trace);
+  kernels.impl("histc", histogram);
   kernels.impl("_index_put_impl_", index_put);
   kernels.impl("_amp_foreach_non_finite_check_and_unscale_", check_and_unscale);
   kernels.impl("_amp_update_scale_", update_scale);

@@ -1,9 +1,23 @@
 #include "shim/recorder/host_op.h"
 
+#include <torch/library.h>
+
+#include <atomic>
+
 #include "shim/recorder/inference.h"
 #include "shim/recorder/recorder.h"
 
 namespace meshwright {
+namespace {
+
+std::atomic<int64_t> host_calls = 0;
+
+}  // namespace
+
+// For tests: the report gives only a whole job's count.
+TORCH_LIBRARY_FRAGMENT(meshwright, library) {
+  library.def("host_calls() -> int", [] { return host_calls.load(); });
+}
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
@@ -20,6 +34,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     host.push_back(value.isDevice() ? c10::IValue(c10::Device(at::kCPU)) : map_tensors(value, fetch));
   }
   op.callBoxed(host);
+  ++host_calls;
   Recorder::get().note_host_op(c10::toString(op.operator_name()));
 
   for (const auto& [original, copy] : written) {

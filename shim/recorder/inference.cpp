@@ -9,6 +9,7 @@
 #include <set>
 
 #include "ir/ops.h"
+#include "ir/probe.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
@@ -123,10 +124,14 @@ std::optional<Rehearsal> rehearse(const c10::OperatorHandle& op, Arguments argum
   }
   try {
     return Rehearsal(op, arguments, at::kMeta);
-  } catch (const std::exception&) {
-    clear_python_error();
+  } catch (const std::exception& error) {
+    dismiss_error(error);
   }
-  if (op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output)) return std::nullopt;
+  // Other libraries seldom tag their ops.
+  if (!name.starts_with("aten::") || op.hasTag(at::Tag::dynamic_output_shape) ||
+      op.hasTag(at::Tag::data_dependent_output)) {
+    return std::nullopt;
+  }
   return Rehearsal(op, arguments, at::kCPU);
 }
 
@@ -172,6 +177,20 @@ void describe_returns(const c10::FunctionSchema& schema, Arguments arguments, co
   }
 }
 
+// The op must be safe to run twice, and give a fixed number of tensors.
+Inference probe_for(const c10::FunctionSchema& schema, Call call) {
+  auto is_new_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType && result.alias_info() == nullptr;
+  };
+  if (schema.is_mutable() || call.random || !std::ranges::all_of(schema.returns(), is_new_tensor) ||
+      !Recorder::get().workers_have(call.op.name)) {
+    return {Inference::Route::kHost};
+  }
+  call.op.args.emplace_back(std::exchange(call.op.name, ops::kProbe));
+  call.results = {intern(Geometry::row_major(probe_type(schema.returns().size())))};
+  return {Inference::Route::kProbe, std::move(call)};
+}
+
 }  // namespace
 
 bool is_optional_tensor(const c10::Argument& formal) {
@@ -190,8 +209,8 @@ bool is_scalar_input(const c10::FunctionSchema& schema, size_t index, const c10:
   if (const auto* optional = type->castRaw<c10::OptionalType>()) type = optional->getElementType().get();
   // These ops' numbers decide a shape, or are read by the planner or by a kernel's maker.
   static const std::set<std::string, std::less<>> constant = {
-      "aten::arange", "aten::range",    "aten::addmm", "aten::linalg_vector_norm",
-      "aten::var",    "aten::var_mean", "aten::std",   "aten::std_mean"};
+      "aten::arange", "aten::range",    "aten::addmm", "aten::linalg_vector_norm", "aten::var", "aten::var_mean",
+      "aten::std",    "aten::std_mean", "aten::histc"};
   return type->kind() == c10::TypeKind::NumberType && !constant.contains(schema.name());
 }
 
@@ -212,10 +231,11 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments) {
     return inference;
   }
   const std::string& name = op.operator_name().name;
-  const bool workers_have_it = name.starts_with("aten::") || name.starts_with("meshwright::");
+  const bool workers_have_it = name.starts_with("aten::") || name.starts_with("meshwright::") ||
+                               Recorder::get().workers_have(c10::toString(op.operator_name()));
   if (!workers_have_it || !describe_call(op, arguments, inference.call)) return {Route::kHost};
   const std::optional<Rehearsal> rehearsal = rehearse(op, arguments);
-  if (!rehearsal) return {Route::kHost};
+  if (!rehearsal) return probe_for(op.schema(), std::move(inference.call));
 
   auto stand_in = rehearsal->stand_ins.begin();
   for (size_t index = 0; index < inference.call.operands.size(); ++index) {
@@ -227,6 +247,16 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments) {
     inference.resizes.emplace_back(index, sizes.vec());
   }
   describe_returns(op.schema(), arguments, rehearsal->results, inference);
+  return inference;
+}
+
+Inference infer(const c10::OperatorHandle& op, Arguments arguments, const std::vector<TensorType>& results) {
+  Inference inference;
+  describe_call(op, arguments, inference.call);
+  for (const TensorType& type : results) {
+    inference.call.results.push_back(intern(Geometry::row_major(type)));
+    inference.returns.push_back({.tensors = 1});
+  }
   return inference;
 }
 

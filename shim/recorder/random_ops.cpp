@@ -1,5 +1,9 @@
 // The common draws are built on two counter-based ops, which any layout can split. Every other random op runs whole on
 // each rank from one shared seed, so it does not depend on the plan either.
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/view_as_real.h>
 
@@ -38,6 +42,25 @@ Tensor& normal(Tensor& self, double mean, double deviation, Generator generator)
   return fill_scaled(self, ops::kNormal, self.is_complex() ? deviation / std::sqrt(2) : deviation, mean, generator);
 }
 
+Tensor normal_about(const Tensor& means, double deviation, Generator generator) {
+  return at::empty_like(means).normal_(0, deviation, std::move(generator)).add_(means);
+}
+
+// The workers check, so that no read cuts the step.
+const Tensor& checked(const Tensor& deviations) {
+  at::_assert_async(deviations.ge(0).all(), "normal expects all elements of std >= 0.0");
+  return deviations;
+}
+
+Tensor normal_spread(double mean, const Tensor& deviations, Generator generator) {
+  return at::empty_like(deviations).normal_(0, 1, std::move(generator)).mul_(checked(deviations)).add_(mean);
+}
+
+Tensor normal_each(const Tensor& means, const Tensor& deviations, Generator generator) {
+  const Tensor draws = at::empty(at::infer_size(means.sizes(), deviations.sizes()), means.options());
+  return draws.normal_(0, 1, std::move(generator)).mul_(checked(deviations)).add_(means);
+}
+
 Tensor& bernoulli(Tensor& self, double chance, Generator generator) {
   TORCH_CHECK(chance >= 0 && chance <= 1, "bernoulli_ expects p to be in [0, 1], but got p=", chance);
   return self.copy_(draw(ops::kUniform, self, at::kFloat, generator).lt(chance));
@@ -45,6 +68,15 @@ Tensor& bernoulli(Tensor& self, double chance, Generator generator) {
 
 Tensor& bernoulli_from(Tensor& self, const Tensor& chances, Generator generator) {
   return self.copy_(draw(ops::kUniform, self, at::kFloat, generator).lt(chances));
+}
+
+// No draw is zero, as callers take its logarithm.
+Tensor& exponential(Tensor& self, double rate, Generator generator) {
+  TORCH_CHECK(rate > 0, "exponential_ expects lambda > 0.0, but found lambda=", rate);
+  TORCH_CHECK(self.is_floating_point(), "Exponential distribution is a continuous probability distribution.");
+  const bool is_double = self.scalar_type() == at::kDouble;
+  const Tensor fractions = draw(ops::kUniform, self, is_double ? at::kDouble : at::kFloat, generator);
+  return self.copy_(fractions.clamp_min_(is_double ? 0x1p-54 : 0x1p-24).neg_().log1p_().div_(-rate));
 }
 
 std::tuple<Tensor, Tensor> dropout(const Tensor& input, double chance, std::optional<bool> train) {
@@ -58,8 +90,12 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double chance, std::opti
 void register_random_ops(torch::Library& kernels) {
   kernels.impl("uniform_", uniform);
   kernels.impl("normal_", normal);
+  kernels.impl("normal.Tensor_float", normal_about);
+  kernels.impl("normal.float_Tensor", normal_spread);
+  kernels.impl("normal.Tensor_Tensor", normal_each);
   kernels.impl("bernoulli_.float", bernoulli);
   kernels.impl("bernoulli_.Tensor", bernoulli_from);
+  kernels.impl("exponential_", exponential);
   kernels.impl("native_dropout", dropout);
 }
 

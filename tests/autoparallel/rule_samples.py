@@ -13,14 +13,24 @@ from comparing import assert_same_as_eager
 
 UNARY = """abs acos angle asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor frac isinf
 isnan isneginf isposinf lgamma log log10 log1p log2 logit nan_to_num neg reciprocal round rsqrt sgn sigmoid sign signbit
-sin sinh sqrt tan tanh trunc"""
-ACTIVATIONS = "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus softshrink"
+sin sinh sqrt tan tanh trunc deg2rad rad2deg i0 sinc"""
+SPECIAL = """airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 entr erfcx i0e i1 i1e log_ndtr modified_bessel_i0
+modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 ndtri scaled_modified_bessel_k0 scaled_modified_bessel_k1
+spherical_bessel_j0"""
+SPECIAL_BINARY = """chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v chebyshev_polynomial_w gammainc
+gammaincc hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p xlog1py zeta
+shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v
+shifted_chebyshev_polynomial_w"""
+INTEGRAL = "bitwise_left_shift bitwise_right_shift gcd lcm __lshift__ __rshift__"
+ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu silu softplus
+softshrink"""
 BINARY = """add atan2 clamp_max clamp_min copysign div eq fmax fmin fmod ge gt hypot le logaddexp lt maximum minimum mul
-ne pow remainder rsub sub xlogy"""
+ne pow remainder rsub sub xlogy logaddexp2"""
 LOGICAL = "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor"
 LOSSES = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
 REDUCTIONS = ("none", "sum", "mean")
-UPSAMPLING = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,)}
+UPSAMPLING = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,), "trilinear": (3,)}
+UPSAMPLING["nearest-exact"] = (1, 2, 3)
 
 
 def ops(module, names):
@@ -56,7 +66,80 @@ def convolution(t, groups, dtype, transposed=False):
     return F.conv2d(x, weight, bias, stride=(2, 1), padding=1, dilation=(1, 2), groups=groups)
 
 
+def definite(t):
+    root = t(5, 3, 3)
+    return root @ root.mT + torch.eye(3, device=t.device)
+
+
+def windows_written(t):
+    x = t.data(3, 2, 12).clone()
+    x.as_strided((3, 2, 2, 3), (24, 12, 3, 2), 1).copy_(t.data(3, 2, 2, 3))
+    return x
+
+
+def ctc(t, flat):
+    lengths = [2, 0, 3, 1, 3]
+    targets = t.ints(3, sum(lengths)) if flat else t.ints(3, 5, 4)
+    return F.ctc_loss(t(7, 5, 4).log_softmax(2), targets + 1, [7, 5, 7, 2, 6], lengths, reduction="none")
+
+
+def grouped(t, left, right):
+    ends = torch.tensor([4, 4, 12], dtype=torch.int32, device=t.device)
+    return torch._grouped_mm(t(*left, dtype=torch.float32), t(*right, dtype=torch.float32), ends)
+
+
+def linear_algebra_samples():
+    linalg = torch.linalg
+    for op in ops(linalg, "det slogdet inv cholesky eigvalsh svdvals matrix_exp lu qr"):
+        yield lambda t, op=op: op(definite(t))
+    for op in (
+        linalg.solve,
+        partial(linalg.solve_triangular, upper=True),
+        torch.cholesky_solve,
+        torch.triangular_solve,
+    ):
+        yield lambda t, op=op: op(definite(t), definite(t))
+    yield lambda t: (linalg.solve(definite(t), t(5, 3)), linalg.solve(definite(t), t(2, 1, 3, 2)))
+    yield lambda t: (linalg.lu_solve(*linalg.lu_factor(definite(t)), t(3, 2)), definite(t).cholesky_inverse())
+    yield lambda t: (linalg.householder_product(t.data(5, 4, 3), t.data(5, 2)), linalg.cross(t(5, 3), t(5, 3)))
+    yield lambda t: (t(4).addmv(t(4, 5), t(5)), t(4, 5).addr(t(4), t(5)), t(5).vdot(t(5)))
+    yield lambda t: (t(2).addbmm(t(3, 4, 5), t(3, 5, 2)), F.bilinear(t(5, 3), t(5, 4), t(2, 3, 4)))
+    yield lambda t: (torch.cdist(t(2, 5, 3), t(4, 3), 3), torch.cdist(t(2, 26, 3), t(2, 4, 3)))
+
+
 def exact_samples():
+    yield from linear_algebra_samples()
+    yield lambda t: [op(fraction(t, 5, 4, grad=False)) for op in ops(torch.special, SPECIAL)]
+    yield lambda t: [op(t.data(5, 4, low=1.1), t.data(4, low=1)) for op in ops(torch.special, SPECIAL_BINARY)]
+    yield lambda t: [op(t.ints(9, 5, 4), t.ints(5, 4)) for op in ops(torch.Tensor, INTEGRAL)]
+    yield lambda t: (*t(5, 4).frexp(), t(5, 4).ldexp(t.ints(3, 4)), t(5, low=1).mvlgamma(2), t(5, low=1).polygamma(1))
+    yield lambda t: (t.data(5, 4).heaviside(t.data(4)), t.data(5, 4).nextafter(t.data(4)))
+    yield lambda t: (torch.view_as_real(torch.view_as_complex(t(5, 4, 2)).conj_physical()) * 2, windows_written(t))
+    yield lambda t: (t(3, 2, 9).unfold(2, 4, 2) * 2, t(3, 9, 4)[:, 1:].unfold(1, 3, 1) * 2)
+    yield lambda t: (torch.fft.irfft(torch.fft.rfft(t(5, 6))), torch.fft.fft2(t(5, 4, 3)).abs())
+    yield lambda t: (*t(5, 4).cummax(1), *t(5, 4).cummin(0), t(5, 4).logcumsumexp(1), *t.data(5, 4).aminmax(dim=1))
+    yield lambda t: (*t(5, 4).median(1), *t(5, 4).nanmedian(0), *t(5, 4).mode(1), *t(5, 4).kthvalue(2))
+    yield lambda t: (t(4, 4).trace(), F.pairwise_distance(t(5, 4), t(4)))
+    yield lambda t: (t(5, 4).nansum(1), t.flags(5, 4).count_nonzero(0), t(5, 4, 3).renorm(2, 1, 3))
+    yield lambda t: (t.data(5, 4).histc(3, -1, 2), t.ints(4, 9).bincount(), t.ints(4, 9).bincount(t.data(9), 7))
+    yield lambda t: (t(5, 4).scatter_add(0, t.ints(5, 7, 4), t(7, 4)), t(5, 4).take(t.ints(20, 3, 2)))
+    yield lambda t: t(5, 4).scatter_reduce(0, t.ints(5, 7, 4), t(7, 4), "amax")
+    yield lambda t: (t(5, 4).index_copy(0, t.ints(5, 1), t(1, 4)), t(5, 4).index_fill(1, t.ints(4, 2), 3))
+    yield lambda t: t(5, 4).index_reduce(0, t.ints(5, 7), t(7, 4), "mean")
+    yield lambda t: [t(5, 4).masked_scatter(t.flags(*shape), t(22)) for shape in ((5, 1), (4,))]
+    yield lambda t: [torch.searchsorted(t.data(*shape).sort()[0], t.data(5, 4)) for shape in ((6,), (5, 6))]
+    yield lambda t: (torch.bucketize(t.data(5, 4), t.data(6).sort()[0]), torch.isin(t.ints(9, 5, 4), 2))
+    yield lambda t: torch.isin(t.ints(9, 5, 4), t.ints(9, 2, 2))
+    yield lambda t: F.embedding_bag(t.ints(7, 5, 3), t(7, 4), padding_idx=2)
+    yield lambda t: (ctc(t, True), ctc(t, False), F.channel_shuffle(t(5, 6, 2), 2))
+    yield lambda t: (torch._weight_norm(t(5, 4, 3), t(5, 1, 1), 0), torch._weight_norm(t(5, 4, 3), t(1, 1, 3), 2))
+    yield lambda t: [F.fold(F.unfold(t(*shape, 4, 5), 2), (4, 5), 2) for shape in ((2, 3), (3,))]
+    yield lambda t: F.grid_sample(t(2, 3, 4, 4), F.affine_grid(t(2, 2, 3), (2, 3, 5, 2), False), align_corners=False)
+    yield lambda t: F.grid_sample(t(2, 3, 4, 4, 4), t(2, 2, 3, 2, 3), align_corners=True)
+    yield lambda t: F.max_unpool2d(*F.max_pool2d(t(2, 5, 4, 4), 2, return_indices=True), 2)
+    yield lambda t: F.max_unpool3d(*F.max_pool3d(t(2, 5, 4, 4, 2), 2, return_indices=True), 2)
+    yield lambda t: [F.interpolate(t(2, 5, 5, 4), 3, mode=mode, antialias=True) for mode in ("bilinear", "bicubic")]
+    yield lambda t: [F.pad(t(2, 5, 3, 2, 2), (1,) * 6, mode) for mode in ("reflect", "replicate")]
     for op in ops(torch, UNARY):
         yield lambda t, op=op: op(fraction(t, 5, 4))
     for op in ops(F, ACTIVATIONS):
@@ -139,6 +222,8 @@ def tuned_samples():
     single = torch.float32
     for groups in (1, 2, 6):
         yield partial(convolution, groups=groups, dtype=single)
+    for left, right in (((12, 8), (3, 8, 4)), ((3, 4, 8), (8, 12)), ((4, 12), (12, 8))):
+        yield partial(grouped, left=left, right=right)
     yield lambda t: F.conv1d(t(3, 16, 9, dtype=single), t(17, 16, 3, dtype=single))
     yield lambda t: F.linear(t(130, 70, dtype=single), t(256, 70, dtype=single), t(256, dtype=single))
     yield lambda t: t(5, 40, 50, dtype=single) @ t(5, 60, 50, dtype=single).mT

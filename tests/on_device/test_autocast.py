@@ -1,6 +1,9 @@
 import copy
 import itertools
+import re
+from functools import partial
 
+import meshwright as mw
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,3 +45,41 @@ def test_a_gradient_scaler_skips_the_steps_that_overflow():
         outcomes.append((scales, model.weight.detach().cpu()))
     assert {later / earlier for earlier, later in itertools.pairwise(scales)} == {0.5, 1, 2}
     torch.testing.assert_close(*outcomes)
+
+
+def splits_every_weight_gradient():
+    """Whether each op of the last plan that makes one leaves terms, for ranks or micro-batches to add up."""
+    results = re.findall(r"backward (?:mm|convolution_weight_grad) .*-> (.*)", mw.last_plan().details)
+    assert results
+    return all("P(sum)" in result for result in results)
+
+
+@pytest.mark.parametrize(("low", "large"), [(torch.bfloat16, 256), (torch.float16, 2048)])
+def test_a_single_precision_gradient_is_not_added_up_in_16_bits(low, large):
+    """The first row gives `large` and the last 1, whose sum 16 bits cannot hold."""
+    slopes = torch.tensor([large, 0, 0, 0, 0, 0, 1.0], device="mesh")
+    split = []
+    for width, uses in itertools.product((2, 3, 5), (1, 2)):
+        for layer, shape in ((nn.Linear(width, 2), (7, width)), (nn.Conv1d(width, 2, 1), (7, width, 1))):
+            layer.to("mesh")
+            with torch.autocast("mesh", low):
+                outputs = [layer(torch.full(shape, use, device="mesh", dtype=torch.float32)) for use in (1, 0)[:uses]]
+            sum((output.float().flatten(1) * slopes[:, None]).sum() for output in outputs).backward()
+            found = set(layer.weight.grad.flatten().tolist())
+            split.append(splits_every_weight_gradient())
+            assert (found == {large + 1}) if split[-1] else (found <= {large, large + 1})
+    assert any(split)
+
+
+@pytest.mark.parametrize("kind", [partial(nn.LSTM, proj_size=3), nn.GRU, nn.RNN])
+def test_recurrent_layers_compute_in_16_bits(kind):
+    torch.manual_seed(0)
+    original, x = kind(4, 5), torch.randn(3, 6, 4)
+    model = copy.deepcopy(original).to("mesh")
+    with torch.autocast("mesh", torch.bfloat16):
+        output = model(x.to("mesh"))[0]
+    assert output.dtype == torch.bfloat16
+    output.float().sum().backward()
+    original(x)[0].sum().backward()
+    for ours, exact in zip(model.parameters(), original.parameters(), strict=True):
+        assert (ours.grad.cpu() - exact.grad).norm() < 4 * torch.finfo(torch.bfloat16).eps * exact.grad.norm()
