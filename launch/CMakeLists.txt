@@ -1,6 +1,6 @@
 meshwright_library(launch
-  SOURCES calibration.cpp connections.cpp holdings.cpp job.cpp keeper.cpp launch.cpp ledger.cpp local_daemons.cpp
-          session.cpp ticket.cpp
+  SOURCES calibration.cpp connections.cpp holder.cpp holdings.cpp job.cpp keeper.cpp launch.cpp ledger.cpp
+          local_daemons.cpp script_environment.cpp session.cpp ticket.cpp watch.cpp
   USES ir control configs
   PRIVATE nlohmann_json::nlohmann_json)
 

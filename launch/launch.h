@@ -17,6 +17,9 @@ struct LaunchRequest {
   std::filesystem::path secret_file;
   std::filesystem::path report_file;
   bool show_plan = false;
+  bool held = false;  // For `mw.init`: the parent process is the script.
+  // Each flag that is in effect, with its value, so that `mw.init` can tell whether it asks for anything else.
+  std::vector<std::pair<std::string, std::string>> options;
   Ticket::Purpose purpose = Ticket::Purpose::kRun;
   std::optional<Hardware> cluster;  // A described one, to plan for in place of the job's own.
 };

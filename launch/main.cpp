@@ -4,6 +4,7 @@
 #include "comm/control/message.h"
 #include "comm/control/process.h"
 #include "configs/cluster_file.h"
+#include "launch/holder.h"
 #include "launch/keeper.h"
 #include "launch/launch.h"
 
@@ -26,7 +27,7 @@ Words::const_iterator find_target(const CLI::App& command, const Words& words) {
 }
 
 // Takes JOB.yaml, SCRIPT.py or -m MODULE off the front of `words`.
-void read_target(LaunchRequest& request, Words& words) {
+void read_target(LaunchRequest& request, std::filesystem::path& job_file, Words& words) {
   if (!words.empty() && words[0] == "--") words.erase(words.begin());
   const bool is_module = !words.empty() && words[0] == "-m";
   require(words.size() > (is_module ? 1 : 0), "nothing to launch. Give JOB.yaml, SCRIPT.py or -m MODULE.");
@@ -35,7 +36,7 @@ void read_target(LaunchRequest& request, Words& words) {
   if (is_module) {
     request.module = target;
   } else if (extension == ".yaml" || extension == ".yml") {
-    request.config = read_job_file(target);
+    job_file = target;
   } else {
     request.config.script = target;
   }
@@ -48,6 +49,19 @@ std::filesystem::path find_cluster_file(const std::filesystem::path& file) {
       std::filesystem::path(sibling_program("meshwright")).parent_path().parent_path() / "clusters";
   const std::filesystem::path shipped = (folder / file).replace_extension(".yaml");
   return !std::filesystem::exists(file) && std::filesystem::exists(shipped) ? shipped : file;
+}
+
+// As shim/meshwright/_init.py spells them.
+void list_options(LaunchRequest& request, const std::filesystem::path& job_file, const Words& settings) {
+  const JobConfig& config = request.config;
+  request.options = {{"--nodes", concat(config.nodes)}, {"--devices-per-node", concat(config.devices_per_node)}};
+  if (!config.hosts.empty()) request.options.emplace_back("--nodes", join(config.hosts, ","));
+  for (const auto& [flag, file] : {std::pair("--config", job_file), std::pair("--report", request.report_file),
+                                   std::pair("--secret-file", request.secret_file)}) {
+    if (!file.empty()) request.options.emplace_back(flag, std::filesystem::absolute(file).lexically_normal());
+  }
+  for (const std::string& setting : settings) request.options.emplace_back("--set", setting);
+  if (request.show_plan) request.options.emplace_back("--show-plan", "");
 }
 
 int run(const Words& words) {
@@ -64,7 +78,8 @@ int run(const Words& words) {
       *app.add_subcommand("launch", "Run JOB.yaml, SCRIPT.py or -m MODULE, followed by its arguments");
   CLI::App& planning =
       *app.add_subcommand("plan", "As launch, but print the plan of the script's step and compute nothing");
-  for (CLI::App* each : {&launching, &planning}) {
+  CLI::App& holding = *app.add_subcommand(kHolderWord)->group("");
+  for (CLI::App* each : {&launching, &planning, &holding}) {
     each->add_option("--nodes", nodes, "How many daemons to start here (default 1), or the running ones to use")
         ->type_name("N|HOST[:PORT],...");
     each->add_option("--devices-per-node,--nproc-per-node", devices, "Workers on each node (default 1)")
@@ -77,6 +92,9 @@ int run(const Words& words) {
     each->add_option("--report", request.report_file, "Write the job's figures there, as JSON")->type_name("FILE");
   }
   launching.add_flag("--show-plan", request.show_plan, "Describe each plan that repeats, in a few lines");
+  holding.add_flag("--show-plan", request.show_plan);
+  std::filesystem::path job_file;
+  holding.add_option("--config", job_file);
   std::filesystem::path cluster_file;
   bool details = false;
   planning
@@ -85,7 +103,8 @@ int run(const Words& words) {
   planning.add_flag("--details", details, "Also list each op under its module, with its SBP and ranks");
 
   const bool plans = !words.empty() && words[0] == "plan";
-  const CLI::App& command = plans ? planning : launching;
+  request.held = !words.empty() && words[0] == kHolderWord;
+  const CLI::App& command = request.held ? holding : (plans ? planning : launching);
   const auto target = plans || (!words.empty() && words[0] == "launch") ? find_target(command, words) : words.end();
   try {
     Words reversed(std::make_reverse_iterator(target), words.rend());
@@ -97,15 +116,17 @@ int run(const Words& words) {
   JobConfig& config = request.config;
   try {
     Words script_words(target, words.end());
-    read_target(request, script_words);
-    if (command.count("--nodes") > 0) set_key(config, "cluster.nodes", nodes, "--nodes");
+    if (!request.held) read_target(request, job_file, script_words);
+    if (!job_file.empty()) config = read_job_file(job_file);
+    auto origin = [&](const char* flag) { return request.held ? "mw.init" : flag; };
+    if (command.count("--nodes") > 0) set_key(config, "cluster.nodes", nodes, origin("--nodes"));
     if (command.count("--devices-per-node") > 0) {
-      set_key(config, "cluster.devices_per_node", devices, "--devices-per-node");
+      set_key(config, "cluster.devices_per_node", devices, origin("--devices-per-node"));
     }
     for (const std::string& setting : settings) {
       const size_t equals = setting.find('=');
       require(equals != std::string::npos, "--set takes KEY=VALUE, not '", setting, "'");
-      set_key(config, setting.substr(0, equals), setting.substr(equals + 1), "--set");
+      set_key(config, setting.substr(0, equals), setting.substr(equals + 1), origin("--set"));
     }
     config.args.insert(config.args.end(), script_words.begin(), script_words.end());
     if (plans) request.purpose = details ? Ticket::Purpose::kPrintDetails : Ticket::Purpose::kPrintSummary;
@@ -117,7 +138,7 @@ int run(const Words& words) {
               " devices, but at most ", kMostDescribedRanks, " can be planned for");
     }
     validate(config, request.cluster ? request.cluster->ranks() : config.ranks());
-    if (request.module.empty()) {
+    if (!request.held && request.module.empty()) {
       require(!config.script.empty(), *target, ": the job has no script. Add a line such as `script: train.py`.");
       require(std::filesystem::exists(config.script), "the script ", config.script.string(), " does not exist");
     }
@@ -125,6 +146,8 @@ int run(const Words& words) {
     std::cerr << "meshwright: " << error.what() << '\n';
     return kUsageError;
   }
+  list_options(request, job_file, settings);
+  if (request.held) follow_parent();
   return launch(request);
 }
 

@@ -1,13 +1,15 @@
-"""Meshwright trains a single-device PyTorch script on many devices. Start one with `meshwright launch`."""
+"""Meshwright trains a single-device PyTorch script on many devices. Start one with `meshwright launch` or `init`."""
 
 import os
 
 # PyTorch imports this package from within its own import, so nothing here may import PyTorch.
+from meshwright._init import init
+from meshwright._mock_cuda import mock_cuda
 from meshwright._options import ModuleOptions, options
 from meshwright._pin import Broadcast, Split, pin
 from meshwright._plan import Plan, last_plan
 
-__all__ = ["Broadcast", "ModuleOptions", "Plan", "Split", "last_plan", "options", "pin"]
+__all__ = ["Broadcast", "ModuleOptions", "Plan", "Split", "init", "last_plan", "mock_cuda", "options", "pin"]
 
 
 def _autoload() -> None:

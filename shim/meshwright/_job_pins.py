@@ -2,7 +2,6 @@
 
 import difflib
 import enum
-import functools
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -69,7 +68,9 @@ class JobPins:
         return "\n".join(f"{pin.key} matches no module. {self._advice(pin.glob)}" for pin in self.unmatched)
 
     def are_for_this_process(self) -> bool:
-        """Whether this is the launched script, the launcher's grandchild, and not a helper that it started."""
+        """Whether this called `mw.init` or is the launcher's grandchild, and not a helper that the script started."""
+        if self._launcher == os.getpid():
+            return True
         try:
             status = Path(f"/proc/{os.getppid()}/stat").read_text()
         except OSError:
@@ -86,7 +87,19 @@ class JobPins:
         return f"Of the script's {len(paths)} named modules, the nearest are {', '.join(map(repr, nearest))}."
 
 
-@functools.cache
-def job_pins() -> JobPins:
-    fields = json.loads(os.environ.get("MESHWRIGHT_MODULES", "{}"))
+def _parse(text: str, **overrides: object) -> JobPins:
+    fields = json.loads(text) | overrides
     return JobPins([GlobPin(**pin) for pin in fields.pop("pins", [])], **fields)
+
+
+_pins = _parse(os.environ.get("MESHWRIGHT_MODULES", "{}"))
+
+
+def job_pins() -> JobPins:
+    return _pins
+
+
+def adopt_job_pins(text: str) -> None:
+    """For `mw.init`, with which this process is its own launcher."""
+    global _pins
+    _pins = _parse(text, launcher=os.getpid())
