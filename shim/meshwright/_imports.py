@@ -28,7 +28,11 @@ class _Finder:
         if name not in _WAITING:
             return None
         for finder in sys.meta_path:
-            if finder is not _Finder and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+            if (
+                finder is not _Finder
+                and hasattr(finder, "find_spec")
+                and (spec := finder.find_spec(name, path, target))
+            ):
                 _watch(spec)
                 return spec
         return None

@@ -12,6 +12,7 @@
 #include "ir/ops.h"
 #include "shim/recorder/record_op.h"
 #include "shim/recorder/recorder.h"
+#include "shim/recorder/refusals.h"
 #include "shim/recorder/registration.h"
 #include "shim/recorder/storage.h"
 
@@ -27,7 +28,7 @@ constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 constexpr size_t kMostWastedBytes = size_t{1} << 20;
 
 at::ScalarType checked_dtype(optional<at::ScalarType> dtype, optional<at::Layout> layout, optional<at::Device> device) {
-  TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(at::kStrided) == at::kStrided, "The mesh device has no sparse tensors.");
+  if (layout) check_layout(*layout);
   if (device) check_device(*device);
   return static_cast<at::ScalarType>(dtype_of(c10::dtype_or_default(dtype)));
 }
@@ -170,6 +171,7 @@ TORCH_LIBRARY_FRAGMENT(meshwright, library) {
 }
 
 void register_memory_ops(torch::Library& kernels) {
+  register_refusals(kernels);
   kernels.impl("empty.memory_format", empty);
   kernels.impl("empty_strided", empty_strided);
   kernels.impl("_efficientzerotensor", zero_tensor);

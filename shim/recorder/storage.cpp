@@ -4,13 +4,20 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
+#include "shim/recorder/capture.h"
+#include "shim/recorder/memory_use.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/recorder.h"
 
 namespace meshwright {
 namespace {
 
-void delete_cell(void* cell) { delete static_cast<Cell*>(cell); }
+struct CountedCell : Cell {
+  explicit CountedCell(size_t bytes) : claim(static_cast<int64_t>(bytes)) {}
+  MemoryUse::Claim claim;
+};
+
+void delete_cell(void* cell) { delete static_cast<CountedCell*>(static_cast<Cell*>(cell)); }
 
 // Libraries tell storages apart by address, so each gets one of its own, in a range that no process can map.
 void* unusable_address(size_t bytes) {
@@ -24,7 +31,7 @@ void* unusable_address(size_t bytes) {
 class MeshAllocator : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    return {unusable_address(bytes), new Cell(), delete_cell, c10::Device(kMesh, 0)};
+    return {unusable_address(bytes), static_cast<Cell*>(new CountedCell(bytes)), delete_cell, c10::Device(kMesh, 0)};
   }
   void copy_data(void*, const void*, size_t) const override {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "A mesh tensor's memory is on the workers, and cannot be copied by address.");
@@ -40,11 +47,25 @@ Geometry flat_geometry(DType dtype, size_t bytes) {
   return Geometry::row_major({dtype, {static_cast<int64_t>(bytes) / item_size(dtype)}});
 }
 
-void hold_upload(Cell& cell, const at::Tensor& contiguous, const Geometry& base) {
+void hold_upload(Cell& cell, Blob row_major, const Geometry& base) {
   const auto value = std::make_shared<Value>(intern(base));
-  value->upload = {std::make_shared<c10::Storage>(contiguous.storage()),
-                   {static_cast<std::byte*>(contiguous.data_ptr()), contiguous.nbytes()}};
+  value->upload = std::move(row_major);
   cell.assign(value, value->geometry);
+}
+
+// torch.load sends bare bytes. Giving them the type of their first reader lets them be split like any other upload.
+void give_type(Cell& cell, const at::Tensor& reader) {
+  Blob bytes = cell.value()->upload.value();
+  if (!covers_storage(reader)) {
+    const Geometry flat = flat_geometry(dtype_of(reader.scalar_type()), bytes.bytes.size());
+    if (flat.dtype != DType::kUInt8) hold_upload(cell, std::move(bytes), flat);
+    return;
+  }
+  if (!reader.is_contiguous()) {
+    const at::ScalarType dtype = reader.scalar_type();
+    bytes = capture(at::from_blob(bytes.bytes.data(), reader.sizes(), reader.strides(), dtype), dtype);
+  }
+  hold_upload(cell, std::move(bytes), geometry_of(reader));
 }
 
 }  // namespace
@@ -116,10 +137,9 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 }
 
 at::Tensor upload(const at::Tensor& host, at::ScalarType dtype) {
-  const at::Tensor copy = at::empty(host.sizes(), dtype).copy_(host);
-  const Geometry geometry = geometry_of(copy);
+  const Geometry geometry = Geometry::row_major({dtype_of(dtype), host.sizes().vec()});
   at::Tensor tensor = new_tensor(geometry);
-  hold_upload(cell_of(tensor), copy, geometry);
+  hold_upload(cell_of(tensor), capture(host, dtype), geometry);
   return tensor;
 }
 
@@ -133,14 +153,11 @@ Cell& prepare_to_read(const at::Tensor& tensor) {
   if (!cell.value()) {  // Memory that was never written reads as zeros.
     const Geometry base =
         covers_storage(tensor) ? geometry_of(tensor) : flat_geometry(dtype_of(tensor.scalar_type()), bytes);
-    if (bytes == 0) hold_upload(cell, at::empty({0}), base);
+    if (bytes == 0) hold_upload(cell, Blob::allocate(0), base);
     tensor_over(tensor.storage(), base).zero_();
   } else if (cell.value()->upload && cell.base()->dtype == DType::kUInt8 && cell.base()->sizes.size() == 1 &&
-             tensor.scalar_type() != at::kByte && covers_storage(tensor)) {
-    // torch.load sends bare bytes. Giving them their type here lets them be split like any other upload.
-    const at::Tensor typed = at::from_blob(cell.value()->upload->bytes.data(), tensor.sizes(), tensor.strides(),
-                                           at::TensorOptions(tensor.scalar_type()));
-    hold_upload(cell, typed.clone(at::MemoryFormat::Contiguous), geometry_of(tensor));
+             tensor.scalar_type() != at::kByte) {
+    give_type(cell, tensor);
   }
   note_parameter(tensor);
   return cell;

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/control/message.h"
+
+namespace meshwright {
+
+// The elements of a CPU tensor as they are now, row-major, whatever happens to it or to its file afterwards.
+// Where it can, this leaves the process holding them once and not twice.
+Blob capture(const at::Tensor& host, at::ScalarType dtype);
+
+}  // namespace meshwright
