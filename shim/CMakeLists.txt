@@ -1,15 +1,16 @@
 # The tape, which needs neither PyTorch nor Python.
 meshwright_library(tape
   SOURCES recorder/cut.cpp recorder/runner.cpp recorder/segment.cpp recorder/steps.cpp recorder/tape.cpp recorder/value.cpp
-          recorder/module_log.cpp recorder/views.cpp
+          recorder/block.cpp recorder/module_log.cpp recorder/plan_cache.cpp recorder/views.cpp
   USES ir launch)
 
 python_add_library(_recorder MODULE WITH_SOABI
   recorder/attention.cpp recorder/decompositions.cpp recorder/generator.cpp recorder/host_op.cpp recorder/inference.cpp
   recorder/memory_ops.cpp recorder/module.cpp recorder/python.cpp recorder/random_ops.cpp recorder/record_op.cpp
   recorder/recorder.cpp recorder/registration.cpp recorder/runtime.cpp recorder/storage.cpp
-  recorder/autocast.cpp recorder/scope.cpp)
-target_link_libraries(_recorder PRIVATE meshwright_tape meshwright_torch)
+  recorder/autocast.cpp recorder/scope.cpp recorder/selections.cpp recorder/windows.cpp recorder/cuda_stand_in.cpp
+  recorder/autograd_threads.cpp recorder/capture.cpp recorder/refusals.cpp recorder/compiled_block.cpp recorder/block_module.cpp recorder/ragged_ops.cpp)
+target_link_libraries(_recorder PRIVATE meshwright_tape meshwright_torch ${TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(_recorder PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${TORCH_ROOT}/lib")
 
 file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION}")

@@ -4,14 +4,17 @@ No answer is cached by module, so a change to a model or its options cannot leav
 usually ends after a link or two, at the module that calls it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
 from meshwright._holders import holders_of, link_children, sole_name, whole_of
 from meshwright._job_pins import GlobPin, Recompute, job_pins
-from meshwright._options import script_pins
+from meshwright._options import _OPTIONS, script_pins
+
+# The child of the module that torch.compile returns. Paths leave it out, so that pins hold with or without compiling.
+_WRAPPED = "_orig_mod"
 
 
 class Place(NamedTuple):
@@ -59,10 +62,20 @@ def locate(module: nn.Module, calls: Sequence[Call]) -> tuple[Call, nn.Module]:
     return Call(module, place), routes[0].top.module
 
 
+def without_wrappers(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name != _WRAPPED)
+
+
+def pinned_by_script() -> Hashable:
+    """Changes whenever `mw.options` changes a place."""
+    return tuple((id(module), options.stage, options.recompute) for module, options in _OPTIONS.items())
+
+
 def _shared_place(module: nn.Module, routes: list[_Route]) -> Place:
     """A module with several paths goes by the first. Unless it is pinned itself, it runs in its caller's stage."""
     top = min(routes, key=lambda route: route.call).top
-    path = _join(top.place.path, next(name for name, held in nn.Module.named_modules(top.module) if held is module))
+    name = next(name for name, held in nn.Module.named_modules(top.module) if held is module)
+    path = _join(top.place.path, without_wrappers(name))
     caller = max(route.call for route in routes)
     pinned = [r.place for r in routes if r.own_pin] or [r.place for r in routes if r.call == caller]
     agreed = len({place.stage for place in pinned}) == 1
@@ -95,4 +108,6 @@ def _place_within(outer: Place, module: nn.Module, path: str) -> tuple[Place, bo
 
 
 def _join(outer: str, name: str) -> str:
+    if name == _WRAPPED:
+        return outer
     return f"{outer}.{name}" if outer and name else outer or name

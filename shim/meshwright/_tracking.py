@@ -3,15 +3,17 @@
 import functools
 import os
 import threading
+from collections.abc import Sequence
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from meshwright import _recorder
+from meshwright._compile import never_compile
 from meshwright._holders import paths_in, roots, watch_construction
 from meshwright._identity import WeakIdentityMap
 from meshwright._job_pins import job_pins
-from meshwright._places import Call, locate
+from meshwright._places import Call, locate, without_wrappers
 
 
 class _Thread(threading.local):
@@ -19,31 +21,46 @@ class _Thread(threading.local):
         self.calls: list[Call] = []
 
 
+_THREAD = _Thread()
+
+
+def running_calls() -> Sequence[Call]:
+    """Those that this thread is inside, outermost first."""
+    return _THREAD.calls
+
+
 def track_modules() -> None:
     """Wraps every module call. Global forward hooks would miss a module's own hooks, and a KeyboardInterrupt."""
     plain_call = nn.Module._call_impl
-    thread = _Thread()
     offered: WeakIdentityMap[nn.Module, bool] = WeakIdentityMap()
+
+    def find_call(module: nn.Module, calls: Sequence[Call]) -> Call:
+        call, top = locate(module, calls)
+        # The model may be gone by the time that the globs are checked.
+        if not calls and job_pins().unmatched and not offered.get(top):
+            offered.setdefault(top, True)
+            _offer_paths(top)
+        return call
 
     @functools.wraps(plain_call)
     def tracked_call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return plain_call(self, *args, **kwargs)
-        calls = thread.calls
-        call, top = locate(self, calls)
-        # The model may be gone by the time that the globs are checked.
-        if not calls and job_pins().unmatched and not offered.get(top):
-            offered.setdefault(top, True)
-            job_pins().offer(paths_in(top))
-        depth = len(calls)
+        calls = _THREAD.calls
+        call = find_call(self, calls)
+        depth, recorder_depth = len(calls), _recorder.module_depth()
         try:
             calls.append(call)
             _recorder.enter_module(*call.place)
             return plain_call(self, *args, **kwargs)
         finally:
             del calls[depth:]
-            _recorder.leave_modules(depth)
+            _recorder.leave_modules(recorder_depth)
 
+    # Dynamo must start at each module's own `forward`, as it allows only a few graphs for any one function.
+    never_compile(tracked_call, nor_its_calls=False)
+    never_compile(find_call)
+    never_compile(_Thread.__init__)
     watch_construction()
     nn.Module._call_impl = tracked_call  # type: ignore[method-assign, assignment]
     # A forked process records nothing, and may have inherited one of the recorder's locks while it was held.
@@ -56,5 +73,9 @@ def unmatched_globs() -> str:
     if not pins.unmatched or not (_recorder.has_recorded() or pins.are_for_this_process()):
         return ""
     for root in roots():
-        pins.offer(paths_in(root))
+        _offer_paths(root)
     return pins.complaint()
+
+
+def _offer_paths(root: nn.Module) -> None:
+    job_pins().offer(map(without_wrappers, paths_in(root)))

@@ -3,6 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
+#include "shim/recorder/block.h"
+
 namespace meshwright {
 namespace {
 
@@ -74,8 +76,13 @@ void set_default_generator(const at::Generator& generator) { *default_slot() = g
 int64_t next_random_key(const std::optional<at::Generator>& generator) {
   at::Generator source = generator && generator->defined() ? *generator : default_generator();
   const std::lock_guard lock(source.mutex());
-  return static_cast<int64_t>(source.device().is_cpu() ? source.get<at::CPUGeneratorImpl>()->random64()
-                                                       : at::check_generator<MeshGenerator>(source)->next_key());
+  BlockWriter* writer = BlockWriter::current();
+  require(writer == nullptr || source == default_generator(), "it draws from a generator of its own");
+  const auto key =
+      static_cast<int64_t>(source.device().is_cpu() ? source.get<at::CPUGeneratorImpl>()->random64()
+                                                    : at::check_generator<MeshGenerator>(source)->next_key());
+  if (writer != nullptr) writer->note_key(key);
+  return key;
 }
 
 }  // namespace meshwright

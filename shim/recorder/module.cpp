@@ -3,12 +3,14 @@
 
 #include <cstdlib>
 
+#include "shim/recorder/block_module.h"
 #include "shim/recorder/generator.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
 #include "shim/recorder/scope.h"
 #include "shim/recorder/storage.h"
+#include "shim/recorder/windows.h"
 
 namespace py = pybind11;
 
@@ -35,6 +37,20 @@ std::tuple<std::optional<std::string>, int64_t, std::string, bool> scope_of(cons
   return {module->path, module->stage, module->pin, backward};
 }
 
+// For each tensor, a number that grows with every write to its storage.
+std::vector<int64_t> count_writes(const std::vector<at::Tensor>& tensors) {
+  std::vector<int64_t> counts;
+  for (const at::Tensor& tensor : tensors) counts.push_back(prepare_to_read(tensor).assignments());
+  return counts;
+}
+
+// Of a CPU tensor's elements. Its version would miss a write through `.data` or NumPy.
+int64_t digest(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+  const std::string_view bytes(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  return static_cast<int64_t>(std::hash<std::string_view>()(bytes));
+}
+
 // Python's exit handlers cannot change the exit code, except by skipping the rest of its clean-up.
 void fail_at_exit() {
   auto turn_success_into_failure = [](int code, void*) {
@@ -47,9 +63,12 @@ void fail_at_exit() {
 
 }  // namespace
 
-// What takes a tensor or a generator is an op, so that this module needs none of PyTorch's Python bindings.
+// What takes a tensor or a generator is an op, which spares this file the headers of PyTorch's Python bindings.
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("mark_weight(Tensor tensor) -> ()", mark_weight);
+  library.def("count_writes(Tensor[] tensors) -> int[]", count_writes);
+  library.def("digest(Tensor tensor) -> int", digest);
+  library.def("cut_window(Tensor tensor) -> Tensor", cut_window);
   library.def("scope_of(Tensor tensor) -> (str?, int, str, bool)", scope_of);
   library.def("set_default_generator(Generator? generator) -> ()",
               [](const std::optional<at::Generator>& generator) { set_default_generator(generator.value()); });
@@ -61,11 +80,14 @@ PYBIND11_MODULE(_recorder, module) {
   using meshwright::Recorder;
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
+  meshwright::define_blocks(module);
   module.def("enter_module", [](std::string path, int stage, std::string pin, uint8_t recompute) {
     meshwright::enter_module(meshwright::intern(
         meshwright::Module{std::move(path), stage, std::move(pin), meshwright::Recompute{recompute}}));
   });
   module.def("leave_modules", meshwright::leave_modules);
+  module.def("module_depth", meshwright::module_depth);
+  module.def("set_traced_frames", meshwright::set_traced_frames);
   module.def("has_recorded", meshwright::has_recorded);
   module.def(
       "describe_last_plan",

@@ -1,6 +1,6 @@
 #include "shim/recorder/python.h"
 
-#include <Python.h>
+#include <pybind11/pybind11.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -46,6 +46,14 @@ class Gil {
   PyGILState_STATE state_;
 };
 
+thread_local Site traced;
+
+Owner owner_of(const std::string& file) {
+  auto holds = [&](const std::string& folder) { return file.starts_with(folder); };
+  if (std::ranges::any_of(interpreter().framework, holds)) return Owner::kFramework;
+  return std::ranges::any_of(interpreter().libraries, holds) ? Owner::kLibrary : Owner::kScript;
+}
+
 Source& source_of(PyFrameObject* frame) {
   PyCodeObject* code = PyFrame_GetCode(frame);
   const auto [entry, added] = interpreter().sources.try_emplace(code);
@@ -57,9 +65,7 @@ Source& source_of(PyFrameObject* frame) {
   const char* name = PyUnicode_AsUTF8(code->co_filename);
   if (name == nullptr) PyErr_Clear();
   source.file = name == nullptr ? "?" : name;
-  auto holds = [&](const std::string& folder) { return source.file.starts_with(folder); };
-  if (std::ranges::any_of(interpreter().libraries, holds)) source.owner = Owner::kLibrary;
-  if (std::ranges::any_of(interpreter().framework, holds)) source.owner = Owner::kFramework;
+  source.owner = owner_of(source.file);
   return source;
 }
 
@@ -71,7 +77,7 @@ void configure_python(void* parameter_class, std::vector<std::string> framework,
 
 Site current_site() {
   const Gil gil;
-  Site site;
+  Site site = traced;
   PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get());
   while (frame != nullptr && site.script.file == nullptr) {
     Source& source = source_of(frame);
@@ -83,13 +89,33 @@ Site current_site() {
   return site;
 }
 
+void set_traced_frames(const std::vector<std::pair<std::string, int>>& frames) {
+  const Gil gil;
+  traced = {};
+  for (const auto& [file, number] : frames) {
+    const Owner owner = owner_of(file);
+    Site::Line& line = owner == Owner::kScript ? traced.script : traced.library;
+    if (owner != Owner::kFramework && line.file == nullptr) line = {intern(file), number};
+    if (owner == Owner::kScript) return;
+  }
+}
+
+Site traced_site() { return traced; }
+
 bool is_parameter(void* object) {
   return object != nullptr && PyObject_TypeCheck(static_cast<PyObject*>(object), interpreter().parameter_class) != 0;
 }
 
-void clear_python_error() {
+void dismiss_error(const std::exception& error) {
   const Gil gil;
+  const auto* raised = dynamic_cast<const pybind11::error_already_set*>(&error);
+  if (raised != nullptr && !raised->matches(PyExc_Exception)) throw;
   PyErr_Clear();
+}
+
+void handle_signals() {
+  const Gil gil;
+  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
 
 }  // namespace meshwright

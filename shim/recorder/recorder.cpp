@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "shim/recorder/block.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/scope.h"
 #include "shim/recorder/storage.h"
@@ -51,6 +52,15 @@ Recorder& Recorder::get() {
   return *installed;
 }
 
+void Recorder::prepare_tape(std::unique_lock<std::mutex>& lock) {
+  // A cut waits for room too, but no signal can reach it there, least of all on autograd's thread.
+  if (tape_.may_cut_soon() && torch::autograd::get_current_graph_task_id() < 0) {
+    await_runs(lock, Session::kRunsAhead - 1);
+  }
+  follow_autograd();
+  tape_.limit_length();
+}
+
 void Recorder::follow_autograd() {
   const bool inside = torch::autograd::get_current_graph_task_id() >= 0;
   if (std::exchange(in_backward_, inside) || !inside) return;
@@ -74,23 +84,37 @@ Site Recorder::attribute(const std::optional<Site>& forward_site) {
   return remembered == sequence ? Site{site.script, site.library, true} : Site{.backward = true};
 }
 
-std::vector<at::Tensor> Recorder::record(const Call& call, c10::ArrayRef<at::Tensor> operands,
+bool Recorder::await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished) {
+  constexpr std::chrono::milliseconds kPatience{100};
+  if (!runner_.is_connected()) return false;
+  Session& session = runner_.session();
+  if (session.await_runs(unfinished, {})) return false;
+  lock.unlock();
+  while (!session.await_runs(unfinished, kPatience)) handle_signals();
+  lock.lock();
+  return true;
+}
+
+std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at::Tensor> operands,
                                          std::vector<Scalar> scalars) {
+  const Call& call = *shared;
   const auto node = std::make_shared<Node>();
-  node->call = &call;
+  node->call = shared;
   node->scalars = std::move(scalars);
-  const std::optional<Site> site = torch::autograd::get_current_node() ? std::nullopt : std::optional(current_site());
+  BlockWriter* writer = BlockWriter::current();
+  std::optional<Site> site;
+  if (!torch::autograd::get_current_node()) site = writer == nullptr ? current_site() : traced_site();
   node->scope = current_scope();
   node->under_autograd = at::GradMode::is_enabled();
   node->inputs.resize(operands.size());
   std::vector<at::Tensor> results;
   for (const Geometry* result : call.results) results.push_back(result == nullptr ? at::Tensor() : new_tensor(*result));
 
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   node->site = attribute(site);
-  follow_autograd();
-  tape_.limit_length();
+  if (writer == nullptr) prepare_tape(lock);
   for (size_t index = 0; index < operands.size(); ++index) {
+    if (writer != nullptr && operands[index].defined()) writer->check(cell_of(operands[index]));
     if (call.operands[index].base != nullptr) node->inputs[index] = cell_of(operands[index]).value();
   }
   std::vector<ValuePtr> outputs;
@@ -108,21 +132,41 @@ std::vector<at::Tensor> Recorder::record(const Call& call, c10::ArrayRef<at::Ten
       outputs.emplace_back();
     }
   }
-  tape_.append(node, outputs);
+  if (writer == nullptr) {
+    tape_.append(node, outputs);
+  } else {
+    writer->add_step(*node, outputs);
+  }
   return results;
 }
 
+void Recorder::record_block(c10::function_ref<void(Tape&)> write) {
+  std::unique_lock lock(mutex_);
+  prepare_tape(lock);
+  write(tape_);
+}
+
 void Recorder::share(const Cell& from, Cell& to, const Geometry* base) {
+  if (const BlockWriter* writer = BlockWriter::current()) {
+    writer->check(from);
+    writer->check(to);
+  }
   const std::lock_guard lock(mutex_);
   to.assign(from.value(), base);
 }
 
 at::Tensor Recorder::read(const Cell& cell) {
+  require(BlockWriter::current() == nullptr, "it reads a value from the device, as an op in the script's process does");
   std::unique_lock lock(mutex_);
   const ValuePtr& value = cell.value();
+  // Each wait lets other code run, which may give the storage another value.
+  while (!value->upload) {
+    if (await_runs(lock, value->producer ? Session::kRunsAhead - 1 : 0)) continue;
+    if (!value->producer) break;
+    tape_.compute(value);
+  }
   const TensorType type = value->geometry->type();
   if (value->upload) return tensor_over(*value->upload, type);
-  tape_.compute(value);
   Session& session = runner_.session();
   if (!session.computes()) {
     // The script may be about to save its weights, and placeholders must not replace a real checkpoint.
@@ -151,6 +195,11 @@ void Recorder::note_host_op(const std::string& name) {
   runner_.session().note_host_op(name);
 }
 
+bool Recorder::workers_have(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  return runner_.session().workers_have(name);
+}
+
 std::optional<PlanDescription> Recorder::describe_last_plan() {
   const std::lock_guard lock(mutex_);
   return runner_.describe_last_plan();
@@ -162,8 +211,10 @@ void Recorder::finish_planning() {
 }
 
 void Recorder::flush() {
-  const std::lock_guard lock(mutex_);
+  require(BlockWriter::current() == nullptr, "it waits for the device");
+  std::unique_lock lock(mutex_);
   updating_ = false;
+  await_runs(lock, Session::kRunsAhead - 1);
   tape_.flush();
 }
 
@@ -173,7 +224,8 @@ void Recorder::synchronize() {
 }
 
 void Recorder::drain() {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  await_runs(lock, 0);
   runner_.synchronize();
 }
 

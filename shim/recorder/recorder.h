@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
 
 #include <mutex>
 
@@ -19,14 +20,19 @@ class Recorder {
   static void install(Ticket ticket);
   static Recorder& get();
 
-  // Adds a node for `call`, updates the storages that it writes, and returns its new tensors.
-  // `operands` are the mesh tensors that `call.operands` describe.
-  std::vector<at::Tensor> record(const Call& call, c10::ArrayRef<at::Tensor> operands, std::vector<Scalar> scalars);
+  // Adds a node for a call, updates the storages that it writes, and returns its new tensors.
+  // `operands` are the mesh tensors that the call's operands describe.
+  std::vector<at::Tensor> record(const CallPtr& shared, c10::ArrayRef<at::Tensor> operands,
+                                 std::vector<Scalar> scalars);
+  // Lets `write` append to the tape and assign cells, under the lock.
+  void record_block(c10::function_ref<void(Tape&)> write);
   // Gives `to` the value of `from`, laid out as `base` says.
   void share(const Cell& from, Cell& to, const Geometry* base);
   // The value of a storage, contiguous, on the CPU. It must not be written to.
   at::Tensor read(const Cell& cell);
   void note_host_op(const std::string& name);
+  // Whether the job computes at all, and every worker has the op.
+  bool workers_have(const std::string& name);
 
   std::optional<PlanDescription> describe_last_plan();
   // Under `meshwright plan`, prints the last plan of a script that has ended before its step repeated.
@@ -44,7 +50,13 @@ class Recorder {
 
  private:
   explicit Recorder(Ticket ticket);
+  // Makes the cuts that are due before the next op.
+  void prepare_tape(std::unique_lock<std::mutex>& lock);
   void follow_autograd();
+  // Waits until at most so many runs are unfinished. Meanwhile it lets go of the lock, and Python handles its signals.
+  // What a handler raises, such as KeyboardInterrupt, passes through and leaves everything as it was.
+  // Returns whether it had to wait.
+  bool await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished);
   Site attribute(const std::optional<Site>& forward_site);
 
   std::mutex mutex_;

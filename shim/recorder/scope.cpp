@@ -55,6 +55,8 @@ void leave_modules(size_t depth) {
   this_thread.assign_nodes_from(at::sequence_number::peek(), this_thread.innermost().module);
 }
 
+size_t module_depth() { return this_thread.calls.size(); }
+
 Scope current_scope() {
   recorded.store(true, std::memory_order_relaxed);
   const auto node = torch::autograd::get_current_node();

@@ -9,6 +9,7 @@ namespace meshwright {
 void enter_module(const Module* module);
 // Leaves all of this thread's calls but the outermost `depth`. A depth stays right if an interrupt skips a call.
 void leave_modules(size_t depth);
+size_t module_depth();
 
 // For the op that this thread is recording.
 Scope current_scope();

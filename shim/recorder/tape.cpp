@@ -30,8 +30,10 @@ void Tape::append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>
   if (outputs.empty()) checks_.push_back(node);
 }
 
+bool Tape::is_long() const { return nodes_since_cut_ >= kMostNodes || input_bytes_since_cut_ >= kMostInputBytes; }
+
 void Tape::limit_length() {
-  if (nodes_since_cut_ >= kMostNodes || input_bytes_since_cut_ >= kMostInputBytes) flush();
+  if (is_long()) flush();
 }
 
 void Tape::compute(const ValuePtr& value) {
@@ -44,6 +46,7 @@ void Tape::compute(const ValuePtr& value) {
 }
 
 void Tape::flush() {
+  marked_.clear();
   nodes_since_cut_ = input_bytes_since_cut_ = 0;
   cut(held(true), std::nullopt);
 }

@@ -19,6 +19,8 @@ class Tape {
   void append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>& outputs);
   // Cuts if the tape has grown too long, or holds too much input data.
   void limit_length();
+  // Whether that, or the next backward pass, may cut.
+  bool may_cut_soon() const { return is_long() || !marked_.empty(); }
 
   // Makes `value` resident, if it is pending.
   void compute(const ValuePtr& value);
@@ -31,6 +33,7 @@ class Tape {
   void begin_backward();
 
  private:
+  bool is_long() const;
   std::vector<ValuePtr> held(bool with_deferred) const;
   // Without `required`, every output is kept. With it, other activations are kept only while they fit.
   void cut(std::vector<ValuePtr> roots, std::optional<const Value*> required);

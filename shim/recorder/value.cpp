@@ -8,6 +8,15 @@ namespace meshwright {
 namespace {
 
 std::atomic<int64_t> weight_bytes = 0;
+std::atomic<int64_t> cells_made = 0;
+
+template <class T>
+const T* interned(const T& item) {
+  static auto& known = *new std::set<T>();
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  return &*known.insert(item).first;
+}
 
 }  // namespace
 
@@ -37,10 +46,9 @@ Node::~Node() {
   }
 }
 
-Cell::Cell() {
-  static std::atomic<int64_t> next_id = 0;
-  id_ = next_id++;
-}
+Cell::Cell() : id_(cells_made++) {}
+
+int64_t Cell::next_id() { return cells_made; }
 
 void Cell::assign(ValuePtr value, const Geometry* base) {
   if (value) {
@@ -51,6 +59,7 @@ void Cell::assign(ValuePtr value, const Geometry* base) {
   if (value_) --value_->holders;
   value_ = std::move(value);
   base_ = base;
+  ++assignments_;
   if (weight_) mark_weight();
 }
 
@@ -63,18 +72,10 @@ void Cell::mark_weight() {
   weight_bytes += bytes - std::exchange(counted_bytes_, bytes);
 }
 
-const Geometry* intern(const Geometry& geometry) {
-  static auto& known = *new std::set<Geometry>();
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  return &*known.insert(geometry).first;
-}
+const Geometry* intern(const Geometry& geometry) { return interned(geometry); }
 
-const Module* intern(const Module& module) {
-  static auto& known = *new std::set<Module>();
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  return &*known.insert(module).first;
-}
+const Module* intern(const Module& module) { return interned(module); }
+
+const std::string* intern(const std::string& file) { return interned(file); }
 
 }  // namespace meshwright

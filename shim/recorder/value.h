@@ -32,7 +32,7 @@ struct Scope {
   auto operator<=>(const Scope&) const = default;
 };
 
-// What all recordings of one op with the same metadata have in common. Calls and geometries are interned.
+// What all recordings of one op with the same metadata have in common, and share. Geometries are interned.
 struct Call {
   struct Operand {
     const Geometry* base = nullptr;  // Of the storage's value. Null if that is not needed.
@@ -47,6 +47,7 @@ struct Call {
   std::vector<const Geometry*> results;  // The new tensors. Null for an undefined one.
   bool random = false;
 };
+using CallPtr = std::shared_ptr<const Call>;
 
 struct Node;
 
@@ -72,6 +73,7 @@ struct Value {
   int output = 0;  // Among the producer's: the written storages first, then the new tensors.
   std::optional<Resident> resident;
   StepTrace::Port last_seen;
+  int64_t runs = 0;  // Those that it was an input of.
 
   std::atomic<int> holders = 0;  // Storages, which the script or autograd keeps alive.
   int64_t written_to = -1;       // The storage that it was last assigned to.
@@ -90,7 +92,7 @@ struct Node {
   Node& operator=(const Node&) = delete;
   ~Node();
 
-  const Call* call = nullptr;
+  CallPtr call;
   std::vector<ValuePtr> inputs;  // By operand. Null where there is no base.
   std::vector<Scalar> scalars;
   Site site;
@@ -112,12 +114,17 @@ class Cell {
   // How the value's elements lie in the storage.
   const Geometry* base() const { return base_; }
   void assign(ValuePtr value, const Geometry* base);
+  int64_t assignments() const { return assignments_; }
+  // Cells are numbered as they are made.
+  int64_t id() const { return id_; }
+  static int64_t next_id();
   void mark_weight();
   // Of every storage that is marked as one.
   static int64_t all_weight_bytes();
 
  private:
   int64_t id_;
+  int64_t assignments_ = 0;
   ValuePtr value_;
   const Geometry* base_ = nullptr;
   bool weight_ = false;
@@ -126,5 +133,6 @@ class Cell {
 
 const Geometry* intern(const Geometry& geometry);
 const Module* intern(const Module& module);
+const std::string* intern(const std::string& file);
 
 }  // namespace meshwright

@@ -1,0 +1,155 @@
+"""Chooses, for each call of a compiled graph, the block to replay. Failing that, it runs the graph op by op."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from meshwright._blocks import WATCHED, Block, NotABlock, first_line
+from meshwright._compile import notice
+from meshwright._places import pinned_by_script
+from meshwright._program import Places, Program
+from meshwright._recorder import describe_block_inputs
+from meshwright._tracking import running_calls
+
+V = TypeVar("V")
+
+MOST_MODELS = 256
+MOST_BLOCKS = 64
+# Beyond so many blocks, inputs of a new kind must come twice to earn one. A number that never repeats thus stops
+# costing a capture in each call.
+FREE_BLOCKS = 8
+MOST_REMEMBERED_MISSES = 1024
+
+_EXPLAINED: set[str] = set()
+
+
+class _Recent(Generic[V]):
+    """Forgets the entry that has gone unused for longest."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[Hashable, V] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable) -> V | None:
+        value = self._entries.pop(key, None)
+        return None if value is None else self.add(key, value)
+
+    def add(self, key: Hashable, value: V) -> V:
+        self._entries[key] = value
+        if len(self._entries) > self._capacity:
+            self._entries.popitem(last=False)
+        return value
+
+
+class _Model:
+    """What differs between the modules that share a graph."""
+
+    def __init__(self, places: Places) -> None:
+        self.places = places
+        self.blocks: _Recent[Block] = _Recent(MOST_BLOCKS)
+        self.misses: _Recent[bool] = _Recent(MOST_REMEMBERED_MISSES)
+
+
+class CompiledGraph:
+    def __init__(self, program: Program, on_mesh: Sequence[bool], parameters: Sequence[int]) -> None:
+        """`on_mesh` marks the inputs that are mesh tensors. The others are part of a block's identity."""
+        self._program, self._parameters = program, parameters
+        self._tensors = [index for index, marked in enumerate(on_mesh) if marked]
+        self._others = [index for index, marked in enumerate(on_mesh) if not marked]
+        self._models: _Recent[_Model] = _Recent(MOST_MODELS)
+        self._given_up = False
+        # Among the tensors: those that a block has written or returned a view of, and those that may be windows.
+        self._shared: set[int] = set()
+        self._only_read: list[int] = []
+
+    def bind(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """The graph as a function, for the modules of this call. `args` are as Dynamo passes them."""
+        calls = running_calls()
+        key = calls[-1].place if calls else None, pinned_by_script(), *map(id, map(args.__getitem__, self._parameters))
+        model = self._models.get(key) or self._models.add(key, _Model(self._program.find_places()))
+        return functools.partial(self._call, model)
+
+    def give_up(self, reason: str) -> None:
+        """All later calls run op by op."""
+        self._given_up = True
+        self._explain(reason)
+
+    def _explain(self, reason: str) -> None:
+        if reason not in _EXPLAINED:
+            _EXPLAINED.add(reason)
+            notice(f"the graph compiled at {self._program.line} goes to the workers op by op, as {reason}.")
+
+    def _call(self, model: _Model, args: Sequence[Any]) -> Sequence[Any]:
+        if not self._given_up:
+            tensors = list(map(args.__getitem__, self._tensors))
+            if block := self._find_block(model, args, tensors):
+                return block(tensors)
+        return self._program.run(model.places, *args)
+
+    def _find_block(self, model: _Model, args: Sequence[Any], tensors: list[Tensor]) -> Block | None:
+        kinds = describe_block_inputs(tensors)
+        if not kinds or torch._C._are_functorch_transforms_active():
+            self._explain(WATCHED)
+            return None
+        if self._cut_windows(tensors):
+            kinds = describe_block_inputs(tensors)
+        key = (kinds, *[_identity(args[index]) for index in self._others])
+        if block := model.blocks.get(key):
+            return block
+        if len(model.blocks) >= FREE_BLOCKS and not model.misses.get(hash(key)):
+            model.misses.add(hash(key), True)
+            self._explain(f"it has met over {FREE_BLOCKS} sets of sizes and numbers. Those that recur become blocks")
+            return None
+        try:
+            return model.blocks.add(key, self._capture(model.places, args, tensors))
+        except Exception as error:  # If it is the script's own, the run op by op raises it again.
+            self.give_up(first_line(error))
+            return None
+
+    def _cut_windows(self, tensors: list[Tensor]) -> bool:
+        """Gives a slice that moves along a data set the same geometry each time. Returns whether there may be one."""
+        slices = [index for index in self._only_read if tensors[index].storage_offset()]
+        for index in slices:
+            tensor = tensors[index]
+            if not tensor.requires_grad and not any(torch._C._is_alias_of(tensor, tensors[i]) for i in self._shared):
+                tensors[index] = torch.ops.meshwright.cut_window(tensor)
+        return bool(slices)
+
+    def _capture(self, places: Places, args: Sequence[Any], tensors: list[Tensor]) -> Block:
+        others = {index: _copy(args[index]) for index in self._others}
+
+        def run(inputs: list[Tensor]) -> Sequence[Any]:
+            given = others | dict(zip(self._tensors, inputs, strict=True))
+            return self._program.run(places, *(given[index] for index in range(len(given))))
+
+        random_state = torch.get_rng_state()
+        try:
+            block = Block(run, tensors, self.give_up)
+            if not torch.equal(random_state, torch.get_rng_state()):
+                raise NotABlock("it draws random numbers on the CPU")
+        finally:
+            torch.set_rng_state(random_state)
+        if any(isinstance(other, Tensor) and other._version for other in others.values()):
+            raise NotABlock("it writes to a tensor on the CPU")
+        self._shared |= {index for index, needed in enumerate(block.needs_storages) if needed}
+        self._only_read = [i for i, tensor in enumerate(tensors) if not (i in self._shared or tensor.requires_grad)]
+        return block
+
+
+def _identity(number: Tensor | float) -> str:
+    """Unlike equality, it tells 0.0 from -0.0, and finds NaN again."""
+    return repr(number.item() if isinstance(number, Tensor) else number)
+
+
+def _copy(number: Tensor | float) -> Tensor | float:
+    if not isinstance(number, Tensor):
+        return number
+    with torch.inference_mode(False):
+        return number.clone()

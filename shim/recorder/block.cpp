@@ -1,0 +1,113 @@
+#include "shim/recorder/block.h"
+
+#include <algorithm>
+
+namespace meshwright {
+namespace {
+
+thread_local BlockWriter* open_writer = nullptr;
+
+constexpr const char* kStrayTensor = "it uses a tensor that is not among its inputs";
+
+}  // namespace
+
+void RecordedBlock::replay(Tape& tape, std::vector<ValuePtr>& values, const std::vector<int64_t>& keys,
+                           const Site& caller) const {
+  for (const auto& [constant, blob] : uploads) {
+    values[constant.slot] = std::make_shared<Value>(constant.geometry);
+    values[constant.slot]->upload = blob;
+  }
+  std::vector<ValuePtr> outputs;
+  for (const Step& step : steps) {
+    const auto node = std::make_shared<Node>();
+    node->call = step.call;
+    node->inputs.reserve(step.inputs.size());
+    for (const int slot : step.inputs) node->inputs.push_back(slot == kNoSlot ? nullptr : values[slot]);
+    node->scalars = step.scalars;
+    for (const auto& [place, key] : step.draws) node->scalars[place] = keys[key];
+    node->site = step.site;
+    if (step.site.script.file == nullptr) {
+      node->site.script = caller.script;
+      if (step.site.library.file == nullptr) node->site.library = caller.library;
+    }
+    node->scope = step.scope;
+    node->under_autograd = step.under_autograd;
+    outputs.clear();
+    for (const auto& [slot, geometry] : step.outputs) {
+      if (slot != kNoSlot) values[slot] = std::make_shared<Value>(geometry);
+      outputs.push_back(slot == kNoSlot ? nullptr : values[slot]);
+    }
+    tape.append(node, outputs);
+  }
+}
+
+BlockWriter* BlockWriter::current() { return open_writer; }
+
+void BlockWriter::open(const BlockWriter* forward) {
+  if (forward != nullptr) {
+    *this = *forward;
+    block_ = {.slot_count = block_.slot_count, .key_count = block_.key_count};
+    // A replay keeps only what autograd had saved.
+    std::erase_if(slots_, [](const auto& entry) { return entry.first->holders == 0; });
+  }
+  cell_ids_.emplace_back(Cell::next_id(), INT64_MAX);
+  open_writer = this;
+}
+
+void BlockWriter::close() {
+  cell_ids_.back().second = Cell::next_id();
+  open_writer = nullptr;
+}
+
+int BlockWriter::add_input(const ValuePtr& value) {
+  values_.push_back(value);
+  return slots_[value.get()] = block_.slot_count++;
+}
+
+void BlockWriter::add_step(const Node& node, const std::vector<ValuePtr>& outputs) {
+  RecordedBlock::Step step{.call = node.call,
+                           .scalars = node.scalars,
+                           .site = node.site,
+                           .scope = node.scope,
+                           .under_autograd = node.under_autograd};
+  for (const ValuePtr& input : node.inputs) step.inputs.push_back(slot_of(input));
+  for (const ValuePtr& output : outputs) {
+    step.outputs.push_back(output ? RecordedBlock::Output{add_input(output), output->geometry}
+                                  : RecordedBlock::Output());
+  }
+  // Keys travel as plain numbers, as through attention's saved settings. No other number matches their 64 random bits.
+  for (size_t place = 0; place < node.scalars.size(); ++place) {
+    const auto* number = std::get_if<int64_t>(&node.scalars[place]);
+    const auto key = number == nullptr ? keys_.end() : keys_.find(*number);
+    if (key != keys_.end()) step.draws.emplace_back(place, key->second);
+  }
+  block_.steps.push_back(std::move(step));
+}
+
+void BlockWriter::note_key(int64_t key) {
+  if (keys_.try_emplace(key, block_.key_count).second) ++block_.key_count;
+}
+
+void BlockWriter::check(const Cell& cell) const {
+  auto covers = [&](const auto& ids) { return ids.first <= cell.id() && cell.id() < ids.second; };
+  require(std::ranges::any_of(cell_ids_, covers), kStrayTensor);
+}
+
+int BlockWriter::slot_of(const ValuePtr& value) {
+  if (!value) return RecordedBlock::kNoSlot;
+  if (const auto known = slots_.find(value.get()); known != slots_.end()) return known->second;
+  if (!value->upload) fail(kStrayTensor);
+  const int slot = add_input(value);
+  block_.uploads.emplace_back(RecordedBlock::Output{slot, value->geometry}, *value->upload);
+  return slot;
+}
+
+std::vector<int> BlockWriter::held_slots() const {
+  std::vector<int> held;
+  for (int slot = 0; slot < std::ssize(values_); ++slot) {
+    if (values_[slot]->holders > 0) held.push_back(slot);
+  }
+  return held;
+}
+
+}  // namespace meshwright
