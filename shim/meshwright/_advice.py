@@ -3,11 +3,11 @@
 import functools
 import multiprocessing
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from meshwright import _recorder
 
@@ -20,13 +20,13 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLUR
 
 
 def install() -> None:
-    _watch_first_step()
     _explain_missing_ranks()
     if torch.distributed.is_available():
         _refuse_process_groups()
 
 
-def _watch_first_step() -> None:
+def first_step_check() -> Callable[..., None]:
+    """A hook for the start of an optimizer's step."""
     stepped = False
 
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -43,7 +43,7 @@ def _watch_first_step() -> None:
                 file=sys.stderr,
             )
 
-    register_optimizer_step_pre_hook(check)
+    return check
 
 
 def _refuse_process_groups() -> None:

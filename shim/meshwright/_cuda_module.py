@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from meshwright import _device
+from meshwright._compile import notice
 from meshwright._cuda import refusal, refuse, replace, swap, translate
 from meshwright._device import Device
 from meshwright._imports import when_imported
@@ -24,9 +26,9 @@ _WITHOUT_EFFECT = {
     torch.cuda.profiler: "start stop",
 }
 
+_USE_COMPILE = "Use torch.compile to cut Python's cost. The workers replay each step's plan already."
 _NEED_A_GPU = {
-    "Use torch.compile to cut Python's cost. The workers replay each step's plan already.": """
-        CUDAGraph.__new__ graph.__init__ graph_pool_handle make_graphed_callables""",
+    _USE_COMPILE: "CUDAGraph.__new__ graph.__init__ graph_pool_handle make_graphed_callables",
     "The job's --report has each worker's figures.": """
         clock_rate list_gpu_processes memory._record_memory_history memory._snapshot memory_snapshot memory_usage
         power_draw temperature utilization""",
@@ -60,7 +62,9 @@ def install() -> None:
         replace(torch.backends.cuda, name, lambda params, debug=False: False)
     replace(torch.backends.cuda, "is_flash_attention_available", lambda: False)
     when_imported("torch._inductor.config", _hide_from_triton)
+    when_imported("torch._dynamo.utils", lambda module: module.common_constant_types.add(_device.Properties))
     _accept_cuda_in_accelerator()
+    _profile_without_cuda()
 
 
 def _functions() -> dict[str, Callable[..., object]]:
@@ -77,6 +81,7 @@ def _functions() -> dict[str, Callable[..., object]]:
         "_exchange_device": exchange_device,
         "_maybe_exchange_device": exchange_device,
         "device_memory_used": lambda device=None: accelerator.memory_allocated(device),
+        "get_allocator_backend": lambda: "native",
         "get_per_process_memory_fraction": lambda device=None: 1.0,
         "get_rng_state_all": lambda: [_device.get_rng_state()],
         "get_sync_debug_mode": lambda: 0,
@@ -119,3 +124,17 @@ def _accept_cuda_in_accelerator() -> None:
     for name in ("torch.accelerator", "torch.accelerator.memory", "torch.accelerator.random"):
         if module := sys.modules.get(name):
             replace(module, "_get_device_index", lambda device, optional=False: index_of(translate(device), optional))
+    if graph := getattr(torch.accelerator, "Graph", None):
+        replace(graph, "__new__", refusal("torch.accelerator.Graph", _USE_COMPILE))
+
+
+def _profile_without_cuda() -> None:
+    real_init = torch.autograd.profiler.profile.__init__
+
+    def init(self: torch.autograd.profiler.profile, *args: Any, **kwargs: Any) -> None:  # noqa: ANN401
+        if kwargs.get("use_device") == "cuda":
+            notice("the profiler sees only the script's process. The job's --report has the workers' times.")
+            kwargs.update(use_device=None, use_cpu=True)
+        real_init(self, *args, **kwargs)
+
+    replace(torch.autograd.profiler.profile, "__init__", init)

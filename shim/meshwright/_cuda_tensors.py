@@ -64,7 +64,10 @@ def _sees_cuda(device: torch.device, caller_globals: Mapping[str, object]) -> bo
 
 
 def _is_cuda(self: torch.Tensor) -> bool:
-    return _sees_cuda(self.device, sys._getframe(1).f_globals)
+    caller = sys._getframe(1)
+    if caller.f_code.co_name == "is_cuda":  # Such as PackedSequence's, which only passes the question on.
+        caller = caller.f_back or caller
+    return _sees_cuda(self.device, caller.f_globals)
 
 
 def _trace_is_cuda(module: ModuleType) -> None:
@@ -104,13 +107,15 @@ def _install_legacy_types() -> None:
             return self.to("mesh", legacy.dtype, *args, **kwargs)
         return TensorBase.type(self, dtype, *args, **kwargs)
 
-    set_real_default = torch._C._set_default_tensor_type
+    set_real_default, was_ours = torch._C._set_default_tensor_type, False
 
     def set_default(tensor_type: type) -> None:
+        nonlocal was_ours
         is_ours = isinstance(tensor_type, _LegacyType)
         set_real_default(getattr(torch, tensor_type.__name__) if is_ours else tensor_type)
-        if is_ours or torch.get_default_device().type == "mesh":
+        if is_ours or was_ours:
             torch.set_default_device("mesh" if is_ours else None)
+        was_ours = is_ours
 
     swap(torch.Tensor, "type", convert)
     replace(torch._C, "_set_default_tensor_type", set_default)

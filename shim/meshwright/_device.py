@@ -56,7 +56,7 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: Device = None, priority: int = 0) -> Self:
         set_device(device)
-        return super().__new__(cls, "mesh", priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, "mesh", priority=priority)
 
     @property
     def cuda_stream(self) -> int:

@@ -9,6 +9,7 @@ import site
 import sys
 import sysconfig
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -65,10 +66,9 @@ def install(ticket: str) -> None:
             _recorder.finish_planning()
 
     _tracking.track_modules()
-    register_optimizer_step_pre_hook(check_globs)
-    register_optimizer_step_pre_hook(mark_weights)
-    register_optimizer_step_pre_hook(begin_step)
-    register_optimizer_step_post_hook(end_step)
+    for hook in (_advice.first_step_check(), check_globs, mark_weights, begin_step):
+        register_optimizer_step_pre_hook(_outside_graphs(hook))
+    register_optimizer_step_post_hook(_outside_graphs(end_step))
     atexit.register(finish)
     _print_from_host()
     _saving.install()
@@ -79,6 +79,15 @@ def install(ticket: str) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     # Hugging Face would swap in downloaded kernels, which need a tensor's memory and refuse an unknown device.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
+def _outside_graphs(hook: Callable[..., None]) -> Callable[..., None]:
+    """The hook runs as plain Python even in a compiled step. `torch.compiler.disable` would import Dynamo."""
+    from meshwright._compile import never_compile
+
+    never_compile(hook)
+    vars(hook)["_torchdynamo_disable"] = True
+    return hook
 
 
 def _print_from_host() -> None:

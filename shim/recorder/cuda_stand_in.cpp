@@ -1,5 +1,5 @@
 // Turns "cuda" into "mesh" where Python enters PyTorch, by putting a step in front of the C function behind a builtin.
-// The builtin stays the same object, by which Dynamo, TorchScript and `with torch.device(...)` know it. Nothing below
+// The builtin stays the same object, by which Dynamo and `with torch.device(...)` know it. Nothing below
 // it ever sees a CUDA device, so none of CUDA's runtime is needed, and the real one is back once the switch is off.
 #include <pybind11/pybind11.h>
 #include <torch/csrc/Device.h>
@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <utility>
 
 #include "shim/recorder/recorder.h"
 
@@ -15,13 +16,12 @@ namespace py = pybind11;
 namespace meshwright {
 namespace {
 
-constexpr size_t kMostRedirections = 96;
+constexpr size_t kMostRedirections = 16;
 
+// A method or a class, and the C function that it had.
 struct Redirection {
-  PyCFunctionWithKeywords function = nullptr;
+  PyCFunctionWithKeywords method = nullptr;
   newfunc constructor = nullptr;
-  // A call with fewer arguments than this means CUDA, and would take the device as its first.
-  size_t arguments_with_device = 0;
 };
 
 // But for the switch, the GIL guards it.
@@ -48,13 +48,12 @@ py::object translated(py::handle argument) {
   return name == kCuda || name.starts_with("cuda:") ? py::str("mesh" + name.substr(kCuda.size())) : py::object();
 }
 
-// Calls `original` with the arguments translated. It copies only what it changes, as the caller may own both.
-template <class Original>
-PyObject* call_translated(const Redirection& redirection, PyObject* args, PyObject* kwargs, Original original) {
-  if (!stand_in.on) return original(args, kwargs);
-  auto positional = py::reinterpret_borrow<py::tuple>(args);
-  auto named = py::reinterpret_borrow<py::object>(kwargs);
-  try {
+struct CallArguments {
+  py::tuple positional;
+  py::object named;  // A dict, or null.
+
+  // It copies what it changes, as the caller may own both.
+  void translate() {
     for (size_t index = 0; index < positional.size(); ++index) {
       if (const py::object device = translated(positional[index])) {
         const py::list items(positional);
@@ -63,68 +62,109 @@ PyObject* call_translated(const Redirection& redirection, PyObject* args, PyObje
       }
     }
     for (const char* key : {"device", "device_type"}) {
-      PyObject* value = kwargs == nullptr ? nullptr : PyDict_GetItemString(kwargs, key);
+      PyObject* value = named ? PyDict_GetItemString(named.ptr(), key) : nullptr;
       if (const py::object device = value == nullptr ? py::object() : translated(value)) {
         named = named.attr("copy")();
         named[key] = device;
       }
     }
-    if (positional.size() + (named ? py::len(named) : 0) < redirection.arguments_with_device) {
-      positional = py::tuple(py::make_tuple("mesh") + positional);
-    }
+  }
+};
+
+// No exception may pass into the interpreter.
+template <class Call>
+PyObject* result_of(Call call) {
+  try {
+    return call();
   } catch (py::error_already_set& error) {
     error.restore();
-    return nullptr;
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
-    return nullptr;
   }
-  return original(positional.ptr(), named.ptr());
+  return nullptr;
 }
 
-// A C function is told nothing of the builtin that it serves, so each redirection needs one of its own.
+// A call with fewer arguments than `kWithDevice` means CUDA, and would take the device as its first.
+template <size_t kWithDevice>
+PyObject* redirected_function(PyObject* function, PyObject* const* given, size_t flagged_count, PyObject* names) {
+  return result_of([&] {
+    const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    const Py_ssize_t named_count = names == nullptr ? 0 : PyTuple_GET_SIZE(names);
+    CallArguments arguments{py::tuple(count), named_count == 0 ? py::object() : py::dict()};
+    for (Py_ssize_t index = 0; index < count; ++index) arguments.positional[index] = py::handle(given[index]);
+    for (Py_ssize_t index = 0; index < named_count; ++index) {
+      arguments.named[py::handle(PyTuple_GET_ITEM(names, index))] = py::handle(given[count + index]);
+    }
+    if (stand_in.on) {
+      arguments.translate();
+      if (std::cmp_less(count + named_count, kWithDevice)) {
+        arguments.positional = py::tuple(py::make_tuple("mesh") + arguments.positional);
+      }
+    }
+    return PyCFunction_Type.tp_call(function, arguments.positional.ptr(), arguments.named.ptr());
+  });
+}
+
+template <class Self>
+PyObject* call_translated(PyObject* (*original)(Self*, PyObject*, PyObject*), Self* self, PyObject* args,
+                          PyObject* kwargs) {
+  if (!stand_in.on) return original(self, args, kwargs);
+  return result_of([&] {
+    CallArguments arguments{py::reinterpret_borrow<py::tuple>(args), py::reinterpret_borrow<py::object>(kwargs)};
+    arguments.translate();
+    return original(self, arguments.positional.ptr(), arguments.named.ptr());
+  });
+}
+
+// These are told nothing of the method or class that they serve, so each redirection needs one of its own.
 template <size_t kIndex>
-PyObject* redirected_call(PyObject* self, PyObject* given, PyObject* given_by_name) {
-  const Redirection& redirection = stand_in.redirections[kIndex];
-  return call_translated(redirection, given, given_by_name,
-                         [&](PyObject* args, PyObject* kwargs) { return redirection.function(self, args, kwargs); });
+PyObject* redirected_method(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return call_translated(stand_in.redirections[kIndex].method, self, args, kwargs);
 }
 
 template <size_t kIndex>
-PyObject* redirected_new(PyTypeObject* type, PyObject* given, PyObject* given_by_name) {
-  const Redirection& redirection = stand_in.redirections[kIndex];
-  return call_translated(redirection, given, given_by_name,
-                         [&](PyObject* args, PyObject* kwargs) { return redirection.constructor(type, args, kwargs); });
+PyObject* redirected_new(PyTypeObject* type, PyObject* args, PyObject* kwargs) {
+  return call_translated(stand_in.redirections[kIndex].constructor, type, args, kwargs);
 }
 
 template <size_t... kIndices>
 Redirection entry_points(size_t index, std::index_sequence<kIndices...>) {
-  return std::array{Redirection{redirected_call<kIndices>, redirected_new<kIndices>}...}.at(index);
+  return std::array{Redirection{redirected_method<kIndices>, redirected_new<kIndices>}...}.at(index);
 }
 
 py::object object_named(const std::string& name) { return py::module_::import("pkgutil").attr("resolve_name")(name); }
+
+void check_convention(const PyMethodDef* definition, const std::string& name) {
+  TORCH_CHECK(definition != nullptr && (definition->ml_flags & ~METH_STATIC) == (METH_VARARGS | METH_KEYWORDS),
+              "The CUDA stand-in does not know how this version of PyTorch calls ", name, ".");
+}
 
 // `name` is that of a builtin function, method or class, as in "torch._C:TensorBase.to".
 void redirect_cuda(const std::string& name, int64_t arguments_with_device) {
   const py::gil_scoped_acquire gil;
   const py::object named = object_named(name);
   PyObject* target = named.ptr();
+  // A function's hash comes from its C function, and it may be a key already. So that stays, and a shortcut is added.
+  if (PyCFunction_Check(target)) {
+    auto* function = reinterpret_cast<PyCFunctionObject*>(target);
+    check_convention(function->m_ml, name);
+    constexpr std::array kShortcuts{redirected_function<0>, redirected_function<1>, redirected_function<2>};
+    function->vectorcall = kShortcuts.at(arguments_with_device);
+    return;
+  }
   const Redirection entries = entry_points(stand_in.count, std::make_index_sequence<kMostRedirections>());
   Redirection& redirection = stand_in.redirections.at(stand_in.count++);
-  redirection.arguments_with_device = arguments_with_device;
   if (PyType_Check(target)) {
     redirection.constructor = std::exchange(reinterpret_cast<PyTypeObject*>(target)->tp_new, entries.constructor);
     return;
   }
-  PyMethodDef* method = nullptr;
-  if (PyCFunction_Check(target)) method = reinterpret_cast<PyCFunctionObject*>(target)->m_ml;
-  if (Py_IS_TYPE(target, &PyMethodDescr_Type)) method = reinterpret_cast<PyMethodDescrObject*>(target)->d_method;
-  TORCH_CHECK(method != nullptr && (method->ml_flags & ~METH_STATIC) == (METH_VARARGS | METH_KEYWORDS),
-              "The CUDA stand-in does not know how this version of PyTorch calls ", name, ".");
+  const bool is_method = Py_IS_TYPE(target, &PyMethodDescr_Type) != 0;
+  PyMethodDef* method = is_method ? reinterpret_cast<PyMethodDescrObject*>(target)->d_method : nullptr;
+  check_convention(method, name);
   // Python stores every kind of C function under one type, and `void (*)()` is the sanctioned way between them.
   using Any = void (*)();
-  redirection.function = reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<Any>(method->ml_meth));
-  method->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<Any>(entries.function));
+  redirection.method = reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<Any>(method->ml_meth));
+  method->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<Any>(entries.method));
 }
 
 // A copy that only PyTorch's comparison and hash may see, as they read nothing but the device.

@@ -37,6 +37,14 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
     return getDevice();
   }
 
+  c10::DeviceCapability getDeviceCapability(Device) const override {
+    c10::DeviceCapability capability;
+    for (int type = 0; type < c10::NumScalarTypes; ++type) {
+      if (!is_known(static_cast<DType>(type))) capability.capability_data.capability_bits &= ~(uint64_t{1} << type);
+    }
+    return capability;
+  }
+
   Stream getStream(Device) const override { return Stream(Stream::DEFAULT, getDevice()); }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   Stream getNewStream(Device device, int) const override { return getStream(device); }

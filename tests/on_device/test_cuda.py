@@ -47,7 +47,7 @@ def test_a_tensor_passes_a_scripts_checks_for_cuda():
     assert x.is_cuda and not x.cpu().is_cuda
     assert x.device == device and device == x.device and {device: 1}[x.device] == 1
     assert x.device != torch.device("cuda:1") and x.device != torch.device("cpu") and x.device != "cuda:0"
-    assert device.type == "cuda"
+    assert device.type == "cuda" and nn.utils.rnn.pack_sequence([x]).is_cuda
     assert eval("x.is_cuda", {"x": x, "__name__": "transformers.activations"}) is False
 
 
@@ -117,6 +117,8 @@ def test_the_queries_describe_the_workers():
     properties = torch.cuda.get_device_properties(MESH)
     assert torch.cuda.get_device_name() == f"Meshwright ({properties.multi_processor_count} CPU workers)"
     assert torch.cuda.get_device_capability("cuda") == (8, 0)
+    dtypes = torch.accelerator.get_device_capability()["supported_dtypes"]
+    assert torch.bfloat16 in dtypes and torch.qint8 not in dtypes
     assert torch.cuda.mem_get_info() == torch.accelerator.get_memory_info("cuda")
     assert 0 < torch.cuda.mem_get_info()[0] <= torch.cuda.mem_get_info()[1] == properties.total_memory
 
@@ -240,6 +242,13 @@ def test_data_parallel_moves_the_module_and_its_inputs_and_nothing_else():
     assert model.module is inner and list(model.state_dict()) == ["module.weight", "module.bias"]
     torch.testing.assert_close(as_mesh(model(x, input2=x)), expected)
     torch.testing.assert_close(as_mesh(nn.parallel.data_parallel(inner, (x, x), range(2))), expected)
+
+
+def test_the_profiler_leaves_cuda_out():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.ones(2, device="cuda").sin()
+    assert "aten::sin" in {event.key for event in profile.key_averages()}
+    assert profile.profiler.use_device is None
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Whole scripts that were written for a GPU, and ones that would leave the cluster idle."""
 
-import meshwright as mw
-from jobs import launch
+import subprocess
+import sys
+
+from jobs import LIMIT_S, launch
 
 GPT = """
 import meshwright as mw
@@ -11,6 +13,7 @@ from torch import nn
 
 assert "Meshwright" not in (torch.cuda.get_device_name() if torch.cuda.is_available() else "")
 mw.mock_cuda()
+torch.set_num_threads(1)
 assert torch.cuda.get_device_properties(0).total_memory == 2 << 30
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
 
@@ -49,8 +52,9 @@ def train(device, prepare):
     return torch.tensor(losses)
 
 eager, compiled = train("cuda", lambda model: model), train("cuda", lambda model: torch.compile(model, fullgraph=True))
+expected = train("cpu", lambda model: model)
 for losses in (eager, compiled):
-    torch.testing.assert_close(losses, train("cpu", lambda model: model), rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+    torch.testing.assert_close(losses, expected, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
 """
 
 
@@ -67,10 +71,16 @@ def flash_attn_func(q, k, v):
 """
 
 MISTAKES = """
-import importlib.util, os, pytest, torch
-from torch.distributed import init_process_group
+import importlib.util, os, pytest, torch, meshwright as mw
 from torch.utils import cpp_extension
+
+real, known_functions = torch.cuda.is_available(), {torch.ones}
+with mw.mock_cuda():
+    assert torch.cuda.is_available() == real
+mw.init()
+assert torch.ones in known_functions
 from flash_attn import flash_attn_func
+from torch.distributed import init_process_group
 
 weight = torch.ones(2, requires_grad=True)
 optimizer = torch.optim.SGD([weight], 0.1)
@@ -103,17 +113,11 @@ os.environ["LOCAL_RANK"]
 """
 
 
-def test_a_script_is_told_what_keeps_it_off_the_cluster(script, tmp_path):
+def test_a_script_that_imported_torch_first_is_told_what_keeps_it_off_the_cluster(script, tmp_path):
     script(FLASH_ATTN, "flash_attn.py")
-    outcome = launch(script(MISTAKES), cwd=tmp_path)
-    assert (outcome.code, outcome.out) == (1, "refused\n"), outcome.err
-    assert outcome.err.count('Add `model.to("mesh")`') == 1
-    assert "single-device path" in outcome.err.partition("KeyError: 'LOCAL_RANK'")[2]
-
-
-def test_the_switch_does_nothing_without_a_cluster():
-    import torch
-
-    real = torch.cuda.is_available()
-    with mw.mock_cuda():
-        assert torch.cuda.is_available() == real
+    done = subprocess.run(
+        [sys.executable, script(MISTAKES)], cwd=tmp_path, capture_output=True, text=True, timeout=LIMIT_S
+    )
+    assert (done.returncode, done.stdout) == (1, "refused\n"), done.stderr
+    assert done.stderr.count('Add `model.to("mesh")`') == 1
+    assert "single-device path" in done.stderr.partition("KeyError: 'LOCAL_RANK'")[2]
