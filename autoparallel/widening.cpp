@@ -23,7 +23,8 @@ bool widens(const Graph& graph, const Op& op) {
 // It only moves or adds elements, so it can do so in any type.
 bool passes_terms(const Op& op) {
   return op.name == ops::kReshape || op.name == ops::kPermute || op.name == ops::kSlice ||
-         op.name == ops::kSliceScatter || op.name == "aten::cat" || op.family() == "aten::add";
+         op.name == ops::kSliceScatter || op.name == "aten::cat" || op.family() == "aten::add" ||
+         op.family() == "aten::sum";
 }
 
 // Whether some split of the op leaves this result as terms of a sum.

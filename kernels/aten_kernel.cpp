@@ -20,6 +20,11 @@ bool takes_any_strides(const c10::OperatorHandle& handle, const Op& op) {
   return handle.hasTag(at::Tag::pointwise) || families.contains(op.family());
 }
 
+// A GPU has these in 16 bits, so autocast leaves their operands so, but the CPU does not.
+bool lacks_16_bits(const Op& op) {
+  return op.name.starts_with("aten::avg_pool3d") || op.name.find("2d_aa") != std::string::npos;
+}
+
 c10::TypePtr without_optional(const c10::TypePtr& type) {
   const auto optional = type->cast<c10::OptionalType>();
   return optional ? optional->getElementType() : type;
@@ -27,7 +32,8 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
 
 class AtenKernel {
  public:
-  explicit AtenKernel(const Op& op) : op_(op), handle_(find(op.name)), contiguous_(!takes_any_strides(handle_, op)) {
+  explicit AtenKernel(const Op& op)
+      : op_(op), handle_(find(op.name)), contiguous_(!takes_any_strides(handle_, op)), widens_(lacks_16_bits(op)) {
     const auto& formals = handle_.schema().arguments();
     require(formals.size() == op.args.size(), op.name, " takes ", formals.size(),
             " arguments in this worker's PyTorch");
@@ -47,6 +53,7 @@ class AtenKernel {
     auto take = [&](const Slot& slot) {
       at::Tensor tensor = std::move(*next++);
       if (!tensor.defined()) return tensor;
+      if (widens_ && at::isReducedFloatingType(tensor.scalar_type())) tensor = tensor.to(at::kFloat);
       if (contiguous_) tensor = slot.written ? tensor.contiguous() : row_major(tensor);
       return slot.written ? results.emplace_back(writable(std::move(tensor))) : tensor;
     };
@@ -137,6 +144,7 @@ class AtenKernel {
   const Op& op_;
   c10::OperatorHandle handle_;
   bool contiguous_;
+  bool widens_;
   std::vector<Slot> slots_;
 };
 

@@ -154,6 +154,15 @@ Tensor trace(const Tensor& self) {
   return self.diagonal().sum();
 }
 
+// The kernels for determinants factor the transpose of a real matrix that is contiguous, as it always is on a worker.
+// Their derivatives go by the strides that the script saw, and for any others expect the matrix's own factors.
+void determinant(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor matrices = stack->back().toTensor();
+  const bool square = matrices.dim() >= 2 && matrices.size(-1) == matrices.size(-2);
+  if (square && !matrices.is_contiguous() && !matrices.is_complex()) stack->back() = matrices.mT();
+  record_op(op, stack);
+}
+
 using Indices = c10::List<std::optional<Tensor>>;
 
 // For `x[mask] = number`, the mask in a shape that broadcasts to x.
@@ -191,6 +200,9 @@ void register_decompositions(torch::Library& kernels, torch::Library& autograd) 
   kernels.impl("norm.out", norm_of_same_type);
   kernels.impl("norm.dtype_out", norm_into);
   kernels.impl("trace", trace);
+  for (const char* name : {"_linalg_det", "_linalg_slogdet"}) {
+    kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<determinant>());
+  }
   kernels.impl("histc", histogram);
   kernels.impl("_index_put_impl_", index_put);
   kernels.impl("_amp_foreach_non_finite_check_and_unscale_", check_and_unscale);

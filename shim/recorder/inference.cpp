@@ -12,6 +12,7 @@
 #include "ir/probe.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/recorder.h"
+#include "shim/recorder/refusals.h"
 #include "shim/recorder/registration.h"
 #include "shim/recorder/storage.h"
 
@@ -114,6 +115,18 @@ struct Rehearsal {
   }
 };
 
+// The Meta kernels of products accept factors of different types, which would end the job on a worker.
+bool multiplies_mixed_types(const std::string& name, Arguments arguments) {
+  static const std::set<std::string_view> products = {"aten::addbmm",  "aten::addmm", "aten::addmv",
+                                                      "aten::baddbmm", "aten::bmm",   "aten::convolution",
+                                                      "aten::mm",      "aten::mv"};
+  if (!products.contains(Op{name}.family())) return false;
+  return std::ranges::any_of(arguments, [&](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() &&
+           value.toTensor().dtype() != arguments[0].toTensor().dtype();
+  });
+}
+
 // Nothing if only the data can tell. Where the Meta kernel fails, the CPU's is asked with zeros: it either stands in
 // for a missing kernel, or words the error as plain PyTorch would.
 std::optional<Rehearsal> rehearse(const c10::OperatorHandle& op, Arguments arguments) {
@@ -122,6 +135,7 @@ std::optional<Rehearsal> rehearse(const c10::OperatorHandle& op, Arguments argum
   if (name.starts_with("aten::_embedding_bag") || name.find("batch_norm") != std::string::npos) {
     return Rehearsal(op, arguments, at::kCPU);
   }
+  if (multiplies_mixed_types(name, arguments)) return Rehearsal(op, arguments, at::kCPU);
   try {
     return Rehearsal(op, arguments, at::kMeta);
   } catch (const std::exception& error) {
@@ -137,7 +151,7 @@ std::optional<Rehearsal> rehearse(const c10::OperatorHandle& op, Arguments argum
 
 const Geometry* result_geometry(const at::Tensor& result) {
   if (!result.defined()) return nullptr;
-  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, "The mesh device has no ", result.layout(), " tensors.");
+  check_layout(result.layout());
   Geometry geometry = geometry_of(result);
   geometry.offset = 0;
   if (!result.is_non_overlapping_and_dense())
@@ -243,6 +257,8 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments) {
     if (view == nullptr) continue;
     const at::IntArrayRef sizes = stand_in++->sizes();
     if (sizes.equals(view->sizes)) continue;
+    TORCH_CHECK(index > 0 || !inference.call.op.in_place() || product(view->sizes) == 0, "output with shape ",
+                at::IntArrayRef(view->sizes), " doesn't match the broadcast shape ", sizes);
     inference.route = Route::kResize;
     inference.resizes.emplace_back(index, sizes.vec());
   }

@@ -47,6 +47,14 @@ def test_a_gradient_scaler_skips_the_steps_that_overflow():
     torch.testing.assert_close(*outcomes)
 
 
+def test_ops_that_only_a_gpu_has_in_16_bits_run():
+    def run(x):
+        return F.interpolate(F.avg_pool3d(x, 2)[0], 2, mode="bilinear", antialias=True)
+
+    x = torch.arange(128.0).view(1, 2, 4, 4, 4).repeat(1, 1, 1, 2, 2)
+    torch.testing.assert_close(run(x.to("mesh", torch.bfloat16)).cpu(), run(x).bfloat16())
+
+
 def splits_every_weight_gradient():
     """Whether each op of the last plan that makes one leaves terms, for ranks or micro-batches to add up."""
     results = re.findall(r"backward (?:mm|convolution_weight_grad) .*-> (.*)", mw.last_plan().details)
