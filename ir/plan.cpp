@@ -54,7 +54,8 @@ Shape Buffer::largest_shape(int turns) const {
 Compute::Share Compute::share(Seat seat) const {
   const Shape& whole = loops.type.shape;
   const Shape local = loops.local_shape(seat);
-  Share own{op, product(local) == 0, flops};
+  // The product of many factors, as a long cat has, can overflow to zero.
+  Share own{op, std::ranges::count(local, 0) > 0, flops};
   for (size_t factor = 0; factor < whole.size(); ++factor) {
     if (local[factor] != whole[factor]) own.flops = own.flops / whole[factor] * local[factor];
   }

@@ -52,6 +52,10 @@ def resized(t):
     return grown, out, values, indices, torch.arange(5, out=indices.new_empty(0))
 
 
+def many_parts(t):
+    return torch.cat([t(1), *(t(4) for _ in range(40))]), torch.cat([t(16 if n else 2) for n in range(30)])
+
+
 def mixed_types(t):
     halves = t.data(5, 4, dtype=torch.bfloat16).round()
     whole = t.ints(9, 5, 4)
@@ -97,6 +101,7 @@ def bags(t):
         irregular_views,
         reinterpreted,
         resized,
+        many_parts,
         mixed_types,
         channels_last,
         without_elements,
