@@ -3,11 +3,13 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/COW.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/mman.h>
 #include <torch/library.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "comm/control/descriptor.h"
 
@@ -81,14 +83,27 @@ at::Tensor copy_to_keep(const at::Tensor& host, at::ScalarType dtype) {
   return copy;
 }
 
+// Each original is freed after its copy, and leaves a hole in malloc's heap that is just too small for the next copy.
+void trim_heap_after(size_t copied_bytes) {
+  constexpr size_t kBytesBetweenTrims = size_t{1} << 27;
+  static std::atomic<size_t> untrimmed = 0;
+  if ((untrimmed += copied_bytes) < kBytesBetweenTrims) return;
+  untrimmed = 0;
+  malloc_trim(0);
+}
+
 }  // namespace
 
 Blob capture(const at::Tensor& host, at::ScalarType dtype) {
   const bool is_offered = host.unsafeGetTensorImpl() == offered;
-  const at::Tensor kept = is_offered && can_take_over(host, dtype) ? host : copy_to_keep(host, dtype);
-  // The memory of a batch serves the next batch. That of a weight would only lie idle in malloc's heap.
+  const bool takes_over = is_offered && can_take_over(host, dtype);
+  const at::Tensor kept = takes_over ? host : copy_to_keep(host, dtype);
+  // The memory of a batch serves the next batch. That of a weight, or of the bare bytes that torch.load sends, would
+  // only lie idle in malloc's heap.
+  const bool is_one_off = is_offered || (dtype == at::kByte && host.dim() == 1);
+  if (is_one_off && !takes_over) trim_heap_after(kept.nbytes());
   const std::span<std::byte> idle =
-      is_offered && kept.nbytes() >= kFewestReleasedBytes ? whole_pages(bytes_of(kept)) : std::span<std::byte>();
+      is_one_off && kept.nbytes() >= kFewestReleasedBytes ? whole_pages(bytes_of(kept)) : std::span<std::byte>();
   auto release = [idle](const c10::Storage* storage) {
     if (!idle.empty() && storage->use_count() == 1) madvise(idle.data(), idle.size(), MADV_DONTNEED);
     delete storage;

@@ -151,8 +151,8 @@ def accumulate():
         layer(x).sum().backward()
 
 def record():
-    for count in itertools.count():
-        with torch.no_grad():
+    with torch.no_grad():
+        for count in itertools.count():
             layer(x.new_ones(count % 500 + 1, 8)).erf()
 
 for _ in range(4):
