@@ -222,4 +222,4 @@ ARCHITECTURES = {
 # PyTorch has no grouped matmul in double precision.
 SINGLE_PRECISION = {"mixtral", "gpt_oss", "deepseek_v2"}
 # They pick rows by a mask, and the positions of its true elements are found whole.
-SELECTING = {"switch", "longformer", "wav2vec2", "llava"}
+SELECTING = {"switch", "wav2vec2", "llava"}
