@@ -15,7 +15,8 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 struct Inference {
   enum class Route : uint8_t {
     kRecord,
-    kHost,    // No worker can run it, or only its data decides the shapes of its results.
+    kHost,    // No worker can run it.
+    kProbe,   // Only its data decides the types of its results. `call` finds them out, as ops::kProbe.
     kResize,  // It resizes a tensor that it writes to. That must be done first.
     kTwin,    // It writes to `out` arguments what `twin` would return.
   };
@@ -39,6 +40,8 @@ bool is_scalar_input(const c10::FunctionSchema& schema, size_t index, const c10:
 // The tensors must be on the mesh, and prepared for reading.
 // Throws what the op would throw on the CPU if the arguments do not fit.
 Inference infer(const c10::OperatorHandle& op, Arguments arguments);
+// For an op on the probe's route, once the probe has given the types of its results.
+Inference infer(const c10::OperatorHandle& op, Arguments arguments, const std::vector<TensorType>& results);
 
 // Calls `visit(tensor)` for each place for a tensor in `value`, and returns whether it is such an argument.
 template <class Visit>
