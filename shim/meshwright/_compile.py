@@ -16,7 +16,12 @@ def install() -> None:
             notice(
                 'torch.compile uses the back end "meshwright" instead of "inductor", which cannot reach the workers.'
             )
-        return plain_compile(*args, backend="meshwright" if backend in (None, "inductor") else backend, **kwargs)
+        if backend in (None, "inductor", "meshwright"):
+            from meshwright._symbolic_scales import break_at_symbolic_scales
+
+            break_at_symbolic_scales()
+            backend = "meshwright"
+        return plain_compile(*args, backend=backend, **kwargs)
 
     torch.compile = compile_for_mesh
 
