@@ -1,5 +1,6 @@
 """The back end of `torch.compile(backend="meshwright")`, which PyTorch finds by its entry point."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -23,7 +24,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **_: ob
     from meshwright._host_graph import HostCall, move_to_mesh
     from meshwright._program import Program
 
-    constants = _lift_constants(module)
+    module, constants = _lift_constants(module)
     examples = [*example_inputs, *constants]
     inputs = module.graph.find_nodes(op="placeholder")
     on_cpu = [index for index, example in enumerate(examples) if _lies_on(example, "cpu")]
@@ -59,10 +60,10 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **_: ob
     return call
 
 
-def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
-    """Turns the tensors that the graph holds into its last inputs."""
+def _lift_constants(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
+    """Turns the tensors that the graph holds, such as an optimizer's state, into its last inputs."""
     constants = []
-    graph = module.graph
+    graph = copy.deepcopy(module.graph)  # Dynamo goes on to read the inputs of its own.
     for node in graph.find_nodes(op="get_attr"):
         value = attrgetter(node.target)(module)
         if isinstance(value, Tensor):
@@ -71,9 +72,7 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
             node.replace_all_uses_with(lifted, propagate_meta=True)
             graph.erase_node(node)
             constants.append(value)
-    if constants:
-        module.recompile()
-    return constants
+    return fx.GraphModule(module, graph) if constants else module, constants
 
 
 def _tensors_of(node: fx.Node) -> list[Tensor]:

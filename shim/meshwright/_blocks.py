@@ -49,13 +49,15 @@ class Block:
     def __call__(self, inputs: list[Tensor]) -> list[Any]:
         tensors = inputs + self._block.replay(inputs, self)
 
-        def rebuild(result: _Result) -> Tensor:
+        def rebuild(result: object) -> object:
+            if not isinstance(result, _Result):
+                return result.clone() if isinstance(result, Tensor) else result
             if result.view is None:
                 return tensors[result.source]
             with torch.enable_grad():
                 return tensors[result.source].as_strided(*result.view)
 
-        return [rebuild(result) if isinstance(result, _Result) else result for result in self._results]
+        return list(map(rebuild, self._results))
 
     def _capture(self, stand_ins: list[Tensor]) -> None:
         tracked = [stand_ins[index] for index in self._tracked]
@@ -164,13 +166,14 @@ def _sort_results(inputs: list[Tensor], results: Sequence[Any]) -> tuple[list[An
 
     sorted_results = []
     for result in results:
-        if isinstance(result, Tensor):
+        # Dynamo carries a symbolic float over a graph break as a CPU tensor, which is a constant like any other number.
+        if isinstance(result, Tensor) and not (result.is_cpu and result.dim() == 0 and not result.requires_grad):
             base = bases.get(id(result))
             if base is not None and showings[id(base)] > 1:
                 result = _Result(source_of(base), (result.shape, result.stride(), int(result.storage_offset())))
             else:
                 result = _Result(source_of(result))
-        elif not isinstance(result, int | float | complex | torch.Size | None):
+        elif not isinstance(result, Tensor | int | float | complex | torch.Size | None):
             raise NotABlock(f"it returns a {type(result).__name__}")
         sorted_results.append(result)
     return sorted_results, made

@@ -23,7 +23,7 @@ def install() -> None:
             backend = "meshwright"
         return plain_compile(*args, backend=backend, **kwargs)
 
-    torch.compile = compile_for_mesh
+    torch.compile = compile_for_mesh  # type: ignore[assignment]
 
 
 def never_compile(function: Callable[..., object], nor_its_calls: bool = True) -> None:

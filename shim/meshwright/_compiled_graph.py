@@ -118,7 +118,8 @@ class CompiledGraph:
         slices = [index for index in self._only_read if tensors[index].storage_offset()]
         for index in slices:
             tensor = tensors[index]
-            if not tensor.requires_grad and not any(torch._C._is_alias_of(tensor, tensors[i]) for i in self._shared):
+            storage = tensor.untyped_storage()
+            if not tensor.requires_grad and all(storage is not tensors[i].untyped_storage() for i in self._shared):
                 tensors[index] = torch.ops.meshwright.cut_window(tensor)
         return bool(slices)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from meshwright._identity import WeakIdentityMap
@@ -81,7 +82,8 @@ def _children(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 
 def _link(holder: nn.Module, child: nn.Module | None) -> None:
-    if child is not None:
+    # Dynamo would break the graph at these maps, for each slice of a ModuleList.
+    if child is not None and not is_dynamo_compiling():
         _LINKS.setdefault(child, WeakIdentityMap()).setdefault(holder, []).clear()
 
 

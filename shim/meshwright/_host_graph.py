@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import Argument
 from torch.utils._device import _device_constructors
+from torch.utils._pytree import tree_leaves
 
 from meshwright._blocks import attach, plain_base
 from meshwright._identity import WeakIdentityMap
@@ -56,7 +57,7 @@ class HostCall:
 
     def __init__(self, graph: fx.Graph, uploaded: Sequence[int], resident: Collection[int]) -> None:
         self._uploaded, self._resident = uploaded, resident
-        results = [getattr(node, "meta", {}).get("example_value") for node in graph.output_node().args[0]]
+        results = [getattr(node, "meta", {}).get("example_value") for node in tree_leaves(graph.output_node().args)]
         self._dtypes = [result.dtype if isinstance(result, Tensor) else None for result in results]
         returned = {_storage(result) for result in results if isinstance(result, Tensor)}
         inputs = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]

@@ -1,7 +1,7 @@
 """Keeps sizes that come from a symbolic float out of the rest of a graph.
 
 Detection models resize an image by a factor such as `min(800 / height, 1333 / width)`. With dynamic shapes, every later
-size then nests that expression, and SymPy spends minutes on each reshape. After a graph break the sizes are new symbols.
+size then nests that expression, and SymPy spends minutes on each reshape. A graph break gives them new symbols.
 """
 
 import torch

@@ -198,6 +198,28 @@ def test_a_float_that_always_changes_stops_costing_captures(watch, monkeypatch):
     expect_op_by_op(watch, "sizes and numbers")
 
 
+def test_sizes_that_come_from_a_computed_scale_begin_a_new_graph():
+    def shrink(image):
+        return F.interpolate(image.sin(), scale_factor=4 / min(image.shape[2:]), recompute_scale_factor=True).cos()
+
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    check(shrink, lambda f, make: f(make(2, 3, 8, 12)), dynamic=True)
+    assert counts["unique_graphs"] > before + 1
+
+
+def test_a_recurrent_cell_is_traced_with_symbolic_sizes():
+    def use(f, make):
+        return [f(make(rows, 3), make(rows, 2), make(8, 3), make(8, 2)) for rows in (4, 5)]
+
+    check(lambda x, state, a, b: torch.lstm_cell(x, (state, state), a, b)[0], use, dynamic=True, fullgraph=True)
+
+
+def test_a_checkpoint_around_compiled_code_recomputes_it(watch):
+    check(lambda x: x.sin() * x, lambda f, make: checkpoint(f, make(4, 3), use_reentrant=False))
+    expect_op_by_op(watch, "must see each op")
+
+
 def test_a_moving_slice_replays_one_block(watch):
     data = torch.arange(400.0).view(100, 4)
     resident, compiled = data.to("mesh"), torch.compile(lambda x: x.square().sum())
@@ -304,6 +326,30 @@ def test_ops_keep_their_modules_and_pins(way):
         result.sum().backward()
         path, _, _, backward = torch.ops.meshwright.scope_of(layers[4].parts[0].weight.grad)
         assert (path, backward) == ("4.parts.0", True)
+
+
+def test_a_slice_of_a_model_does_not_break_the_graph():
+    model = network().to("mesh")
+    x = torch.randn(4, 8, device="mesh", dtype=torch.float64)
+    assert_same(torch.compile(lambda x: model[1:](x), fullgraph=True)(x), model[1:](x))
+
+
+def test_a_step_may_be_compiled_with_its_optimizer():
+    def train_with(wrap, device):
+        model = network().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(3):
+            step(torch.randn(5, 6).double().to(device))
+        return model.state_dict()
+
+    assert_same(train_with(torch.compile, "mesh"), train_with(lambda step: step, "cpu"))
 
 
 def test_a_block_keeps_no_model_alive():
