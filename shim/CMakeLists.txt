@@ -5,11 +5,12 @@ meshwright_library(tape
   USES ir launch)
 
 python_add_library(_recorder MODULE WITH_SOABI
-  recorder/attention.cpp recorder/decompositions.cpp recorder/generator.cpp recorder/host_op.cpp recorder/inference.cpp
-  recorder/memory_ops.cpp recorder/module.cpp recorder/python.cpp recorder/random_ops.cpp recorder/record_op.cpp
-  recorder/recorder.cpp recorder/registration.cpp recorder/runtime.cpp recorder/storage.cpp
-  recorder/autocast.cpp recorder/scope.cpp recorder/selections.cpp recorder/windows.cpp recorder/cuda_stand_in.cpp
-  recorder/autograd_threads.cpp recorder/capture.cpp recorder/refusals.cpp recorder/compiled_block.cpp recorder/block_module.cpp recorder/ragged_ops.cpp)
+  recorder/attention.cpp recorder/autocast.cpp recorder/autograd_threads.cpp recorder/block_module.cpp
+  recorder/capture.cpp recorder/compiled_block.cpp recorder/cuda_stand_in.cpp recorder/decompositions.cpp
+  recorder/generator.cpp recorder/host_op.cpp recorder/inference.cpp recorder/memory_ops.cpp recorder/module.cpp
+  recorder/python.cpp recorder/ragged_ops.cpp recorder/random_ops.cpp recorder/record_op.cpp recorder/recorder.cpp
+  recorder/refusals.cpp recorder/registration.cpp recorder/runtime.cpp recorder/scope.cpp recorder/selections.cpp
+  recorder/storage.cpp recorder/windows.cpp)
 target_link_libraries(_recorder PRIVATE meshwright_tape meshwright_torch ${TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(_recorder PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${TORCH_ROOT}/lib")
 

@@ -70,7 +70,7 @@ bool can_take_over(const at::Tensor& host, at::ScalarType dtype) {
 }
 
 at::Tensor copy_to_keep(const at::Tensor& host, at::ScalarType dtype) {
-  const at::Tensor copy = at::empty(host.sizes(), dtype);
+  at::Tensor copy = at::empty(host.sizes(), dtype);
   if (!is_plain_memory(host) || host.nbytes() < kFewestReleasedBytes || !is_foreign_memory(host)) {
     return copy.copy_(host);
   }

@@ -185,7 +185,7 @@ void CompiledBlock::note_saved() {
   saved_slots_ = writer_.held_slots();
   for (size_t index = 0; index < inputs_.size(); ++index) saved_slots_.push_back(storages_[index].slot);
   std::ranges::sort(saved_slots_);
-  saved_slots_.erase(std::ranges::unique(saved_slots_).begin(), saved_slots_.end());
+  saved_slots_.erase(std::unique(saved_slots_.begin(), saved_slots_.end()), saved_slots_.end());
 }
 
 std::vector<bool> CompiledBlock::needs_storages() const {

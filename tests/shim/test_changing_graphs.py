@@ -70,7 +70,8 @@ def halve(x: torch.Tensor) -> torch.Tensor:
 def detect(device):
     torch.manual_seed(0)
     corners = torch.rand(30, 2).double().to(device) * 8
-    boxes, features = torch.cat([corners, corners + 4], 1), torch.rand(1, 3, 12, 12).double().to(device).requires_grad_()
+    boxes = torch.cat([corners, corners + 4], 1)
+    features = torch.rand(1, 3, 12, 12).double().to(device).requires_grad_()
     kept = boxes[ops.nms(boxes, halve(corners[:, 0]), 0.3)]
     pooled = ops.roi_align(features, [kept[kept[:, 0].unique().argsort()[1:]]], 2)
     pooled[pooled > 0.5].sum().backward()
