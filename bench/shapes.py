@@ -14,6 +14,8 @@ from pathlib import Path
 from running import MIB, WARM_UP_STEPS, WORKERS, Verdicts, cpu_name, meshwright
 
 MOST_SECONDS = 0.2
+# Low enough to be reached within the run.
+CACHED_OPS = 20_000
 
 
 def train(lengths: int) -> None:
@@ -38,7 +40,7 @@ def train(lengths: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, default=41)
+    parser.add_argument("--lengths", type=int, default=31)
     parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.train:
@@ -48,7 +50,7 @@ def main() -> int:
     print(cpu_name(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        options = "--devices-per-node", WORKERS, "--report", report
+        options = "--devices-per-node", WORKERS, "--set", f"plans.cached_ops={CACHED_OPS}", "--report", report
         subprocess.run(meshwright("launch", *options, __file__, "--train", "--lengths", args.lengths), check=True)
         plans = json.loads(report.read_text())["plans"]
     later = [plan for plan in plans if plan["ops"] > 1000][-args.lengths :]

@@ -1,7 +1,6 @@
 #include "planner/census.h"
 
 #include <algorithm>
-#include <regex>
 
 namespace meshwright {
 namespace {
@@ -16,6 +15,16 @@ const char* kind_of(const Study& study, ValueId value) {
   }
   if (!origin.from_gradient) return "activations";
   return study.graph().ops[origin.maker].backward ? "gradients" : "optimizer state";
+}
+
+// h.11.mlp becomes h.*.mlp.
+std::string with_stars(std::string path) {
+  for (size_t start = 0, end = 0; (end = path.find('.', start)) != std::string::npos; start = end + 1) {
+    if (end == start || path.find_first_not_of("0123456789", start) < end) continue;
+    path.replace(start, end - start, 1, '*');
+    end = start + 1;
+  }
+  return path;
 }
 
 template <class Items>
@@ -55,7 +64,6 @@ std::vector<Contents> take_census(const Choice& choice) {
       tenants.try_emplace(plan.buffers[id].block, segment.values[id], nullptr);
   }
 
-  static const std::regex index(R"((^|\.)\d+(?=\.))");
   const std::vector<int> modules = owning_modules(study.step, study.provenance);
   std::map<std::string, std::map<int, int64_t>> by_kind;
   int64_t rest = footprint->own;
@@ -72,7 +80,7 @@ std::vector<Contents> take_census(const Choice& choice) {
     for (const auto& [module, bytes] : by_module) {
       contents.bytes += bytes;
       const std::string path = module < 0 ? "" : study.graph().modules[module].path;
-      if (!path.empty()) by_path[std::regex_replace(path, index, "$1*")] += bytes;
+      if (!path.empty()) by_path[with_stars(path)] += bytes;
     }
     contents.modules.assign(by_path.begin(), by_path.end());
     largest_first(contents.modules, &std::pair<std::string, int64_t>::second);

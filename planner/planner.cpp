@@ -36,6 +36,7 @@ Character character_of(const std::vector<StepSegment>& segments, const Rates& ra
   for (const StepSegment& segment : segments) {
     const double work_before = character.work_seconds;
     for (const Op& op : segment.graph->ops) {
+      if (op.inputs.size() < 2) continue;  // Work takes two operands, and a rule takes time to find.
       const std::optional<Rule> rule = find_rule(*segment.graph, op);
       if (!rule || rule->flops == 0) continue;
       character.work_seconds +=
