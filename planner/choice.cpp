@@ -14,6 +14,9 @@ constexpr int kFinalistsPerMesh = 2;
 // Once a plan fits and so many ops have been lowered, each round has only its best finalists.
 constexpr int64_t kManyOps = 250'000;
 constexpr size_t kLeastFinalists = 2;
+// Lowering plays every op in every turn, so a pipeline of a very large graph is tried only with turns that stay below
+// so many. The search for the leanest plan still tries the most.
+constexpr int64_t kMostPlayedOps = 1'500'000;
 // Of the best, so many are searched again with their axes free of roles.
 constexpr size_t kReleased = 2;
 constexpr size_t kLeanFinalists = 10;
@@ -202,6 +205,8 @@ class Chooser {
     if (mesh.stages > 1) std::ranges::reverse(variants);
     for (const Candidate& candidate : variants) {
       if (candidate.zero == 2 && candidate.turns == 1 && !pins_.zero) continue;  // It has no accumulators to split.
+      const bool is_long = candidate.turns * std::ssize(space_.whole().study.graph().ops) > kMostPlayedOps;
+      if (is_long && mesh.stages > 1 && candidate != variants.back()) continue;
       const double bound = space_.work_seconds() / conditions_.hardware.ranks() * slowdown(candidate);
       if (bound > kEstimateSlack * best_estimate_) break;
       const double seconds = is_too_large(candidate) ? kNever : estimate(candidate, saving_memory);
