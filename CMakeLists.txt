@@ -25,6 +25,7 @@ endif()
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 include(cmake/torch.cmake)
+include(cmake/cuda.cmake)
 
 add_subdirectory(ir)
 add_subdirectory(autoparallel)

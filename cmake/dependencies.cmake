@@ -9,6 +9,8 @@ find_package(MPI REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(PMIX REQUIRED IMPORTED_TARGET pmix)
 pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
+# Optional. ibv_query_gid_table came with this version, which is rdma-core 32.
+pkg_check_modules(VERBS IMPORTED_TARGET libibverbs>=1.11)
 
 # These two are found by hand: oneDNN's package file demands OpenCL's headers, and the name of FlatBuffers' varies.
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED NO_CMAKE_PATH)

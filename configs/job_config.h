@@ -22,6 +22,9 @@ struct ModulePin {
   std::string describe() const;
 };
 
+enum class DeviceKind : uint8_t { kCpu, kCuda };
+enum class TransportKind : uint8_t { kMpi, kNccl, kRdma };
+
 // A job as the user described it. An empty optional is `auto`. docs/reference.md explains each key.
 struct JobConfig {
   std::filesystem::path script;
@@ -30,7 +33,9 @@ struct JobConfig {
 
   int nodes = 1;
   std::vector<std::string> hosts;  // Empty for daemons that the launcher starts itself.
-  int devices_per_node = 1;
+  std::optional<int> devices_per_node;
+  std::optional<DeviceKind> device;
+  std::optional<TransportKind> transport;
   std::optional<int> threads_per_device;
   std::optional<std::string> interface;
   std::vector<std::string> op_libraries;  // For daemons that the launcher starts.
@@ -44,14 +49,19 @@ struct JobConfig {
   // Where each key was last set, such as "job.yaml:7" or "--set", for later errors to point at.
   std::map<std::string, std::string> origins;
 
-  int ranks() const { return nodes * devices_per_node; }
+  // A transport serves only one kind.
+  std::optional<DeviceKind> wanted_device() const;
+  // Unless that depends on the GPUs which the nodes have.
+  std::optional<int> ranks() const;
+  // "job.yaml:7: ", or nothing for a key that has not been set.
+  std::string place_of(const std::string& key) const;
 };
 
 // Each throws an Error that starts with the place of the mistake.
 JobConfig read_job_file(const std::filesystem::path& file);
 // `value` is taken as typed, unless it is a YAML list or map in brackets.
 void set_key(JobConfig& config, const std::string& key, const std::string& value, const std::string& origin);
-// Checks the keys against each other. `ranks` is for a cluster other than the one that the job names.
+// Checks the keys against each other, and against the number of ranks if that is given or follows from them.
 void validate(const JobConfig& config, std::optional<int> ranks = std::nullopt);
 
 // The most stages that the pinned degrees leave room for.

@@ -39,10 +39,25 @@ void set_schedule(JobConfig& config, const Reading& value) {
   value.one_of(choices);
 }
 
+// The names are in the order of the kinds, from `first`.
+template <class Kind>
+std::optional<Kind> kind_or_auto(const Reading& value, std::vector<std::string> names, Kind first = {}) {
+  names.insert(names.begin(), "auto");
+  value.one_of(names);
+  if (!value.text_or_auto()) return std::nullopt;
+  return static_cast<Kind>(static_cast<int>(first) + (std::ranges::find(names, value.text()) - names.begin()) - 1);
+}
+
+void set_device(JobConfig& config, const Reading& value) {
+  config.device = kind_or_auto<DeviceKind>(value, {"cpu", "cuda"});
+}
+
+void set_transport(JobConfig& config, const Reading& value) {
+  config.transport = kind_or_auto<TransportKind>(value, {"mpi", "nccl", "rdma"});
+}
+
 void set_recompute(JobConfig& config, const Reading& value) {
-  const std::vector<std::string> choices = {"auto", "never", "always"};  // In Recompute's order.
-  value.one_of(choices);
-  config.pins.recompute = static_cast<Recompute>(std::ranges::find(choices, value.text()) - choices.begin());
+  config.pins.recompute = kind_or_auto(value, {"never", "always"}, Recompute::kNever).value_or(Recompute::kAuto);
 }
 
 using Setter = void (*)(JobConfig&, const Reading&);
@@ -54,18 +69,12 @@ const std::map<std::string, Setter>& setters() {
       {"script", [](C& c, R& value) { c.script = value.text(); }},
       {"args", [](C& c, R& value) { c.args = value.list(); }},
       {"cluster.nodes", set_nodes},
-      {"cluster.devices_per_node", [](C& c, R& value) { c.devices_per_node = value.count_or_auto().value_or(1); }},
-      {"cluster.device",
-       [](C&, R& value) {
-         value.one_of({"auto", "cpu"});
-       }},
+      {"cluster.devices_per_node", [](C& c, R& value) { c.devices_per_node = value.count_or_auto(); }},
+      {"cluster.device", set_device},
       {"cluster.threads_per_device", [](C& c, R& value) { c.threads_per_device = value.count_or_auto(); }},
       {"cluster.interface", [](C& c, R& value) { c.interface = value.text_or_auto(); }},
       {"cluster.op_libraries", [](C& c, R& value) { c.op_libraries = value.list(); }},
-      {"cluster.transport",
-       [](C&, R& value) {
-         value.one_of({"auto", "mpi"});
-       }},
+      {"cluster.transport", set_transport},
       {"parallel.data", [](C& c, R& value) { c.pins.data = value.count_or_auto(); }},
       {"parallel.tensor", [](C& c, R& value) { c.pins.tensor = value.count_or_auto(); }},
       {"parallel.pipeline", [](C& c, R& value) { c.pins.pipeline = value.count_or_auto(); }},
@@ -105,10 +114,6 @@ void set_module_key(JobConfig& config, const std::string& key, const Reading& va
   config.modules.push_back({glob, -1, origin, value.flag() ? Recompute::kAlways : Recompute::kNever});
 }
 
-std::string place_of(const JobConfig& config, const std::string& key) {
-  return config.origins.contains(key) ? config.origins.at(key) + ": " : "";
-}
-
 // Those of the mesh's degrees that are pinned.
 struct Degrees {
   explicit Degrees(const JobConfig& config) {
@@ -117,7 +122,7 @@ struct Degrees {
          {std::pair("parallel.pipeline", pins.pipeline), std::pair("parallel.tensor", pins.tensor),
           std::pair("parallel.data", pins.data)}) {
       if (!degree) continue;
-      if (terms.empty()) place = place_of(config, key);
+      if (terms.empty()) place = config.place_of(key);
       terms.push_back(concat(key, " (", *degree, ')'));
       product *= *degree;
     }
@@ -148,11 +153,25 @@ void validate_random_plan(const JobConfig& config) {
       {"parallel.pipeline", pins.pipeline.has_value()}, {"parallel.micro_batches", pins.micro_batches.has_value()},
       {"parallel.schedule", pins.schedule.has_value()}, {"parallel.zero", pins.zero.has_value()}};
   for (const auto& [key, is_pinned] : pinned) {
-    require(!is_pinned, place_of(config, key), key, " cannot be pinned together with parallel.random_plan");
+    require(!is_pinned, config.place_of(key), key, " cannot be pinned together with parallel.random_plan");
   }
 }
 
 }  // namespace
+
+std::optional<DeviceKind> JobConfig::wanted_device() const {
+  if (device || !transport) return device;
+  return transport == TransportKind::kNccl ? DeviceKind::kCuda : DeviceKind::kCpu;
+}
+
+std::optional<int> JobConfig::ranks() const {
+  if (!devices_per_node && wanted_device() != DeviceKind::kCpu) return std::nullopt;
+  return nodes * devices_per_node.value_or(1);
+}
+
+std::string JobConfig::place_of(const std::string& key) const {
+  return origins.contains(key) ? origins.at(key) + ": " : "";
+}
 
 std::string ModulePin::describe() const {
   return concat(origin, ": modules.\"", glob, stage < 0 ? "\".recompute" : "\".stage");
@@ -199,8 +218,13 @@ StageLimit stage_limit(const JobConfig& config, int ranks) {
 void validate(const JobConfig& config, std::optional<int> ranks) {
   if (!ranks) ranks = config.ranks();
   if (config.pins.random_plan) validate_random_plan(config);
-  require(config.op_libraries.empty() || config.hosts.empty(), place_of(config, "cluster.op_libraries"),
+  require(config.op_libraries.empty() || config.hosts.empty(), config.place_of("cluster.op_libraries"),
           "cluster.op_libraries is for daemons that the launcher starts. Give running ones --op-library.");
+  require(
+      !config.transport || (config.transport == TransportKind::kNccl) == (config.wanted_device() == DeviceKind::kCuda),
+      config.place_of("cluster.transport"),
+      "cluster.transport does not suit cluster.device: ", "cuda workers use nccl, and cpu workers use mpi or rdma");
+  if (!ranks) return;
   validate_degrees(Degrees(config), *ranks);
   const StageLimit limit = stage_limit(config, *ranks);
   for (const ModulePin& pin : config.modules) {

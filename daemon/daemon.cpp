@@ -6,26 +6,29 @@
 #include <cctype>
 
 #include "daemon/machine.h"
+#include "daemon/rdma_ports.h"
 
 namespace meshwright {
 namespace {
 
-Message welcome() {
+Message welcome(const Gpus& gpus) {
   wire::WelcomeT facts;
   facts.build = build_name();
   facts.machine = machine_id();
   facts.processor = processor_name();
   facts.cores = usable_cores();
   facts.free_bytes = free_memory_bytes();
+  gpus.describe(facts);
+  describe_rdma(facts);
   return Message(std::move(facts));
 }
 
 void check(const wire::StartJobT& spec) {
   // The id names a folder.
   const bool plain = !spec.job.empty() && std::ranges::all_of(spec.job, [](char c) { return std::isalnum(c) != 0; });
-  require(
-      plain && spec.node >= 0 && spec.node < spec.nodes && spec.devices_per_node > 0 && spec.threads > 0 && spec.pins,
-      "the job's description is malformed");
+  require(plain && spec.node >= 0 && spec.node < spec.nodes && spec.devices_per_node > 0 && spec.threads > 0 &&
+              spec.pins && (spec.gpus.empty() || std::ssize(spec.gpus) == spec.devices_per_node),
+          "the job's description is malformed");
 }
 
 }  // namespace
@@ -59,7 +62,7 @@ void Daemon::accept(const std::shared_ptr<Channel>& channel) {
 
 void Daemon::handle(const std::shared_ptr<Channel>& channel, std::string& job, const Message& message) {
   if (message.kind() == wire::Body::Hello) {
-    channel->send(welcome());
+    channel->send(welcome(gpus_));
   } else if (const auto* spec = message.as<wire::StartJobT>()) {
     check(*spec);
     require(job.empty() && !jobs_.contains(spec->job), "it is named twice among the job's nodes");

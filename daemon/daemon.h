@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 
+#include "daemon/gpus.h"
 #include "daemon/hosted_job.h"
 
 namespace meshwright {
@@ -22,6 +23,7 @@ class Daemon {
 
   EventLoop& loop_;
   std::vector<std::string> op_libraries_;
+  Gpus gpus_;
   Listener listener_;
   PmixServer pmix_;
   TaskThread planning_;

@@ -31,6 +31,14 @@ HostedJob::~HostedJob() {
   spdlog::info("job {} ended", spec_.job);
 }
 
+// The one by which the launcher reached this node, unless no other node can.
+std::string HostedJob::tensor_interface() const {
+  if (!spec_.interface.empty()) return spec_.interface;
+  if (spec_.loopback) return "lo";
+  const std::string interface = interface_with(launcher_->local_address());
+  return interface == "lo" ? "" : interface;
+}
+
 Environment HostedJob::worker_environment() const {
   Environment environment = current_environment();
   // Whatever started this daemon is not the workers' process manager.
@@ -47,19 +55,18 @@ Environment HostedJob::worker_environment() const {
   environment.try_emplace("OMPI_MCA_btl", spec_.nodes == 1 ? "self,vader" : "self,vader,tcp");
   environment.try_emplace("OMPI_MCA_osc", "^ucx");
 
-  // Tensors take the interface by which the launcher reached this node, unless no other node can.
-  std::string interface = spec_.loopback ? "lo" : interface_with(launcher_->local_address());
-  if (!spec_.loopback && interface == "lo") interface.clear();
-  if (!spec_.interface.empty()) interface = spec_.interface;
-  if (!interface.empty() && !environment.contains("OMPI_MCA_btl_tcp_if_exclude")) {
+  const std::string interface = tensor_interface();
+  if (interface.empty()) return environment;
+  if (!environment.contains("OMPI_MCA_btl_tcp_if_exclude"))
     environment.try_emplace("OMPI_MCA_btl_tcp_if_include", interface);
-  }
+  environment.try_emplace("NCCL_SOCKET_IFNAME", '=' + interface);
   return environment;
 }
 
 void HostedJob::start_worker(int rank) {
   auto [ours, theirs] = Descriptor::socket_pair();
-  Command command{{sibling_program("meshwright-worker")}, worker_environment()};
+  Command command{{sibling_program(spec_.gpus.empty() ? "meshwright-worker" : "meshwright-cuda-worker")},
+                  worker_environment()};
   command.descriptors = {{kWorkerDescriptor, theirs.get()}, {STDOUT_FILENO, STDERR_FILENO}};
   command.detached = true;
   world_.admit(rank, command.environment);
@@ -77,6 +84,9 @@ void HostedJob::start_worker(int rank) {
   configure.threads = spec_.threads;
   configure.tuned_kernels = spec_.tuned_kernels;
   configure.op_libraries = services_.op_libraries;
+  configure.gpu = spec_.gpus.empty() ? -1 : spec_.gpus[rank % spec_.devices_per_node];
+  configure.transport = spec_.transport;
+  configure.interface = tensor_interface();
   workers_.back().channel->send(Message(configure, rank));
 }
 

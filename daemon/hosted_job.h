@@ -42,6 +42,7 @@ class HostedJob : public std::enable_shared_from_this<HostedJob> {
     OwnedChannel channel;
   };
 
+  std::string tensor_interface() const;
   Environment worker_environment() const;
   void start_worker(int rank);
   Worker* worker(int rank);

@@ -12,6 +12,16 @@ int Term::arity() const {
   return opcode == Opcode::kSelect ? 3 : 2;
 }
 
+std::vector<bool> Formula::uniform_terms() const {
+  std::vector<bool> uniform;
+  for (const Term& term : terms) {
+    const auto operands = std::span(term.operands).first(term.arity());
+    uniform.push_back(term.opcode != Opcode::kInput &&
+                      std::ranges::all_of(operands, [&](int a) { return uniform[a]; }));
+  }
+  return uniform;
+}
+
 int FormulaBuilder::add(Opcode opcode, int a, int b, int c) {
   formula_.terms.push_back({opcode, {a, b, c}});
   return static_cast<int>(formula_.terms.size() - 1);

@@ -49,6 +49,9 @@ struct Formula {
   DType precision = DType::kFloat32;  // Or kFloat64.
   std::vector<Term> terms;
   std::vector<int> results;  // Terms, by output. None is a bare input or number.
+
+  // By term: whether it depends on no tensor.
+  std::vector<bool> uniform_terms() const;
 };
 
 // The arguments of a fused op. It applies its formula once for each member, which has an equal share of the inputs,
@@ -79,7 +82,7 @@ class FormulaBuilder {
   FormulaBuilder(DType precision, DTypeOf dtype_of) : formula_{precision}, dtype_of_(std::move(dtype_of)) {}
 
   void append(const Op& op);
-  // `outputs` are among the ops' results.
+  // `outputs` are among the ops' results, and one may stand there twice.
   Op finish(std::vector<ValueId> outputs) &&;
 
  private:

@@ -26,6 +26,9 @@ constexpr const char* kCast = "meshwright::cast";
 constexpr const char* kCopy = "meshwright::copy";
 // A chain of pointwise ops. ir/formula.h has its arguments.
 constexpr const char* kFused = "meshwright::fused";
+// (the arguments of a fused op of one member, and then a count and dims): so many of its last results are summed over
+// those dimensions, and are row-major.
+constexpr const char* kFusedSums = "meshwright::fused_sums";
 // (x, states): x, which must lie so on each mesh axis: split along that dimension, or for -1 broadcast.
 constexpr const char* kPin = "meshwright::pin";
 // (x): a micro-batch's slice of x, or as a term of a sum over micro-batches x in the first and zero in the others.

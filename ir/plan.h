@@ -136,7 +136,7 @@ struct Block {
   int copies = 1;      // They lie side by side, and the turns take them in rotation.
   int input = -1;      // It is this input's memory instead, and outside the arena.
 
-  static constexpr int64_t kAlignment = 64;
+  static constexpr int64_t kAlignment = 256;  // cuBLAS and cuDNN choose slower kernels for less.
   static int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
   int64_t offset_in(int turn) const { return offset + turn % copies * bytes; }
   bool operator==(const Block&) const = default;

@@ -98,57 +98,41 @@ Shape shape_of(const Region& region) {
 
 Slice::Slice(const Region& piece, const Region& part, DType dtype) : bytes_(TensorType{dtype, shape_of(part)}.bytes()) {
   if (bytes_ == 0) return;
+  table_ = {0};
   int64_t stride = item_size(dtype);
+  int64_t low_bits = 0;
+  auto add_axis = [&](const std::vector<Run>& runs) {
+    table_.insert(table_.end(), {stride, total_length(runs), std::ssize(runs)});
+    int64_t before = 0;
+    for (const Run& run : runs) {
+      table_.insert(table_.end(), {std::exchange(before, before + run.length), run.start});
+      low_bits |= table_[0] == 0 ? (run.start | run.length) * stride : stride;
+    }
+    ++table_[0];
+  };
   for (size_t dim = piece.size(); dim-- > 0;) {
-    if (!axes_.empty() || part[dim] != piece[dim]) axes_.push_back({stride, positions_in(piece[dim], part[dim])});
+    if (table_[0] > 0 || part[dim] != piece[dim]) add_axis(positions_in(piece[dim], part[dim]));
     stride *= total_length(piece[dim]);
   }
-  if (axes_.empty()) axes_.push_back({stride, {{0, 1}}});
-  std::reverse(axes_.begin(), axes_.end());
+  if (table_[0] == 0) add_axis({{0, 1}});
+  piece_bytes_ = stride;
+  grain_ = low_bits & -low_bits;
 }
 
 std::optional<size_t> Slice::contiguous_offset() const {
-  size_t offset = 0;
-  for (const Axis& axis : axes_) {
-    if (axis.runs.size() > 1 || (&axis != &axes_.back() && axis.runs[0].length > 1)) return std::nullopt;
-    offset += axis.runs[0].start * axis.stride;
-  }
-  return offset;
-}
-
-template <class Visit>
-void Slice::for_each_stretch(size_t axis, int64_t offset, Visit& visit) const {
-  const int64_t stride = axes_[axis].stride;
-  for (const Run& run : axes_[axis].runs) {
-    if (axis + 1 == axes_.size()) {
-      visit(offset + run.start * stride, run.length * stride);
-      continue;
-    }
-    for (int64_t index = run.start; index < run.end(); ++index) {
-      for_each_stretch(axis + 1, offset + index * stride, visit);
-    }
-  }
-}
-
-std::vector<Run> Slice::stretches() const {
-  std::vector<Run> found;
-  auto note = [&](int64_t offset, int64_t length) { append(found, {offset, length}); };
-  if (bytes_ > 0) for_each_stretch(0, 0, note);
-  return found;
+  if (bytes_ == 0) return 0;
+  const Stretch<size_t> first = locate(table_.data(), size_t{0});
+  return first.length == bytes_ ? std::optional(first.offset) : std::nullopt;
 }
 
 void Slice::pack(const std::byte* piece, std::byte* packed) const {
-  auto copy = [&](int64_t offset, int64_t length) {
-    std::memcpy(std::exchange(packed, packed + length), piece + offset, length);
-  };
-  if (bytes_ > 0) for_each_stretch(0, 0, copy);
+  for_each_stretch(
+      [&](Run run) { std::memcpy(std::exchange(packed, packed + run.length), piece + run.start, run.length); });
 }
 
 void Slice::unpack(const std::byte* packed, std::byte* piece) const {
-  auto copy = [&](int64_t offset, int64_t length) {
-    std::memcpy(piece + offset, std::exchange(packed, packed + length), length);
-  };
-  if (bytes_ > 0) for_each_stretch(0, 0, copy);
+  for_each_stretch(
+      [&](Run run) { std::memcpy(piece + run.start, std::exchange(packed, packed + run.length), run.length); });
 }
 
 }  // namespace meshwright

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/layout.h"
+#include "ir/stretch.h"
 
 namespace meshwright {
 
@@ -31,22 +32,29 @@ class Slice {
   size_t bytes() const { return bytes_; }
   // The byte offset of the part if it is one unbroken stretch, which can then travel without a copy.
   std::optional<size_t> contiguous_offset() const;
-  // As byte offsets and lengths, in order.
-  std::vector<Run> stretches() const;
+  // Gives `visit` the offset and length of each unbroken stretch, in order.
+  template <class Visit>
+  void for_each_stretch(Visit visit) const {
+    for (int64_t position = 0; position < static_cast<int64_t>(bytes_);) {
+      const Stretch<int64_t> stretch = locate(table_.data(), position);
+      visit(Run{stretch.offset, stretch.length});
+      position += stretch.length;
+    }
+  }
   void pack(const std::byte* piece, std::byte* packed) const;
   void unpack(const std::byte* packed, std::byte* piece) const;
 
+  // For `locate`. Trailing dimensions that are taken whole are folded into the innermost axis's stride.
+  const std::vector<int64_t>& table() const { return table_; }
+  size_t piece_bytes() const { return piece_bytes_; }
+  // A power of two that divides every stretch's offset and length.
+  size_t grain() const { return grain_; }
+
  private:
-  struct Axis {
-    int64_t stride = 0;
-    std::vector<Run> runs;
-  };
-
-  template <class Visit>
-  void for_each_stretch(size_t axis, int64_t offset, Visit& visit) const;
-
-  std::vector<Axis> axes_;  // Trailing dimensions that are taken whole are folded into the last one's stride.
+  std::vector<int64_t> table_;
   size_t bytes_ = 0;
+  size_t piece_bytes_ = 0;
+  size_t grain_ = 1;
 };
 
 }  // namespace meshwright

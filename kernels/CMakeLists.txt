@@ -1,5 +1,6 @@
 # What must not see PyTorch's headers.
-meshwright_library(native SOURCES onednn.cpp pointwise.cpp pointwise_loops.cpp pool.cpp USES ir PRIVATE ${DNNL_LIBRARY})
+meshwright_library(native SOURCES backing.cpp onednn.cpp pointwise.cpp pointwise_loops.cpp pool.cpp USES ir
+                   PRIVATE ${DNNL_LIBRARY})
 target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 # Without contraction, a product and a sum round alike on every processor.
 target_compile_options(meshwright_native PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
@@ -12,7 +13,8 @@ endif()
 
 meshwright_library(kernels
   SOURCES allocator.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp probe.cpp random.cpp
-          tuned.cpp turns.cpp vocabulary.cpp
+          tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp gpu/convolution.cpp gpu/formula_kernel.cpp
+          gpu/formula_source.cpp gpu/fused.cpp gpu/fused_attention.cpp gpu/moves.cpp
   USES ir native torch)
 # at::parallel_for is inline, and runs on one thread without this. The runtime is the one that libtorch has loaded.
 find_package(OpenMP COMPONENTS CXX)
@@ -20,3 +22,20 @@ if(OpenMP_CXX_FOUND)
   set_source_files_properties(fused.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
   target_link_libraries(meshwright_kernels PRIVATE ${OpenMP_CXX_LIBRARIES})
 endif()
+
+if(NOT MESHWRIGHT_HAS_CUDA)
+  return()
+endif()
+
+set(embedded "")
+foreach(header ir/stretch.h kernels/philox.h kernels/gpu/common.cuh kernels/gpu/formula.cuh kernels/gpu/moves.cuh
+               kernels/gpu/random.cuh)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
+  file(READ ${PROJECT_SOURCE_DIR}/${header} text)
+  string(APPEND embedded "{\"${header}\", R\"header(${text})header\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/device_headers.inc CONTENT "@embedded@" @ONLY)
+meshwright_library(kernel_compiler SOURCES cuda/compiler.cpp USES ir PRIVATE meshwright_cuda_headers ${MESHWRIGHT_nvrtc})
+
+meshwright_library(cuda_kernels SOURCES cuda/allocator.cpp cuda/cuda_gpu.cpp cuda/device_memory.cpp cuda/driver.cpp
+                   USES kernels kernel_compiler torch_cuda)

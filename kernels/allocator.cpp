@@ -11,14 +11,15 @@ namespace meshwright {
 namespace {
 
 // libtorch keeps some tiny tensors for good. In the pool they could never move, and so would stand in the arena's way.
-constexpr size_t kLargestUnpooled = 2 * Pool::kAlignment;
+constexpr size_t kLargestUnpooled = Pool::kAlignment;
 
 Pool& pool() {
-  static Pool& instance = *new Pool(2 * static_cast<size_t>(get_phys_pages()) * getpagesize());
+  static Pool& instance = *new Pool(reserve_host_memory(2 * static_cast<size_t>(get_phys_pages()) * getpagesize()));
   return instance;
 }
 
 thread_local std::span<Place> open_places;
+thread_local size_t largest_scratch = SIZE_MAX;
 
 // The places that tensors have been given. A raw allocation is freed by its address alone, which may also be that of
 // the block around it.
@@ -45,17 +46,12 @@ Loans& loans() {
 
 void* take(size_t bytes) {
   if (bytes == 0) return nullptr;
-  for (Place& place : open_places) {
-    if (place.bytes != bytes || std::exchange(place.taken, true)) continue;
-    loans().add(place.address);
-    return place.address;
-  }
+  if (void* place = take_place(bytes)) return place;
   return bytes > kLargestUnpooled ? pool().allocate(bytes) : std::aligned_alloc(Pool::kAlignment, kLargestUnpooled);
 }
 
 void give_back(void* block) {
-  if (!loans().end(block)) return pool().contains(block) ? pool().release(block) : std::free(block);
-  for (Place& place : open_places) place.taken = place.taken && place.address != block;
+  if (!return_place(block)) pool().contains(block) ? pool().release(block) : std::free(block);
 }
 
 class PoolAllocator : public c10::Allocator {
@@ -82,5 +78,26 @@ c10::DataPtr adopt(void* block) { return {block, block, give_back, c10::Device(c
 Steering::Steering(std::span<Place> places) : outer_(std::exchange(open_places, places)) {}
 
 Steering::~Steering() { open_places = outer_; }
+
+void* take_place(size_t bytes) {
+  for (Place& place : open_places) {
+    if (place.bytes != bytes || std::exchange(place.taken, true)) continue;
+    loans().add(place.address);
+    return place.address;
+  }
+  return nullptr;
+}
+
+bool return_place(void* block) {
+  if (!loans().end(block)) return false;
+  for (Place& place : open_places) place.taken = place.taken && place.address != block;
+  return true;
+}
+
+ScratchBound::ScratchBound(size_t bytes) : outer_(std::exchange(largest_scratch, bytes)) {}
+
+ScratchBound::~ScratchBound() { largest_scratch = outer_; }
+
+size_t ScratchBound::current() { return largest_scratch; }
 
 }  // namespace meshwright

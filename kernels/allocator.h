@@ -33,4 +33,25 @@ class Steering {
   std::span<Place> outer_;
 };
 
+// For allocators: the place for so many bytes or null, and whether a block that is freed was such a place.
+void* take_place(size_t bytes);
+bool return_place(void* block);
+
+// The most that cuDNN may take for one call, unless an operand is larger.
+constexpr int64_t kLargestWorkspace = int64_t{512} << 20;
+
+// While it lives, a GPU's allocator refuses this thread any larger block of scratch memory.
+class ScratchBound {
+ public:
+  explicit ScratchBound(size_t bytes);
+  ScratchBound(const ScratchBound&) = delete;
+  ScratchBound& operator=(const ScratchBound&) = delete;
+  ~ScratchBound();
+
+  static size_t current();
+
+ private:
+  size_t outer_;
+};
+
 }  // namespace meshwright

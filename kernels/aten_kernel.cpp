@@ -6,6 +6,7 @@
 
 #include "ir/overloaded.h"
 #include "ir/ragged_ops.h"
+#include "ir/strides.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -30,10 +31,20 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
   return optional ? optional->getElementType() : type;
 }
 
+std::optional<c10::OperatorHandle> find_schema(const std::string& name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  return c10::Dispatcher::singleton().findSchema({name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+}
+
 class AtenKernel {
  public:
-  explicit AtenKernel(const Op& op)
-      : op_(op), handle_(find(op.name)), contiguous_(!takes_any_strides(handle_, op)), widens_(lacks_16_bits(op)) {
+  AtenKernel(const Op& op, Target target, Operands operands)
+      : op_(op),
+        target_(target),
+        handle_(find(op.name)),
+        contiguous_(operands == Operands::kRowMajor && !takes_any_strides(handle_, op) &&
+                    !(target.gpu != nullptr && image_input(op))),
+        widens_(target.gpu == nullptr && lacks_16_bits(op)) {
     const auto& formals = handle_.schema().arguments();
     require(formals.size() == op.args.size(), op.name, " takes ", formals.size(),
             " arguments in this worker's PyTorch");
@@ -77,8 +88,9 @@ class AtenKernel {
       }
     }
     if (op_.seed_slot >= 0) {
-      at::Generator generator = at::detail::getDefaultCPUGenerator();
-      generator.set_current_seed(std::get<int64_t>(scalars[op_.seed_slot]));
+      const int64_t key = std::get<int64_t>(scalars[op_.seed_slot]);
+      target_.gpu != nullptr ? target_.gpu->seek(key, 0)
+                             : at::Generator(at::detail::getDefaultCPUGenerator()).set_current_seed(key);
     }
 
     handle_.callBoxed(stack);
@@ -103,14 +115,12 @@ class AtenKernel {
   };
 
   static c10::OperatorHandle find(const std::string& name) {
-    const size_t dot = std::min(name.find('.'), name.size());
-    const auto handle =
-        c10::Dispatcher::singleton().findSchema({name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+    const auto handle = find_schema(name);
     require(handle.has_value(), "this worker's PyTorch has no op ", name);
     return *handle;
   }
 
-  static c10::IValue constant(const Arg& arg, const c10::ListTypePtr& list) {
+  c10::IValue constant(const Arg& arg, const c10::ListTypePtr& list) const {
     const Overloaded convert{
         [](bool flag) { return c10::IValue(flag); },
         [](int64_t whole) { return c10::IValue(whole); },
@@ -124,7 +134,7 @@ class AtenKernel {
           for (const int64_t flag : ints) flags.push_back(flag != 0);
           return c10::IValue(flags);
         },
-        [](DeviceArg) { return c10::IValue(c10::Device(c10::kCPU)); },
+        [&](DeviceArg) { return c10::IValue(target_.device()); },
         [](const auto&) { return c10::IValue(); },
     };
     return std::visit(convert, arg);
@@ -142,6 +152,7 @@ class AtenKernel {
   }
 
   const Op& op_;
+  Target target_;
   c10::OperatorHandle handle_;
   bool contiguous_;
   bool widens_;
@@ -150,6 +161,12 @@ class AtenKernel {
 
 }  // namespace
 
-Kernel aten_kernel(const Op& op) { return AtenKernel(op); }
+Kernel aten_kernel(const Op& op, Target target, Operands operands) { return AtenKernel(op, target, operands); }
+
+bool has_kernel(const std::string& name, Target target) {
+  const auto handle = find_schema(name);
+  const auto key = target.gpu == nullptr ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
+  return handle && handle->hasComputedKernelForDispatchKey(key);
+}
 
 }  // namespace meshwright

@@ -1,16 +1,16 @@
+#include "kernels/attention.h"
+
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/ones.h>
 
+#include "ir/ops.h"
 #include "kernels/allocator.h"
 #include "kernels/families.h"
 #include "kernels/random.h"
 
 namespace meshwright {
 namespace {
-
-// Positions among the inputs, which ir/ops.h lists.
-enum Input : uint8_t { kQuery, kKey, kValue, kMask, kOutput, kLogSumExp, kGradient };
 
 // The flash kernel reads rows through raw pointers.
 at::Tensor with_dense_rows(const at::Tensor& tensor) {
@@ -19,22 +19,22 @@ at::Tensor with_dense_rows(const at::Tensor& tensor) {
   return usable ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
-// PyTorch's flash kernel where it applies. It refuses dropout, and values of another width than the keys; then the
-// probabilities are written out, and made again for the backward pass.
+// PyTorch's flash kernel for the CPU where it applies. It refuses dropout, and values of another width than the keys.
+// Otherwise the probabilities are written out, and made again for the backward pass.
 class Attention {
  public:
   explicit Attention(const KernelSpec& spec)
       : op_(spec.op),
-        causal_(op_.arg<bool>(4)),
-        scale_(op_.arg<double>(5)),
-        dropout_(op_.arg<double>(6)),
-        flash_(dropout_ == 0 && spec.input_shape(kKey)[3] == spec.input_shape(kValue)[3]),
+        causal_(op_.arg<bool>(kCausalArg)),
+        scale_(op_.arg<double>(kScaleArg)),
+        dropout_(op_.arg<double>(kDropoutArg)),
+        flash_(spec.target.gpu == nullptr && dropout_ == 0 && spec.input_shape(kKey)[3] == spec.input_shape(kValue)[3]),
         dtype_(spec.input(kQuery).type.dtype == DType::kFloat64 ? at::kDouble : at::kFloat) {
     if (dropout_ == 0) return;
     Buffer scores = spec.input(kQuery);  // They are split as the query is.
     scores.type.shape[3] = spec.input(kKey).type.shape[2];
     scores.type.dtype = DType::kFloat32;
-    noise_.emplace(scores, spec.seat);
+    noise_.emplace(scores, spec.seat, spec.target, RandomPiece::Law::kUniform);
   }
 
   Tensors forward(const Tensors& in, Scalars scalars) const {
@@ -71,7 +71,7 @@ class Attention {
       dropped.mul_(weights);
     }
     slopes.sub_(gradient.mul(in[kOutput]).sum(3, true)).mul_(weights).mul_(scale_);
-    auto per_group = [&](const at::Tensor& heads) { return heads.unflatten(1, {in[kKey].size(1), -1}).sum(2); };
+    auto per_group = [&](const at::Tensor& heads) { return for_each_group(heads, in[kKey].size(1)); };
     return {slopes.matmul(per_head(in, kKey)), per_group(slopes.transpose(2, 3).matmul(in[kQuery].to(dtype_))),
             per_group(dropped.transpose(2, 3).matmul(gradient))};
   }
@@ -81,22 +81,22 @@ class Attention {
     return in[kMask].defined() ? std::optional(row_major(in[kMask])) : std::nullopt;
   }
 
-  // A key or value with one head for each of the query's.
-  at::Tensor per_head(const Tensors& in, Input which) const {
-    const int64_t repeats = in[kQuery].size(1) / in[which].size(1);
-    return (repeats == 1 ? in[which] : in[which].repeat_interleave(repeats, 1)).to(dtype_);
+  at::Tensor per_head(const Tensors& in, AttentionInput which) const {
+    return for_each_head(in[which], in[kQuery].size(1)).to(dtype_);
   }
 
   at::Tensor scores(const Tensors& in) const {
     at::Tensor scores = in[kQuery].to(dtype_).mul(scale_).matmul(per_head(in, kKey).transpose(2, 3));
     if (in[kMask].defined()) scores.add_(in[kMask]);
-    if (causal_) scores.masked_fill_(at::ones({scores.size(2), scores.size(3)}, at::kBool).triu_(1), -INFINITY);
+    if (causal_)
+      scores.masked_fill_(at::ones({scores.size(2), scores.size(3)}, scores.options().dtype(at::kBool)).triu_(1),
+                          -INFINITY);
     return scores;
   }
 
   // Zero where a weight is dropped, and elsewhere the factor that makes up for it.
   at::Tensor kept(Scalars scalars) const {
-    const at::Tensor survives = noise_->uniform(scalar_of(op_.args[7], scalars).toLong()).ge_(dropout_).to(dtype_);
+    const at::Tensor survives = noise_->draw(scalar_of(op_.args[kKeyArg], scalars).toLong()).ge_(dropout_).to(dtype_);
     return survives.mul_(dropout_ < 1 ? 1 / (1 - dropout_) : 0);
   }
 
@@ -112,11 +112,10 @@ class Attention {
 }  // namespace
 
 Kernel attention_kernel(const KernelSpec& spec) {
-  return [attention = Attention(spec)](Tensors& in, Scalars scalars) { return attention.forward(in, scalars); };
-}
-
-Kernel attention_backward_kernel(const KernelSpec& spec) {
-  return [attention = Attention(spec)](Tensors& in, Scalars scalars) { return attention.backward(in, scalars); };
+  return
+      [attention = Attention(spec), backward = spec.op.name == ops::kAttentionBackward](Tensors& in, Scalars scalars) {
+        return backward ? attention.backward(in, scalars) : attention.forward(in, scalars);
+      };
 }
 
 }  // namespace meshwright

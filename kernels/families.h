@@ -5,16 +5,19 @@
 // The makers that make_kernel chooses among.
 namespace meshwright {
 
+// Whether a kernel's inputs are made row-major first, where it is not known to take any strides.
+enum class Operands : uint8_t { kRowMajor, kAsTheyLie };
+
 // Any op that PyTorch's dispatcher knows.
-Kernel aten_kernel(const Op& op);
+Kernel aten_kernel(const Op& op, Target target, Operands operands = Operands::kRowMajor);
 // Views, casts and fills. Null for any other op.
 Kernel layout_kernel(const KernelSpec& spec);
-// Its inputs are followed by the tensors that it is to fill.
 Kernel fused_kernel(const KernelSpec& spec);
+Kernel fused_sums_kernel(const KernelSpec& spec);
 Kernel probe_kernel(const KernelSpec& spec);
 Kernel random_kernel(const KernelSpec& spec);
+// Forward or backward.
 Kernel attention_kernel(const KernelSpec& spec);
-Kernel attention_backward_kernel(const KernelSpec& spec);
 Kernel enter_turn_kernel(const KernelSpec& spec);
 // Its second input is its own result of the turn before, which is absent in the first.
 Kernel leave_turn_kernel(const KernelSpec& spec);
@@ -27,5 +30,12 @@ Kernel nll_loss_kernel(const KernelSpec& spec);
 // These use oneDNN where it applies, and ATen otherwise.
 Kernel matmul_kernel(const KernelSpec& spec);
 Kernel convolution_kernel(const KernelSpec& spec);
+// A convolution or one of its gradients, on ATen.
+Kernel plain_convolution_kernel(const KernelSpec& spec, Operands operands);
+
+Kernel gpu_fused_kernel(const KernelSpec& spec);
+Kernel gpu_softmax_kernel(const KernelSpec& spec);
+Kernel gpu_attention_kernel(const KernelSpec& spec);
+Kernel gpu_convolution_kernel(const KernelSpec& spec);
 
 }  // namespace meshwright

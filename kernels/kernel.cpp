@@ -30,31 +30,33 @@ Kernel with_default_dtype(const KernelSpec& spec, Kernel kernel) {
 struct Maker {
   Kernel (*make)(const KernelSpec&);
   bool finds_its_place = false;  // Its kernel knows which elements of the whole it holds.
+  Kernel (*make_for_gpu)(const KernelSpec&) = make;
 };
 
 const Maker* find_maker(const Op& op) {
   static const std::map<std::string, Maker> makers = {
-      {ops::kFused, {fused_kernel}},
+      {ops::kFused, {fused_kernel, false, gpu_fused_kernel}},
+      {ops::kFusedSums, {fused_sums_kernel, false, gpu_fused_kernel}},
       {ops::kProbe, {probe_kernel}},
       {ops::kUniform, {random_kernel, true}},
       {ops::kNormal, {random_kernel, true}},
-      {ops::kAttention, {attention_kernel, true}},
-      {ops::kAttentionBackward, {attention_backward_kernel, true}},
+      {ops::kAttention, {attention_kernel, true, gpu_attention_kernel}},
+      {ops::kAttentionBackward, {attention_kernel, true, gpu_attention_kernel}},
       {ops::kEnterTurn, {enter_turn_kernel, true}},
       {ops::kLeaveTurn, {leave_turn_kernel, true}},
-      {ops::kSumExp, {softmax_kernel}},
-      {ops::kLogSoftmax, {softmax_kernel}},
-      {ops::kLogSoftmaxBackward, {softmax_kernel}},
+      {ops::kSumExp, {softmax_kernel, false, gpu_softmax_kernel}},
+      {ops::kLogSoftmax, {softmax_kernel, false, gpu_softmax_kernel}},
+      {ops::kLogSoftmaxBackward, {softmax_kernel, false, gpu_softmax_kernel}},
       {"aten::embedding", {embedding_kernel, true}},
       {"aten::embedding_dense_backward", {embedding_backward_kernel, true}},
       {"aten::nll_loss_forward", {nll_loss_kernel, true}},
       {"aten::nll_loss_backward", {nll_loss_kernel, true}},
-      {"aten::mm", {matmul_kernel}},
-      {"aten::addmm", {matmul_kernel}},
-      {"aten::bmm", {matmul_kernel}},
-      {"aten::convolution", {convolution_kernel}},
-      {ops::kConvolutionInputGrad, {convolution_kernel}},
-      {ops::kConvolutionWeightGrad, {convolution_kernel}},
+      {"aten::mm", {matmul_kernel, false, nullptr}},
+      {"aten::addmm", {matmul_kernel, false, nullptr}},
+      {"aten::bmm", {matmul_kernel, false, nullptr}},
+      {"aten::convolution", {convolution_kernel, false, gpu_convolution_kernel}},
+      {ops::kConvolutionInputGrad, {convolution_kernel, false, gpu_convolution_kernel}},
+      {ops::kConvolutionWeightGrad, {convolution_kernel, false, gpu_convolution_kernel}},
   };
   const auto found = makers.find(op.name);
   return found == makers.end() ? nullptr : &found->second;
@@ -63,10 +65,14 @@ const Maker* find_maker(const Op& op) {
 }  // namespace
 
 Kernel make_kernel(const KernelSpec& spec) {
-  if (const Maker* maker = find_maker(spec.op)) return maker->make(spec);
+  if (const Maker* maker = find_maker(spec.op)) {
+    if (const auto make = spec.target.gpu == nullptr ? maker->make : maker->make_for_gpu) return make(spec);
+  }
   if (Kernel kernel = layout_kernel(spec)) return kernel;
-  return with_default_dtype(spec, aten_kernel(spec.op));
+  return with_default_dtype(spec, aten_kernel(spec.op, spec.target));
 }
+
+bool fills_results(const Op& op) { return op.name == ops::kFused || op.name == ops::kFusedSums; }
 
 bool depends_on_turn(const Op& op) {
   const Maker* maker = find_maker(op);

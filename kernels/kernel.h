@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ir/plan.h"
+#include "kernels/gpu/gpu.h"
 
 namespace meshwright {
 
@@ -18,12 +19,21 @@ using Scalars = std::span<const Scalar>;
 // tensor from one call to the next.
 using Kernel = std::function<Tensors(Tensors& inputs, Scalars scalars)>;
 
+// What kernels run on.
+struct Target {
+  bool tuned = true;
+  Gpu* gpu = nullptr;  // Null for the CPU.
+
+  c10::Device device() const { return gpu == nullptr ? c10::Device(c10::kCPU) : gpu->device(); }
+  at::TensorOptions options(at::ScalarType dtype) const { return at::TensorOptions(dtype).device(device()); }
+};
+
 // One op as one rank sees it in one turn. A kernel may refer to the buffers and the op for as long as it lives.
 struct KernelSpec {
   const std::vector<Buffer>& buffers;
   const Op& op;
   Seat seat;
-  bool tuned = true;
+  Target target;
 
   const Buffer& input(size_t index) const { return buffers[op.inputs.at(index)]; }
   const Buffer& output(size_t index = 0) const { return buffers[op.outputs.at(index)]; }
@@ -34,6 +44,12 @@ struct KernelSpec {
 
 // Does all the look-ups that the op needs, once. Throws if there is no such op.
 Kernel make_kernel(const KernelSpec& spec);
+
+// Whether the op's kernel makes no results, but fills tensors that follow its inputs.
+bool fills_results(const Op& op);
+
+// Whether PyTorch has a kernel on the target for an op, which is named with its overload.
+bool has_kernel(const std::string& name, Target target);
 
 // Otherwise its kernel serves in any turn in which the op's arguments and its pieces' shapes are the same.
 bool depends_on_turn(const Op& op);

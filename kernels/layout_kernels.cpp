@@ -20,8 +20,12 @@ at::Tensor strided_view(const at::Tensor& flat, const Op& op, size_t first, at::
 }
 
 at::Tensor bitcast(const at::Tensor& flat, at::ScalarType dtype, const Shape& shape) {
-  at::Tensor result = at::empty(shape, dtype);
-  std::memcpy(result.data_ptr(), row_major(flat).const_data_ptr(), std::min(result.nbytes(), flat.nbytes()));
+  at::Tensor result = at::empty(shape, flat.options().dtype(dtype));
+  const auto common = static_cast<int64_t>(std::min(result.nbytes(), flat.nbytes()));
+  auto bytes = [&](const at::Tensor& dense) {
+    return dense.as_strided(dense.numel(), 1).view(at::kByte).narrow(0, 0, common);
+  };
+  bytes(result).copy_(bytes(row_major(flat)));
   return result;
 }
 
@@ -62,8 +66,8 @@ Kernel layout_kernel(const KernelSpec& spec) {
     });
   }
   if (op.name == ops::kFull) {
-    return [&op, shape, dtype](Tensors&, Scalars scalars) {
-      return Tensors{at::empty(shape, dtype).fill_(scalar_of(op.args.at(0), scalars))};
+    return [&op, shape, options = spec.target.options(dtype)](Tensors&, Scalars scalars) {
+      return Tensors{at::empty(shape, options).fill_(scalar_of(op.args.at(0), scalars))};
     };
   }
   return nullptr;

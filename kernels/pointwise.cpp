@@ -12,17 +12,6 @@ std::span<int> terms_in(Loop& loop) {
   return std::span(loop.term.operands).first(loop.product == Loop::Product::kNone ? loop.term.arity() : 3);
 }
 
-// By term: whether it depends on no tensor.
-std::vector<bool> find_uniform(const Formula& formula) {
-  std::vector<bool> uniform;
-  for (const Term& term : formula.terms) {
-    const auto operands = std::span(term.operands).first(term.arity());
-    uniform.push_back(term.opcode != Opcode::kInput &&
-                      std::ranges::all_of(operands, [&](int a) { return uniform[a]; }));
-  }
-  return uniform;
-}
-
 // Each loop's result is still its term.
 std::vector<Loop> list_loops(const Formula& formula, const std::vector<bool>& uniform) {
   std::vector<int> uses(formula.terms.size());
@@ -49,7 +38,7 @@ std::vector<Loop> list_loops(const Formula& formula, const std::vector<bool>& un
 }  // namespace
 
 Pointwise::Pointwise(const Formula& formula) : precision_(formula.precision) {
-  const std::vector<bool> uniform = find_uniform(formula);
+  const std::vector<bool> uniform = formula.uniform_terms();
   std::vector<Loop> loops = list_loops(formula, uniform);
 
   // Backwards, a term takes a tile at its last use and frees it where it is made.

@@ -1,15 +1,10 @@
 #include "kernels/pool.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 namespace meshwright {
 namespace {
-
-constexpr size_t kGrowth = size_t{2} << 20;  // One huge page.
 
 // So little is not worth sliding many times as much for.
 constexpr size_t kMostWaste = size_t{8} << 20;
@@ -19,19 +14,8 @@ size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * un
 
 }  // namespace
 
-Pool::Pool(size_t capacity) : capacity_(round_up(capacity, kGrowth)) {
-  for (;; capacity_ = round_up(capacity_ / 2, kGrowth)) {
-    void* range = mmap(nullptr, capacity_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (range != MAP_FAILED) {
-      base_ = static_cast<std::byte*>(range);
-      break;
-    }
-    require(capacity_ > kGrowth, "the system gives the worker no address space for tensors");
-  }
-  madvise(base_, capacity_, MADV_HUGEPAGE);
-}
-
-Pool::~Pool() { munmap(base_, capacity_); }
+Pool::Pool(std::unique_ptr<Backing> backing)
+    : backing_(std::move(backing)), base_(backing_->range().data()), capacity_(backing_->range().size()) {}
 
 void* Pool::allocate(size_t bytes) {
   const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
@@ -103,7 +87,7 @@ void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable)
   }
   for (auto block = blocks_.lower_bound(first); block != blocks_.end();) {
     auto entry = blocks_.extract(block++);
-    std::memmove(base_ + first, base_ + entry.key(), entry.mapped());
+    backing_->move_down(base_ + first, base_ + entry.key(), entry.mapped());
     movable.at(base_ + entry.key())(base_ + first);
     entry.key() = std::exchange(first, first + entry.mapped());
     blocks_.insert(std::move(entry));
@@ -126,9 +110,9 @@ void Pool::trim() {
   if (end_gap() == 0) return;
   const auto [start, size] = *gaps_.rbegin();
   remove_gap(start, size);
-  const size_t end = round_up(start, kGrowth);
+  const size_t end = round_up(start, backing_->unit());
   if (end > start) add_gap(start, end - start);
-  madvise(base_ + end, usage_.reserved - end, MADV_DONTNEED);
+  backing_->decommit(end, usage_.reserved - end);
   usage_.reserved = end;
 }
 
@@ -138,8 +122,8 @@ size_t Pool::end_gap() const {
 }
 
 void Pool::grow(size_t bytes) {
-  const size_t extra = round_up(bytes - end_gap(), kGrowth);
-  require(extra <= capacity_ - usage_.reserved && mprotect(base_ + usage_.reserved, extra, PROT_READ | PROT_WRITE) == 0,
+  const size_t extra = round_up(bytes - end_gap(), backing_->unit());
+  require(extra <= capacity_ - usage_.reserved && backing_->commit(usage_.reserved, extra),
           "out of memory: a tensor needs ", bytes >> 20, " MiB, with ", usage_.live >> 20, " MiB in use");
   add_gap(usage_.reserved, extra);
   usage_.reserved += extra;

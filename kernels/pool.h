@@ -8,7 +8,8 @@
 #include <span>
 
 #include "ir/error.h"
-#include "ir/layout.h"
+#include "ir/plan.h"
+#include "kernels/backing.h"
 
 namespace meshwright {
 
@@ -22,13 +23,9 @@ class OutOfMemory : public Error {
 // therefore finds its memory mapped already. Any thread may use it.
 class Pool {
  public:
-  static constexpr size_t kAlignment = 64;
+  static constexpr size_t kAlignment = Block::kAlignment;
 
-  // Only reserves the addresses, or as many of them as the system allows.
-  explicit Pool(size_t capacity);
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-  ~Pool();
+  explicit Pool(std::unique_ptr<Backing> backing);
 
   // Throws OutOfMemory instead of letting the live bytes pass the limit.
   void* allocate(size_t bytes);
@@ -51,6 +48,7 @@ class Pool {
     size_t reserved = 0;  // Taken from the system.
   };
   Usage usage() const;
+  std::span<std::byte> reserved() const { return {base_, usage().reserved}; }
   // Or to the live bytes, if they are more.
   void set_peak(size_t bytes);
   // Gives the unused end back to the system.
@@ -62,7 +60,8 @@ class Pool {
   void add_gap(size_t offset, size_t size);
   void remove_gap(size_t offset, size_t size);
 
-  std::byte* base_ = nullptr;
+  std::unique_ptr<Backing> backing_;
+  std::byte* base_;
   size_t capacity_;
   size_t limit_ = SIZE_MAX;
   mutable std::mutex mutex_;

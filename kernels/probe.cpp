@@ -11,7 +11,8 @@ Kernel probe_kernel(const KernelSpec& spec) {
   const auto probed = std::make_shared<Op>(spec.op);
   probed->name = spec.op.arg<std::string>(spec.op.args.size() - 1);
   probed->args.pop_back();
-  return [probed, kernel = aten_kernel(*probed), shape = spec.output_shape()](Tensors& in, Scalars scalars) {
+  return [probed, kernel = aten_kernel(*probed, spec.target), device = spec.target.device(),
+          shape = spec.output_shape()](Tensors& in, Scalars scalars) {
     std::optional<std::vector<TensorType>> types(std::in_place);
     try {
       const Steering into_scratch;
@@ -23,7 +24,7 @@ Kernel probe_kernel(const KernelSpec& spec) {
     }
     const at::Tensor answer = at::empty(shape, at::kLong);
     encode_probe(types, std::span(answer.data_ptr<int64_t>(), answer.numel()));
-    return Tensors{answer};
+    return Tensors{answer.to(device)};
   };
 }
 

@@ -1,94 +1,70 @@
 #include "kernels/random.h"
 
-#include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/ops/empty.h>
 
-#include <cmath>
-#include <numbers>
-
 #include "ir/ops.h"
-#include "ir/region.h"
 #include "kernels/families.h"
+#include "kernels/gpu/launching.h"
+#include "kernels/philox.h"
 
 namespace meshwright {
 namespace {
 
-constexpr int kWordsPerCounter = 4;
-
-// Yields multiples of 2^-digits in [0, 1), from any position in the stream.
-template <class Real>
-class UniformStream {
- public:
-  UniformStream(int64_t key, int64_t position, int digits = std::numeric_limits<Real>::digits)
-      : engine_(key, 0, position * kWords / kWordsPerCounter),
-        mask_((uint64_t{1} << digits) - 1),
-        unit_(std::ldexp(Real{1}, -digits)) {
-    for (int64_t skip = position * kWords % kWordsPerCounter; skip > 0; --skip) engine_();
-  }
-
-  Real next() {
-    uint64_t bits = engine_();
-    if constexpr (kWords == 2) bits = bits << 32 | engine_();
-    return static_cast<Real>(static_cast<int64_t>(bits & mask_)) * unit_;
-  }
-
- private:
-  static constexpr int kWords = sizeof(Real) / sizeof(uint32_t);
-
-  at::Philox4_32 engine_;
-  uint64_t mask_;
-  Real unit_;
-};
+// With more digits than the type holds, a uniform draw could round up to 1.
+int digits_for(at::ScalarType dtype, bool normal) {
+  if (dtype == at::kDouble) return std::numeric_limits<double>::digits;
+  if (dtype == at::kHalf && !normal) return std::numeric_limits<at::Half>::digits;
+  if (dtype == at::kBFloat16 && !normal) return std::numeric_limits<at::BFloat16>::digits;
+  return std::numeric_limits<float>::digits;
+}
 
 }  // namespace
 
-RandomPiece::RandomPiece(const Buffer& buffer, Seat seat) : dtype_(static_cast<at::ScalarType>(buffer.type.dtype)) {
-  const Region piece = buffer.piece(seat);
-  shape_ = shape_of(piece);
-  elements_ = Slice(whole_region(buffer.type.shape), piece, DType::kUInt8).stretches();
+RandomPiece::RandomPiece(const Buffer& buffer, Seat seat, Target target, Law law)
+    : shape_(buffer.local_shape(seat)),
+      dtype_(static_cast<at::ScalarType>(buffer.type.dtype)),
+      target_(target),
+      normal_(law == Law::kNormal),
+      digits_(digits_for(dtype_, normal_)),
+      elements_(whole_region(buffer.type.shape), buffer.piece(seat), DType::kUInt8) {
+  if (target.gpu == nullptr) return;
+  function_ = target.gpu->load(concat("#include \"kernels/gpu/random.cuh\"\nMESHWRIGHT_KERNEL(6) { draw<",
+                                      format_name(buffer.type.dtype), ", ", dtype_ == at::kDouble ? "double" : "float",
+                                      ", ", index_name(elements_.piece_bytes()), ", ", normal_, ">(words.at); }\n"));
 }
 
-template <class Fill>
-at::Tensor RandomPiece::draw(Fill fill) const {
-  auto fill_all = [&]<class Real>(Real) {
-    at::Tensor result = at::empty(shape_, c10::CppTypeToScalarType<Real>::value);
-    Real* out = result.mutable_data_ptr<Real>();
-    for (const Run& run : elements_) fill(std::exchange(out, out + run.length), run);
-    return result;
-  };
-  return dtype_ == at::kDouble ? fill_all(0.0) : fill_all(0.0F).to(dtype_);
+at::Tensor RandomPiece::draw(int64_t key) const {
+  if (target_.gpu != nullptr) return draw_on_gpu(key);
+  return dtype_ == at::kDouble ? draw_here<double>(key) : draw_here<float>(key).to(dtype_);
 }
 
-at::Tensor RandomPiece::uniform(int64_t key) const {
-  // With more digits than the type holds, a draw could round up to 1.
-  int digits = dtype_ == at::kDouble ? std::numeric_limits<double>::digits : std::numeric_limits<float>::digits;
-  if (dtype_ == at::kHalf) digits = std::numeric_limits<at::Half>::digits;
-  if (dtype_ == at::kBFloat16) digits = std::numeric_limits<at::BFloat16>::digits;
-  return draw([&]<class Real>(Real* out, Run run) {
-    UniformStream<Real> stream(key, run.start, digits);
-    for (int64_t i = 0; i < run.length; ++i) out[i] = stream.next();
+template <class Real>
+at::Tensor RandomPiece::draw_here(int64_t key) const {
+  at::Tensor result = at::empty(shape_, c10::CppTypeToScalarType<Real>::value);
+  Real* out = result.mutable_data_ptr<Real>();
+  elements_.for_each_stretch([&](Run run) {
+    draw_elements<Real>(key, digits_, normal_, run.start, run.length,
+                        [out](int64_t at, Real value) { out[at] = value; });
+    out += run.length;
   });
+  return result;
 }
 
-// Box-Muller: elements 2k and 2k + 1 are the cosine and the sine of one pair of draws.
-at::Tensor RandomPiece::normal(int64_t key) const {
-  return draw([&]<class Real>(Real* out, Run run) {
-    UniformStream<Real> stream(key, run.start - run.start % 2);
-    for (int64_t i = -(run.start % 2); i < run.length; i += 2) {
-      const Real radius = std::sqrt(-2 * std::log(1 - stream.next()));
-      const Real angle = 2 * std::numbers::pi_v<Real> * stream.next();
-      const Real cosine = std::cos(angle);
-      const Real sine = std::sin(angle);
-      if (i >= 0) out[i] = radius * cosine;
-      if (i + 1 < run.length) out[i + 1] = radius * sine;
-    }
-  });
+at::Tensor RandomPiece::draw_on_gpu(int64_t key) const {
+  constexpr int64_t kPerThread = Draws<float>::kCount;
+  at::Tensor result = at::empty(shape_, target_.options(dtype_));
+  if (result.numel() == 0) return result;
+  Gpu& gpu = *target_.gpu;
+  const std::array<int64_t, 6> words = {
+      word_of(result), result.numel(), word_of(gpu.table(elements_, gpu.stream())), key, digits_, kPerThread};
+  gpu.launch(function_, grid_for(parts_of(result.numel(), kPerThread)), words, gpu.stream());
+  return result;
 }
 
 Kernel random_kernel(const KernelSpec& spec) {
-  const auto draw = spec.op.name == ops::kUniform ? &RandomPiece::uniform : &RandomPiece::normal;
-  return [&op = spec.op, draw, piece = RandomPiece(spec.output(), spec.seat)](Tensors&, Scalars scalars) {
-    return Tensors{(piece.*draw)(scalar_of(op.args.at(0), scalars).toLong())};
+  const auto law = spec.op.name == ops::kUniform ? RandomPiece::Law::kUniform : RandomPiece::Law::kNormal;
+  return [&op = spec.op, piece = RandomPiece(spec.output(), spec.seat, spec.target, law)](Tensors&, Scalars scalars) {
+    return Tensors{piece.draw(scalar_of(op.args.at(0), scalars).toLong())};
   };
 }
 

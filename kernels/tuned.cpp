@@ -41,28 +41,19 @@ bool tunable(const KernelSpec& spec) {
     return id == kNoValue ||
            (spec.buffers[id].type.dtype == DType::kFloat32 && product(spec.buffers[id].local_shape(spec.seat)) > 0);
   };
-  return spec.tuned && std::ranges::all_of(spec.op.inputs, usable);
+  return spec.target.tuned && std::ranges::all_of(spec.op.inputs, usable);
 }
 
 // PyTorch lets one number stand for all spatial dimensions.
 Ints per_dimension(const Ints& list, size_t dims) { return list.size() == 1 ? Ints(dims, list[0]) : list; }
 
-// One gradient of a convolution, from the op that can compute all three.
-Kernel plain_convolution_gradient(const Op& op, int which) {
-  const auto whole = std::make_shared<Op>(op);
-  whole->name = "aten::convolution_backward";
-  whole->args.at(3) = {};
-  whole->args.at(10) = which == 0 ? Ints{1, 0, 0} : Ints{0, 1, 0};
-  return [whole, which, kernel = aten_kernel(*whole)](Tensors& inputs, Scalars scalars) {
-    return Tensors{kernel(inputs, scalars).at(which)};
-  };
-}
-
 // Calls `visit(place, start, length)` for each run of rows of one group, if that group has a place in `held`.
 template <class Visit>
-void for_each_group(const at::Tensor& groups, const at::Tensor& held, Visit visit) {
-  const auto of_row = groups.accessor<int64_t, 1>();
-  const auto at_place = held.accessor<int64_t, 1>();
+void for_each_run_of_rows(const at::Tensor& groups, const at::Tensor& held, Visit visit) {
+  const at::Tensor groups_here = groups.cpu();
+  const at::Tensor held_here = held.cpu();
+  const auto of_row = groups_here.accessor<int64_t, 1>();
+  const auto at_place = held_here.accessor<int64_t, 1>();
   for (int64_t start = 0, end = 0; start < of_row.size(0); start = end) {
     while (end < of_row.size(0) && of_row[end] == of_row[start]) ++end;
     for (int64_t place = 0; place < at_place.size(0); ++place) {
@@ -74,7 +65,7 @@ void for_each_group(const at::Tensor& groups, const at::Tensor& held, Visit visi
 at::Tensor grouped_matmul(const at::Tensor& x, const at::Tensor& matrices, const at::Tensor& groups,
                           const at::Tensor& held) {
   at::Tensor result = at::zeros({x.size(0), matrices.size(2)}, x.options());
-  for_each_group(groups, held, [&](int64_t place, int64_t start, int64_t length) {
+  for_each_run_of_rows(groups, held, [&](int64_t place, int64_t start, int64_t length) {
     result.narrow(0, start, length).addmm_(x.narrow(0, start, length), matrices[place]);
   });
   return result;
@@ -83,7 +74,7 @@ at::Tensor grouped_matmul(const at::Tensor& x, const at::Tensor& matrices, const
 at::Tensor matmul_per_group(const at::Tensor& a, const at::Tensor& b, const at::Tensor& groups,
                             const at::Tensor& held) {
   at::Tensor result = at::zeros({held.size(0), a.size(0), b.size(1)}, a.options());
-  for_each_group(groups, held, [&](int64_t place, int64_t start, int64_t length) {
+  for_each_run_of_rows(groups, held, [&](int64_t place, int64_t start, int64_t length) {
     result[place].addmm_(a.narrow(1, start, length), b.narrow(0, start, length));
   });
   return result;
@@ -98,7 +89,7 @@ TORCH_LIBRARY_FRAGMENT(meshwright, library) {
 }
 
 Kernel matmul_kernel(const KernelSpec& spec) {
-  Kernel plain = aten_kernel(spec.op);
+  Kernel plain = aten_kernel(spec.op, spec.target);
   const Shape shape = spec.output_shape();
   const bool bias = spec.op.inputs.size() == 3;
   const size_t first = bias ? 1 : 0;
@@ -118,6 +109,19 @@ Kernel matmul_kernel(const KernelSpec& spec) {
     if (!entry->second) return plain(inputs, scalars);
     if (bias) operands.push_back(row_major(inputs[0]));
     return run(*entry->second, operands, shape);
+  };
+}
+
+// A gradient comes from the op that can compute all three.
+Kernel plain_convolution_kernel(const KernelSpec& spec, Operands operands) {
+  if (spec.op.name == "aten::convolution") return aten_kernel(spec.op, spec.target, operands);
+  const int which = spec.op.name == ops::kConvolutionInputGrad ? 0 : 1;
+  const auto whole = std::make_shared<Op>(spec.op);
+  whole->name = "aten::convolution_backward";
+  whole->args.at(3) = {};
+  whole->args.at(10) = which == 0 ? Ints{1, 0, 0} : Ints{0, 1, 0};
+  return [whole, which, kernel = aten_kernel(*whole, spec.target, operands)](Tensors& inputs, Scalars scalars) {
+    return Tensors{kernel(inputs, scalars).at(which)};
   };
 }
 
@@ -142,8 +146,7 @@ Kernel convolution_kernel(const KernelSpec& spec) {
     problem.bias = forward && op.inputs[2] != kNoValue;
     primitive = onednn::convolution(problem);
   }
-  if (!primitive)
-    return forward ? aten_kernel(op) : plain_convolution_gradient(op, problem.pass == Pass::kInputGrad ? 0 : 1);
+  if (!primitive) return plain_convolution_kernel(spec, Operands::kRowMajor);
 
   std::vector<size_t> used = {0, problem.pass == Pass::kInputGrad ? 2U : 1U};
   if (problem.bias) used.push_back(2);

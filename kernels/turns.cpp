@@ -5,6 +5,7 @@
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/zeros.h>
 
+#include "kernels/allocator.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -20,7 +21,11 @@ Ints positions_of(const Buffer& slice, const Buffer& whole, Seat seat) {
   return positions;
 }
 
-at::Tensor as_index(Ints& positions) { return at::from_blob(positions.data(), {std::ssize(positions)}, at::kLong); }
+at::Tensor as_index(Ints& positions, const at::Tensor& indexed) {
+  const Steering into_scratch;
+  return at::from_blob(positions.data(), {std::ssize(positions)}, at::kLong)
+      .to(indexed.device(), at::kLong, /*non_blocking=*/true);
+}
 
 }  // namespace
 
@@ -32,7 +37,7 @@ Kernel enter_turn_kernel(const KernelSpec& spec) {
     };
   }
   return [dim = state.dim, positions = positions_of(spec.output(), spec.input(0), spec.seat)](
-             Tensors& in, Scalars) mutable { return Tensors{in[0].index_select(dim, as_index(positions))}; };
+             Tensors& in, Scalars) mutable { return Tensors{in[0].index_select(dim, as_index(positions, in[0]))}; };
 }
 
 Kernel leave_turn_kernel(const KernelSpec& spec) {
@@ -47,7 +52,7 @@ Kernel leave_turn_kernel(const KernelSpec& spec) {
   return [dim = state.dim, shape = spec.output_shape(),
           positions = positions_of(spec.input(0), spec.output(), spec.seat)](Tensors& in, Scalars) mutable {
     const at::Tensor whole = in[1].defined() ? in[1] : at::empty(shape, in[0].options());
-    return Tensors{whole.index_copy_(dim, as_index(positions), in[0])};
+    return Tensors{whole.index_copy_(dim, as_index(positions, whole), in[0])};
   };
 }
 

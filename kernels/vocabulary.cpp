@@ -1,11 +1,15 @@
 // Lookups and losses over a vocabulary of which a rank may hold only a part.
 #include <ATen/Parallel.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/_ctc_loss.h>
 #include <ATen/ops/_ctc_loss_backward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/exp.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/sub.h>
 #include <ATen/ops/sum.h>
+#include <ATen/ops/where.h>
 #include <torch/library.h>
 
 #include "ir/ops.h"
@@ -32,6 +36,7 @@ class Renumbering {
   // kElsewhere for what another rank holds, and for `ignored`. Any other index that is out of range throws.
   at::Tensor operator()(const at::Tensor& indices, std::optional<int64_t> ignored = {}) const {
     const Steering into_scratch;
+    if (!indices.is_cpu()) return on_gpu(indices.to(at::kLong), ignored);
     at::Tensor result = at::empty(indices.sizes(), at::kLong).copy_(indices);
     for (int64_t& index : std::span(result.data_ptr<int64_t>(), result.numel())) {
       require(index == ignored || (index >= 0 && index < size_), "index ", index, " is out of range for size ", size_);
@@ -43,18 +48,32 @@ class Renumbering {
   }
 
  private:
+  at::Tensor on_gpu(const at::Tensor& indices, std::optional<int64_t> ignored) const {
+    const at::Tensor counts = ignored ? indices.ne(*ignored) : at::ones_like(indices, at::kBool);
+    auto within = [&](Run run) {
+      return indices.ge(run.start).logical_and_(indices.lt(run.end())).logical_and_(counts);
+    };
+    at::_assert_async(within({0, size_}).eq(counts).all(), "an index is out of range");
+    at::Tensor result = at::full_like(indices, kElsewhere);
+    for (size_t run = 0; run < held_.size(); ++run) {
+      result = at::where(within(held_[run]), indices.add(positions_[run] - held_[run].start), result);
+    }
+    return result;
+  }
+
   int64_t size_;
   std::vector<Run> held_;
   Ints positions_;  // Of each run's start.
 };
 
 // Runs the op with input `input` renumbered, and with the index that argument `arg` makes it skip set to kElsewhere.
-Kernel skipping_foreign(const Op& op, const Renumbering& renumber, size_t input, size_t arg) {
-  if (renumber.changes_nothing()) return aten_kernel(op);
+Kernel skipping_foreign(const KernelSpec& spec, const Renumbering& renumber, size_t input, size_t arg) {
+  const Op& op = spec.op;
+  if (renumber.changes_nothing()) return aten_kernel(op, spec.target);
   const auto local = std::make_shared<Op>(op);
   local->args.at(arg) = kElsewhere;
-  return [local, renumber, input, kernel = aten_kernel(*local), ignored = op.arg<int64_t>(arg)](Tensors& in,
-                                                                                                Scalars scalars) {
+  return [local, renumber, input, kernel = aten_kernel(*local, spec.target), ignored = op.arg<int64_t>(arg)](
+             Tensors& in, Scalars scalars) {
     in[input] = renumber(in[input], ignored);
     return kernel(in, scalars);
   };
@@ -82,7 +101,7 @@ TORCH_LIBRARY_FRAGMENT(meshwright, library) {
 
 Kernel embedding_kernel(const KernelSpec& spec) {
   const Renumbering renumber(spec.input(0), 0, spec.seat);
-  if (renumber.changes_nothing()) return aten_kernel(spec.op);
+  if (renumber.changes_nothing()) return aten_kernel(spec.op, spec.target);
   return [renumber, shape = spec.output_shape()](Tensors& in, Scalars) {
     const at::Tensor rows = renumber(in[1]).reshape(-1);
     return Tensors{
@@ -91,13 +110,13 @@ Kernel embedding_kernel(const KernelSpec& spec) {
 }
 
 Kernel embedding_backward_kernel(const KernelSpec& spec) {
-  return skipping_foreign(spec.op, Renumbering(spec.output(), 0, spec.seat), 1, 3);
+  return skipping_foreign(spec, Renumbering(spec.output(), 0, spec.seat), 1, 3);
 }
 
 Kernel nll_loss_kernel(const KernelSpec& spec) {
   const size_t scores = spec.op.name == "aten::nll_loss_backward" ? 1 : 0;
   const Renumbering renumber(spec.input(scores), spec.input(scores).type.rank() - 1, spec.seat);
-  return skipping_foreign(spec.op, renumber, scores + 1, scores + 4);
+  return skipping_foreign(spec, renumber, scores + 1, scores + 4);
 }
 
 Kernel softmax_kernel(const KernelSpec& spec) {

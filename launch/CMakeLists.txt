@@ -1,5 +1,5 @@
 meshwright_library(launch
-  SOURCES calibration.cpp connections.cpp holder.cpp holdings.cpp job.cpp keeper.cpp launch.cpp ledger.cpp
+  SOURCES calibration.cpp connections.cpp crew.cpp holder.cpp holdings.cpp job.cpp keeper.cpp launch.cpp ledger.cpp
           local_daemons.cpp script_environment.cpp session.cpp ticket.cpp watch.cpp
   USES ir control configs
   PRIVATE nlohmann_json::nlohmann_json)

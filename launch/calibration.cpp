@@ -7,6 +7,7 @@
 
 #include "configs/cluster_file.h"
 #include "ir/error.h"
+#include "ir/user_folders.h"
 
 namespace meshwright {
 namespace {
@@ -19,14 +20,6 @@ constexpr double kLeastCalm = 0.85;
 constexpr std::chrono::minutes kDisturbedShelfLife{10};
 // A link that differs from its cached speed by more than this factor has changed.
 constexpr double kLinkTolerance = 1.5;
-
-// Empty if the user has no home.
-fs::path cache_folder() {
-  const char* cache = std::getenv("XDG_CACHE_HOME");
-  if (cache != nullptr && *cache == '/') return fs::path(cache) / "meshwright";
-  const char* home = std::getenv("HOME");
-  return home == nullptr ? fs::path() : fs::path(home) / ".cache" / "meshwright";
-}
 
 }  // namespace
 

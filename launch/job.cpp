@@ -12,8 +12,21 @@ namespace {
 constexpr std::chrono::seconds kAnswerLimit{10};
 
 // The variables of a job's `env` that reach the workers too.
-constexpr std::array kTuningPrefixes = {"ATEN_CPU_CAPABILITY", "DNNL_", "GOMP_",   "MKL_", "NCCL_",
-                                        "OMPI_MCA_",           "OMP_",  "ONEDNN_", "UCX_"};
+constexpr std::array kTuningPrefixes = {"ATEN_CPU_CAPABILITY",
+                                        "CUBLAS",
+                                        "CUDA_DEVICE_MAX_CONNECTIONS",
+                                        "CUDA_LAUNCH_BLOCKING",
+                                        "CUDA_MODULE_LOADING",
+                                        "CUDNN_",
+                                        "DNNL_",
+                                        "GOMP_",
+                                        "MKL_",
+                                        "NCCL_",
+                                        "NVIDIA_TF32_OVERRIDE",
+                                        "OMPI_MCA_",
+                                        "OMP_",
+                                        "ONEDNN_",
+                                        "UCX_"};
 
 bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
 
@@ -26,7 +39,7 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoi
       ticket_{random_hex(8),
               std::filesystem::absolute(secret_file),
               nodes,
-              request.cluster ? request.cluster->ranks() : request.config.devices_per_node,
+              request.cluster ? request.cluster->ranks() : 1,
               0,
               request.config.saved_activation_bytes.value_or(-1),
               request.purpose,
@@ -45,20 +58,18 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoi
   }
   await([](const Node& node) { return node.facts.has_value(); }, "greet the launcher");
 
-  int64_t free_bytes = INT64_MAX;
+  choose_crew(request);
   std::string identity;
   for (size_t node = 0; node < nodes.size(); ++node) {
     const wire::WelcomeT& facts = *nodes_[node].facts;
-    require(facts.build == build_name(), ticket_.name(node), " runs ", facts.build, ", but this is ", build_name());
-    free_bytes = std::min(free_bytes, facts.free_bytes / ranks_beside(nodes_[node]));
     const wire::StartJobT spec = describe(request, node);
-    identity += concat(facts.build, facts.processor, facts.cores, ' ', ranks_beside(nodes_[node]), ' ',
-                       spec.devices_per_node, ' ', spec.threads, spec.tuned_kernels, spec.interface,
-                       join(spec.environment), spec.loopback ? "" : nodes[node].host, '\n');
+    identity +=
+        concat(facts.build, facts.processor, facts.cores, ' ', ranks_beside(nodes_[node]), ' ', spec.devices_per_node,
+               ' ', spec.threads, spec.tuned_kernels, spec.interface, join(spec.environment),
+               spec.loopback ? "" : nodes[node].host, crew_.gpu.name, wire::EnumNameCarrier(crew_.transport), '\n');
   }
-  if (request.cluster) {
-    free_bytes = request.cluster->memory_bytes;
-  } else {
+  const int64_t free_bytes = request.cluster ? request.cluster->memory_bytes : crew_.free_bytes;
+  if (!request.cluster) {
     calibration_.emplace(identity, Hardware{static_cast<int>(nodes.size()), ticket_.devices_per_node, free_bytes},
                          describe(request, 0).loopback);
   }
@@ -71,6 +82,29 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoi
     nodes_[node].channel->send(Message(std::move(spec)));
   }
   await([](const Node& node) { return node.started; }, "start its workers");
+}
+
+void Job::choose_crew(const LaunchRequest& request) {
+  std::vector<Host> hosts;
+  for (size_t node = 0; node < nodes_.size(); ++node) {
+    const wire::WelcomeT& facts = *nodes_[node].facts;
+    require(facts.build == build_name(), ticket_.name(node), " runs ", facts.build, ", but this is ", build_name());
+    hosts.push_back({ticket_.name(node), facts});
+  }
+  if (request.cluster) return;
+  crew_ = meshwright::choose_crew(request.config, hosts);
+  ticket_.devices_per_node = crew_.devices_per_node;
+  ticket_.gpu_name = crew_.gpu.name;
+  ticket_.capability = crew_.gpu.capability;
+  ticket_.multiprocessors = crew_.gpu.multiprocessors;
+  ticket_.shares_inputs = crew_.has_gpus() && request.config.hosts.empty();
+  ledger_.note_workers(crew_.device_name(), crew_.transport_name());
+  try {
+    validate(request.config, ticket_.ranks());
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+  for (const std::string& notice : crew_.notices) ledger_.notice(notice);
 }
 
 void Job::await(bool (*done)(const Node&), const char* what) {
@@ -92,7 +126,9 @@ wire::StartJobT Job::describe(const LaunchRequest& request, size_t node) const {
   spec.job = ticket_.job;
   spec.node = static_cast<int>(node);
   spec.nodes = static_cast<int>(nodes_.size());
-  spec.devices_per_node = config.devices_per_node;
+  spec.devices_per_node = crew_.devices_per_node;
+  spec.transport = crew_.transport;
+  if (crew_.has_gpus()) spec.gpus = crew_.gpus[node];
   const auto fair_share = static_cast<int>(nodes_[node].facts->cores / ranks_beside(nodes_[node]));
   spec.threads = config.threads_per_device.value_or(std::max(fair_share, 1));
   spec.interface = config.interface.value_or("");
@@ -105,6 +141,7 @@ wire::StartJobT Job::describe(const LaunchRequest& request, size_t node) const {
   }
   spec.pins = std::make_unique<wire::PinsT>(to_wire(config.pins));
   spec.pins->fuses = config.tuned_kernels;
+  spec.pins->fuses_sums = spec.pins->channels_last = config.tuned_kernels && crew_.has_gpus();
   spec.plans_only = request.purpose != Ticket::Purpose::kRun;
   spec.described = request.cluster.has_value();
   return spec;

@@ -4,6 +4,7 @@
 
 #include "comm/control/channel.h"
 #include "launch/calibration.h"
+#include "launch/crew.h"
 #include "launch/launch.h"
 #include "launch/ledger.h"
 #include "launch/ticket.h"
@@ -42,6 +43,7 @@ class Job {
   };
 
   void await(bool (*done)(const Node&), const char* what);
+  void choose_crew(const LaunchRequest& request);
   wire::StartJobT describe(const LaunchRequest& request, size_t node) const;
   int64_t ranks_beside(const Node& node) const;
   void receive(size_t node, Message message);
@@ -53,6 +55,7 @@ class Job {
   Ledger& ledger_;
   Ticket ticket_;
   std::vector<Node> nodes_;
+  Crew crew_;
   std::vector<Problem> problems_;
   std::optional<Calibration> calibration_;
   std::chrono::steady_clock::time_point measuring_since_;

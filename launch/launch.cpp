@@ -61,7 +61,7 @@ int run_job(EventLoop& loop, const LaunchRequest& request, Ledger& ledger) {
   if (request.cluster) nodes.clear();  // One daemon here does the planning.
   const auto secret_file = request.secret_file.empty() ? default_secret_file() : request.secret_file;
   Secret::read(secret_file);  // A bad file is reported here once, and not by each daemon.
-  const LocalDaemons local(request.cluster ? 1 : (nodes.empty() ? config.nodes : 0), secret_file, config.op_libraries);
+  const LocalDaemons local(request.cluster ? 1 : (nodes.empty() ? config.nodes : 0), secret_file, config);
   Job job(loop, request, nodes.empty() ? local.endpoints() : nodes, secret_file, ledger);
   return request.held ? hold(loop, request, job) : supervise(loop, request, job);
 }
@@ -81,6 +81,7 @@ int launch(const LaunchRequest& request) {
     code = run_job(loop, request, ledger);
   } catch (const std::exception& error) {
     std::cerr << concat("meshwright: ", error.what(), '\n');
+    if (dynamic_cast<const UsageError*>(&error) != nullptr) code = kUsageError;
   }
   report();
   return code;

@@ -5,10 +5,19 @@
 #include <vector>
 
 #include "configs/job_config.h"
+#include "ir/error.h"
 #include "ir/hardware.h"
 #include "launch/ticket.h"
 
 namespace meshwright {
+
+constexpr int kUsageError = 2;  // The exit code.
+
+// A mistake in the job's keys that shows only once its nodes are known.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
 
 // A `meshwright launch` or `meshwright plan` command line, read.
 struct LaunchRequest {

@@ -72,7 +72,7 @@ void Ledger::write_report(const std::filesystem::path& file) const {
   for (const auto& [rank, entry] : ranks_) {
     ranks.push_back({{"rank", rank},
                      {"node", entry.node},
-                     {"device", "cpu"},
+                     {"device", device_},
                      {"pid", entry.pid},
                      {"flops", entry.latest.flops},
                      {"sent_bytes", entry.latest.sent_bytes},
@@ -109,6 +109,7 @@ void Ledger::write_report(const std::filesystem::path& file) const {
   }
   const Json report = {{"version", kReportVersion},
                        {"ranks", ranks},
+                       {"transport", transport_},
                        {"plans", plans},
                        {"unlisted_plans", unlisted_plans_},
                        {"searches", totals.searches},

@@ -17,10 +17,16 @@ class Ledger {
  public:
   Ledger(std::ostream& notices, bool show_plans) : out_(notices), show_plans_(show_plans) {}
 
+  void note_workers(const char* device, const char* transport) {
+    device_ = device;
+    transport_ = transport;
+  }
   void add_rank(int rank, const std::string& node, int pid);
   // Takes Planned, Unload, Done and HostOp. Returns false for any other message.
   bool record(const Message& message);
   void note_calibration(double seconds) { calibration_seconds_ = seconds; }
+  // Says it once.
+  void notice(const std::string& text);
   void write_report(const std::filesystem::path& file) const;
 
  private:
@@ -49,10 +55,11 @@ class Ledger {
   void record_unload(const wire::UnloadT& unload);
   void record_plan(const wire::PlannedT& planned);
   void record_run(const wire::DoneT& done);
-  void notice(const std::string& text);
 
   std::ostream& out_;
   bool show_plans_;
+  std::string device_;
+  std::string transport_;
   std::map<int, RankEntry> ranks_;
   std::map<int, PlanEntry> plans_;
   std::deque<int> unloaded_;  // Those of them that no longer run, oldest first.

@@ -22,15 +22,16 @@ Endpoint read_announcement(const Descriptor& output, Process& daemon) {
 
 }  // namespace
 
-LocalDaemons::LocalDaemons(int count, const std::filesystem::path& secret_file,
-                           const std::vector<std::string>& op_libraries) {
+LocalDaemons::LocalDaemons(int count, const std::filesystem::path& secret_file, const JobConfig& config) {
   std::vector<Descriptor> outputs;
   for (int node = 0; node < count; ++node) {
     auto [ours, theirs] = Descriptor::socket_pair();
     Command command{{sibling_program("meshwrightd"), "--listen", "127.0.0.1:0", "--secret-file", secret_file,
                      "--log-level", "error"}};
-    for (const std::string& library : op_libraries)
+    for (const std::string& library : config.op_libraries)
       command.words.insert(command.words.end(), {"--op-library", library});
+    if (const auto visible = config.env.find("CUDA_VISIBLE_DEVICES"); visible != config.env.end())
+      command.environment[visible->first] = visible->second;
     command.descriptors = {{STDOUT_FILENO, theirs.get()}};
     command.orphan_signal = SIGTERM;
     command.detached = true;

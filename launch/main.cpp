@@ -13,7 +13,6 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-constexpr int kUsageError = 2;
 constexpr int kMostDescribedRanks = 1 << 16;
 
 // Where the script's own words begin. CLI11 would look among them for options of ours.
@@ -54,7 +53,7 @@ std::filesystem::path find_cluster_file(const std::filesystem::path& file) {
 // As shim/meshwright/_init.py spells them.
 void list_options(LaunchRequest& request, const std::filesystem::path& job_file, const Words& settings) {
   const JobConfig& config = request.config;
-  request.options = {{"--nodes", concat(config.nodes)}, {"--devices-per-node", concat(config.devices_per_node)}};
+  request.options = {{"--nodes", concat(config.nodes)}};
   if (!config.hosts.empty()) request.options.emplace_back("--nodes", join(config.hosts, ","));
   for (const auto& [flag, file] : {std::pair("--config", job_file), std::pair("--report", request.report_file),
                                    std::pair("--secret-file", request.secret_file)}) {
@@ -82,7 +81,8 @@ int run(const Words& words) {
   for (CLI::App* each : {&launching, &planning, &holding}) {
     each->add_option("--nodes", nodes, "How many daemons to start here (default 1), or the running ones to use")
         ->type_name("N|HOST[:PORT],...");
-    each->add_option("--devices-per-node,--nproc-per-node", devices, "Workers on each node (default 1)")
+    each->add_option("--devices-per-node,--nproc-per-node", devices,
+                     "Workers on each node (default: one for each GPU, or one on the CPU)")
         ->type_name("N");
     each->add_option("--set", settings, "Set a job file key, dotted. Repeatable; wins over the file")
         ->type_name("KEY=VALUE")
@@ -133,11 +133,12 @@ int run(const Words& words) {
     if (plans && command.count("--cluster") > 0) {
       Hardware& cluster = request.cluster.emplace(read_cluster_file(find_cluster_file(cluster_file)));
       if (command.count("--nodes") > 0) cluster.nodes = config.nodes;
-      if (command.count("--devices-per-node") > 0) cluster.devices_per_node = config.devices_per_node;
+      if (command.count("--devices-per-node") > 0)
+        cluster.devices_per_node = config.devices_per_node.value_or(cluster.devices_per_node);
       require(cluster.ranks() <= kMostDescribedRanks, "the described cluster has ", cluster.ranks(),
               " devices, but at most ", kMostDescribedRanks, " can be planned for");
     }
-    validate(config, request.cluster ? request.cluster->ranks() : config.ranks());
+    validate(config, request.cluster ? std::optional(request.cluster->ranks()) : std::nullopt);
     if (!request.held && request.module.empty()) {
       require(!config.script.empty(), *target, ": the job has no script. Add a line such as `script: train.py`.");
       require(std::filesystem::exists(config.script), "the script ", config.script.string(), " does not exist");

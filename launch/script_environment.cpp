@@ -42,7 +42,9 @@ Environment script_environment(const LaunchRequest& request, const Ticket& ticke
   for (const auto& [name, value] : request.config.env) environment[name] = value;
   environment[kTicketVariable] = ticket.text();
   environment["MESHWRIGHT_MODULES"] = module_pins_text(request.config, ticket.ranks());
-  environment["MESHWRIGHT_OPTIONS"] = json_text(request.options);
+  auto options = request.options;
+  options.emplace_back("--devices-per-node", concat(ticket.devices_per_node));
+  environment["MESHWRIGHT_OPTIONS"] = json_text(options);
   return environment;
 }
 

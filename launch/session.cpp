@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "comm/control/message_parts.h"
+#include "comm/control/shared_inputs.h"
 #include "launch/connections.h"
 
 namespace meshwright {
@@ -68,7 +69,10 @@ void Session::receive(size_t node, Message message) {
   }
   const std::lock_guard lock(mutex_);
   if (const auto* done = message.as<wire::DoneT>()) {
+    running_.at(done->run).issued.insert(message.rank());
     if (--running_.at(done->run).ranks_left == 0) running_.erase(done->run);
+  } else if (const auto* issued = message.as<wire::IssuedT>()) {
+    running_.at(issued->run).issued.insert(message.rank());
   } else if (message.kind() == wire::Body::PlanReady || message.kind() == wire::Body::Description ||
              message.kind() == wire::Body::Unload) {
     answer_ = std::move(message);
@@ -155,7 +159,10 @@ Handle Session::upload(const TensorType& type, const Placement& placement, const
     const Blob payload = offset ? data.part(*offset, slice.bytes()) : Blob::allocate(slice.bytes());
     if (!offset) slice.pack(data.bytes.data(), payload.bytes.data());
     upload.shape = shape_of(piece);
-    send_to_rank(Message(upload, rank, payload));
+    const std::optional<wire::SharedPlace> place = find_shared(payload.bytes);
+    upload.shared = place ? std::make_unique<wire::SharedPlace>(*place) : nullptr;
+    if (place) lent_.push_back(payload);
+    send_to_rank(Message(upload, rank, place ? Blob() : payload));
   }
   return upload.handle;
 }
@@ -178,10 +185,11 @@ std::vector<Handle> Session::run(const PlanInfo& plan, std::vector<Handle> input
   }
   if (!computes()) return run.outputs;
   run.scalars = to_wire(scalars);
+  run.math = std::make_unique<wire::MathMode>(to_wire(math_));
   {
     std::unique_lock lock(mutex_);
     wait(lock, [&] { return running_.size() < kRunsAhead; });
-    running_[run.run] = {ticket_.ranks(), std::move(locate)};
+    running_[run.run] = {ticket_.ranks(), std::move(locate), {}, std::exchange(lent_, {})};
   }
   send_releases();
   for (int rank = 0; rank < ticket_.ranks(); ++rank) send_to_rank(Message(run, rank));
@@ -206,8 +214,9 @@ std::vector<Blob> Session::read(Handle handle, const TensorType& type, const Pla
   }
 
   std::unique_lock lock(mutex_);
-  // Every rank must be done, so that a read never succeeds after an error that it should have shown.
-  wait(lock, [&] { return pieces_.size() == term_of.size() && running_.empty(); });
+  // So that a read never succeeds after an error that it should have shown. A GPU may still be at work, and a loss
+  // that it has sent already lets the script record the next step meanwhile.
+  wait(lock, [&] { return pieces_.size() == term_of.size() && all_issued(); });
   const std::map<int, Blob> pieces = std::exchange(pieces_, {});
   lock.unlock();
 
@@ -253,12 +262,25 @@ void Session::synchronize() {
   wait(lock, [&] { return running_.empty(); });
 }
 
-bool Session::await_runs(size_t unfinished, std::chrono::milliseconds patience) {
+bool Session::wait_at_most(std::chrono::milliseconds patience, const std::function<bool()>& done) {
   std::unique_lock lock(mutex_);
-  auto done = [&] { return failure_ || running_.size() <= unfinished; };
-  const bool in_time = done() || (patience.count() > 0 && changed_.wait_for(lock, patience, done));
+  auto ended = [&] { return failure_ || done(); };
+  const bool in_time = ended() || (patience.count() > 0 && changed_.wait_for(lock, patience, ended));
   if (failure_) fail(*failure_);
   return in_time;
+}
+
+bool Session::all_issued() const {
+  return std::ranges::all_of(running_,
+                             [&](const auto& run) { return std::ssize(run.second.issued) == ticket_.ranks(); });
+}
+
+bool Session::await_runs(size_t unfinished, std::chrono::milliseconds patience) {
+  return wait_at_most(patience, [&] { return running_.size() <= unfinished; });
+}
+
+bool Session::await_issue(std::chrono::milliseconds patience) {
+  return wait_at_most(patience, [&] { return all_issued(); });
 }
 
 void Session::note_host_op(const std::string& name) {

@@ -5,9 +5,11 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "comm/control/channel.h"
+#include "ir/math_mode.h"
 #include "ir/step_trace.h"
 #include "launch/holdings.h"
 #include "launch/ticket.h"
@@ -67,6 +69,8 @@ class Session {
   bool workers_have(const std::string& op);
   // `data` is the whole value, dense. Each rank is sent only its piece.
   Handle upload(const TensorType& type, const Placement& placement, const Blob& data);
+  // For the runs from now on.
+  void set_math(const MathMode& math) { math_ = math; }
   // Returns the outputs at once, unless too many earlier runs are unfinished.
   // The inputs in `consumed` are gone afterwards.
   std::vector<Handle> run(const PlanInfo& plan, std::vector<Handle> inputs, const std::vector<Handle>& consumed,
@@ -80,6 +84,8 @@ class Session {
   void synchronize();
   // Whether at most so many runs are unfinished by the end of `patience`. May be called from any thread.
   bool await_runs(size_t unfinished, std::chrono::milliseconds patience);
+  // The same for what a read waits for: every run has finished, or has at least been queued on every GPU.
+  bool await_issue(std::chrono::milliseconds patience);
   // Tells the launcher of an op that no worker could run.
   void note_host_op(const std::string& name);
 
@@ -91,12 +97,16 @@ class Session {
   void receive(size_t node, Message message);
   void record_failure(const std::string& text);
   void wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done);
+  bool wait_at_most(std::chrono::milliseconds patience, const std::function<bool()>& done);
+  bool all_issued() const;
 
   const Ticket ticket_;
   EventLoop loop_;
   std::vector<OwnedChannel> channels_;
   Handle next_handle_ = 0;
   int64_t next_run_ = 0;
+  MathMode math_;
+  std::vector<Blob> lent_;  // Shared memory that has been uploaded since the last run.
   std::map<std::string, bool> workers_have_;
 
   std::mutex release_mutex_;  // Guards these two.
@@ -106,6 +116,8 @@ class Session {
   struct Running {
     int ranks_left = 0;
     Locate locate;
+    std::set<int> issued;  // Ranks.
+    std::vector<Blob> lent;
   };
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable changed_;

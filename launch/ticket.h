@@ -24,6 +24,11 @@ struct Ticket {
   int64_t saved_activation_bytes = -1;  // For each rank, or -1 for `auto`.
   Purpose purpose = Purpose::kRun;
   int64_t cached_ops = 0;
+  // Of each worker's GPU. No name stands for CPU workers.
+  std::string gpu_name;
+  int capability = 0;  // 9.0 is 90.
+  int multiprocessors = 0;
+  bool shares_inputs = false;  // The workers can read the script's shared memory, and gain by it.
 
   int ranks() const { return static_cast<int>(nodes.size()) * devices_per_node; }
   size_t node_of(int rank) const { return rank / devices_per_node; }

@@ -84,7 +84,8 @@ class BlockAssigner {
     };
     if (in_place && !op.inputs.empty() && op.outputs.at(0) != kNoValue) overwrite(op.inputs[0], op.outputs[0]);
     for (const BufferId output : op.outputs) {
-      if (const auto old = hints_.replaces.find(output); old != hints_.replaces.end()) overwrite(old->second, output);
+      const auto old = hints_.replaces.find(output);
+      if (old != hints_.replaces.end() && op.name != ops::kFusedSums) overwrite(old->second, output);
     }
     for (int64_t member = 0; fused && member < op.arg<int64_t>(kFusedMembers); ++member) {
       for (const BufferId output : share_of_member(op, op.outputs, member)) {

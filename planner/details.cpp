@@ -31,7 +31,7 @@ std::string describe_by_module(const SegmentPlan& segment, const std::vector<Mod
     for (const Instruction& instruction : stage.instructions) {
       const auto* compute = std::get_if<Compute>(&instruction.action);
       if (compute == nullptr || compute->op.name == ops::kCopy) continue;
-      if (compute->op.name != ops::kFused) describe(compute->op, stage, "");
+      if (!compute->op.name.starts_with(ops::kFused)) describe(compute->op, stage, "");
       for (const BufferId id : compute->op.outputs) {
         const auto chain = segment.fused.find(id);
         if (chain == segment.fused.end()) continue;

@@ -1,6 +1,7 @@
 #include "planner/fusion.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "autoparallel/fusing.h"
 #include "ir/disjoint_sets.h"
@@ -18,10 +19,12 @@ constexpr int64_t kMostMembers = 256;
 
 class Fuser {
  public:
-  explicit Fuser(Draft& draft)
+  Fuser(Draft& draft, bool sums)
       : draft_(draft),
+        sums_(sums),
         dtype_of_([&draft](BufferId id) { return draft.plan.buffers[id].type.dtype; }),
-        chain_of_(draft.plan.buffers.size(), -1) {}
+        chain_of_(draft.plan.buffers.size(), -1),
+        is_sum_(draft.plan.buffers.size()) {}
 
   void run() {
     for (int index = 0; index < std::ssize(draft_.tasks); ++index) place(index);
@@ -48,18 +51,31 @@ class Fuser {
   struct Chain {
     std::vector<int> tasks;
     DType precision = DType::kFloat32;
+    BufferId model = kNoValue;  // It lies as the results do that are not sums.
+    Ints summed;
     bool open = true;  // Nothing else has read any of its results yet, so it can still move.
   };
 
   bool may_join(const Chain& chain, const Chain& other) const {
     const Draft::Task& a = draft_.tasks[chain.tasks.back()];
     const Draft::Task& b = draft_.tasks[other.tasks.back()];
-    const Buffer& x = draft_.plan.buffers[a.writes()[0]];
-    const Buffer& y = draft_.plan.buffers[b.writes()[0]];
+    const Buffer& x = draft_.plan.buffers[chain.model];
+    const Buffer& y = draft_.plan.buffers[other.model];
     return other.open && chain.precision == other.precision && a.phase == b.phase &&
+           (chain.summed.empty() || other.summed.empty() || chain.summed == other.summed) &&
            chain.tasks.size() + other.tasks.size() <= kLongestChain &&
            chain.tasks.back() - other.tasks.back() <= 2 * kFusionReach && x.type.shape == y.type.shape &&
            x.layout == y.layout && x.turn == y.turn && x.mesh.first == y.mesh.first;
+  }
+
+  // Empty unless the task is a sum that can join the chain that makes its terms.
+  Chain chain_for_sum(int index) {
+    const Op& op = draft_.tasks[index].compute()->op;
+    const std::optional<Ints> dims = summed_dims(draft_.plan, op);
+    if (!dims || chain_of_[op.inputs[0]] < 0 || is_sum_[op.inputs[0]]) return {};
+    Chain chain{
+        {index}, dtype_of_(op.outputs[0]) == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32, op.inputs[0], *dims};
+    return may_join(chain, chains_[sets_.find(chain_of_[op.inputs[0]])]) ? chain : Chain();
   }
 
   void place(int index) {
@@ -68,10 +84,17 @@ class Fuser {
     Chain chain;
     if (const auto precision =
             task.compute() == nullptr ? std::nullopt : formula_precision(task.compute()->op, dtype_of_)) {
-      chain = {{index}, *precision};
-      chain_of_[task.writes()[0]] = index;
+      chain = {{index}, *precision, task.writes()[0]};
+    } else if (sums_ && task.compute() != nullptr) {
+      chain = chain_for_sum(index);
     }
+    if (!chain.tasks.empty()) chain_of_[task.writes()[0]] = index;
     chains_.emplace_back();
+    // Before any chain joins, as one that is read in both ways must not.
+    for (const BufferId id : task.reads()) {
+      if (id != kNoValue && is_sum_[id]) chains_[sets_.find(chain_of_[id])].open = false;
+    }
+    if (!chain.summed.empty()) is_sum_[task.writes()[0]] = true;
     for (const BufferId id : task.reads()) {
       if (id == kNoValue || chain_of_[id] < 0 || sets_.find(chain_of_[id]) == sets_.find(index)) continue;
       Chain& other = chains_[sets_.find(chain_of_[id])];
@@ -79,6 +102,7 @@ class Fuser {
       if (!other.open) continue;
       chain.tasks.insert(chain.tasks.begin(), other.tasks.begin(), other.tasks.end());
       std::ranges::sort(chain.tasks);
+      if (chain.summed.empty()) chain.summed = other.summed;
       sets_.unite(chain_of_[id], index);
     }
     chains_[sets_.find(index)] = std::move(chain);
@@ -87,16 +111,30 @@ class Fuser {
   Draft::Task fuse(const Chain& chain, const std::vector<bool>& leaves) {
     FormulaBuilder builder(chain.precision, dtype_of_);
     std::vector<BufferId> outputs;
+    std::vector<BufferId> terms;
+    std::vector<BufferId> sums;
     std::vector<Compute> parts;
     double seconds = 0;
     for (const int index : chain.tasks) {
       const Compute& part = parts.emplace_back(std::move(*draft_.tasks[index].compute()));
-      builder.append(part.op);
       seconds += part.seconds;
+      if (is_sum_[part.op.outputs[0]]) {
+        terms.push_back(part.op.inputs[0]);
+        sums.push_back(part.op.outputs[0]);
+        continue;
+      }
+      builder.append(part.op);
       if (leaves[part.op.outputs[0]] || index == chain.tasks.back()) outputs.push_back(part.op.outputs[0]);
     }
     const Compute& last = parts.back();
-    Compute fused{std::move(builder).finish(outputs), {.mesh = last.loops.mesh}};
+    terms.insert(terms.begin(), outputs.begin(), outputs.end());
+    outputs.insert(outputs.end(), sums.begin(), sums.end());
+    Compute fused{std::move(builder).finish(terms), {.mesh = last.loops.mesh}};
+    if (!sums.empty()) {
+      fused.op.name = ops::kFusedSums;
+      fused.op.outputs = outputs;
+      fused.op.args.insert(fused.op.args.end(), {std::ssize(sums), chain.summed});
+    }
     fused.op.origin = last.op.origin;
     fused.op.module = last.op.module;
     fused.op.backward = last.op.backward;
@@ -106,15 +144,32 @@ class Fuser {
   }
 
   Draft& draft_;
+  bool sums_;
   DTypeOf dtype_of_;
   DisjointSets sets_;          // Of tasks.
   std::vector<Chain> chains_;  // By set. Empty for a task that is in none.
   std::vector<int> chain_of_;  // By buffer: a task of the chain that writes it.
+  std::vector<bool> is_sum_;   // By buffer, for those.
 };
 
 }  // namespace
 
-void fuse_chains(Draft& draft) { Fuser(draft).run(); }
+void fuse_chains(Draft& draft, bool sums) { Fuser(draft, sums).run(); }
+
+std::optional<Ints> summed_dims(const Plan& plan, const Op& op) {
+  if (op.name != "aten::sum.dim_IntList" && op.name != "aten::sum") return std::nullopt;
+  const TensorType& terms = plan.buffers[op.inputs[0]].type;
+  const DType sum = plan.buffers[op.outputs[0]].type.dtype;
+  const bool holds_terms = sum == terms.dtype || (sum == DType::kFloat32 && item_size(terms.dtype) == 2);
+  if (terms.rank() == 0 || !is_floating(terms.dtype) || !holds_terms) return std::nullopt;
+  Ints dims = op.name == "aten::sum" ? Ints() : dims_of(op.args[1], terms.shape.size());
+  if (dims.empty()) {
+    dims.resize(terms.shape.size());
+    std::iota(dims.begin(), dims.end(), 0);
+  }
+  std::ranges::sort(dims);
+  return dims;
+}
 
 std::map<BufferId, BufferId> replaced_operands(const std::map<BufferId, std::vector<Compute>>& fused) {
   std::map<BufferId, BufferId> replaced;

@@ -10,6 +10,7 @@
 #include "planner/reorder.h"
 #include "planner/schedule.h"
 #include "planner/views.h"
+#include "planner/widenings.h"
 
 namespace meshwright {
 namespace {
@@ -97,11 +98,12 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
     carry_casts(draft, successors);
   }
   shedding = recompute(draft, decisions, conditions.pins.recompute, costs);
-  if (conditions.pins.fuses) fuse_chains(draft);
+  if (conditions.pins.fuses_sums) repeat_widenings(draft);
+  if (conditions.pins.fuses) fuse_chains(draft, conditions.pins.fuses_sums);
   if (tight) postpone_conversions(draft);
   hoist_updates(draft, tight);
   join_small_updates(draft);
-  resolve_views(draft, costs);
+  resolve_views(draft, costs, conditions.pins.channels_last);
 
   SegmentPlan segment{
       .recomputed_ops = shedding.ops, .values = std::move(draft.values), .fused = std::move(draft.fused)};

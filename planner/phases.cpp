@@ -43,7 +43,7 @@ std::vector<Phase> assign_phases(const Study& study, const Stages& stages, Sched
   return phases;
 }
 
-std::vector<Pass> order_passes(const std::array<Stretch, kPhases>& stretches, Schedule schedule, int stage, int stages,
+std::vector<Pass> order_passes(const std::array<Passage, kPhases>& passages, Schedule schedule, int stage, int stages,
                                int turns) {
   using enum Phase;
   std::vector<Pass> passes;
@@ -51,7 +51,7 @@ std::vector<Pass> order_passes(const std::array<Stretch, kPhases>& stretches, Sc
     if (begin < end && turn < turns) passes.push_back({begin, end, turn});
   };
   auto run = [&](Phase phase, int turn) {
-    const Stretch& own = stretches.at(static_cast<size_t>(phase));
+    const Passage& own = passages.at(static_cast<size_t>(phase));
     if (!repeats(phase) || turn == 0) add(own.receives, own.body, turn);
     if (repeats(phase)) add(own.receives, own.body, turn + 1);
     add(own.body, own.end, turn);

@@ -8,7 +8,7 @@
 
 namespace meshwright {
 
-// The stretches of a stage's instructions. The middle three run once for each turn. The last of those holds what no
+// The passages of a stage's instructions. The middle three run once for each turn. The last of those holds what no
 // other stage waits for, which is the weights' gradients, and only the zero-bubble schedule keeps it apart.
 enum class Phase : uint8_t { kPrologue, kForward, kBackward, kWeightGradients, kEpilogue };
 constexpr size_t kPhases = 5;
@@ -19,14 +19,14 @@ constexpr bool repeats(Phase phase) { return phase != Phase::kPrologue && phase 
 std::vector<Phase> assign_phases(const Study& study, const Stages& stages, Schedule schedule);
 
 // Where a phase lies in a stage's instructions: first the receives that it needs, and then the rest.
-struct Stretch {
+struct Passage {
   int receives = 0;
   int body = 0;
   int end = 0;
 };
 
 // Receives are begun one turn ahead, so that they travel while the stage computes.
-std::vector<Pass> order_passes(const std::array<Stretch, kPhases>& stretches, Schedule schedule, int stage, int stages,
+std::vector<Pass> order_passes(const std::array<Passage, kPhases>& passages, Schedule schedule, int stage, int stages,
                                int turns);
 
 }  // namespace meshwright

@@ -285,13 +285,13 @@ class Scheduler {
       }
       return static_cast<int>(stage.instructions.size());
     };
-    std::array<Stretch, kPhases> stretches;
+    std::array<Passage, kPhases> passages;
     for (size_t phase = 0; phase < kPhases; ++phase) {
-      stretches[phase] = {static_cast<int>(stage.instructions.size()), append(stages_[number].receives[phase]),
-                          append(stages_[number].bodies[phase])};
+      passages[phase] = {static_cast<int>(stage.instructions.size()), append(stages_[number].receives[phase]),
+                         append(stages_[number].bodies[phase])};
     }
     stage.passes =
-        order_passes(stretches, order, static_cast<int>(number), static_cast<int>(stages_.size()), plan_.turns);
+        order_passes(passages, order, static_cast<int>(number), static_cast<int>(stages_.size()), plan_.turns);
   }
 
   Plan plan_;

@@ -85,7 +85,7 @@ int64_t estimate(const Plan& plan, const Op& op) {
   }
   const bool reorders = op.name.find("convolution") != std::string::npos;
   const bool takes_strides = op.family().ends_with("mm") || op.family() == "aten::sum" || op.family() == "aten::cat" ||
-                             op.name == ops::kSliceScatter;
+                             op.name == ops::kSliceScatter || op.name == ops::kFusedSums;
   for (const BufferId id : op.inputs) {
     if (id != kNoValue && (reorders || (!takes_strides && !plan.buffers[id].strides.empty()))) total += bytes(id);
   }

@@ -9,10 +9,12 @@
 namespace meshwright {
 namespace {
 
+const Ints kChannelsLast = {4, 1, 3, 2};
+
 class ViewResolver {
  public:
-  ViewResolver(Draft& draft, const CostModel& costs)
-      : draft_(draft), costs_(costs), facts_(draft.plan.buffers.size()) {}
+  ViewResolver(Draft& draft, const CostModel& costs, bool channels_last)
+      : draft_(draft), costs_(costs), channels_last_(channels_last), facts_(draft.plan.buffers.size()) {}
 
   void run() {
     for (const Binding& input : draft_.plan.inputs) facts_[input.buffer] = {input.buffer, input.kept};
@@ -106,6 +108,21 @@ class ViewResolver {
     }
   }
 
+  bool keeps_channels_last(const Op& op) {
+    if (op.outputs.empty() || op.outputs[0] == kNoValue || buffer(op.outputs[0]).type.rank() != 4) return false;
+    const bool convolves = op.name == "aten::convolution" || op.name == ops::kConvolutionInputGrad ||
+                           op.name == ops::kConvolutionWeightGrad;
+    // cuDNN has no such kernels in double precision.
+    if (convolves)
+      return is_floating(buffer(op.outputs[0]).type.dtype) && buffer(op.outputs[0]).type.dtype != DType::kFloat64;
+    auto is_so = [&](BufferId id) {
+      return buffer(id).strides.size() == 4 &&
+             same_strides(shape(id), strides(id), dense_strides(shape(id), kChannelsLast));
+    };
+    if (op.name == "aten::cat") return std::ranges::all_of(op.inputs, is_so);
+    return image_input(op) && is_so(op.inputs.at(*image_input(op)));
+  }
+
   void order_results(const Op& op) {
     auto order = [&](BufferId id, const Ints& model) {
       if (id != kNoValue && !facts_[id].wants_rows) set_strides(id, dense_strides(shape(id), model));
@@ -114,11 +131,16 @@ class ViewResolver {
       for (int64_t member = 0; member < op.arg<int64_t>(kFusedMembers); ++member) {
         follow_inputs(share_of_member(op, op.inputs, member), share_of_member(op, op.outputs, member));
       }
+    } else if (op.name == ops::kFusedSums) {
+      const size_t whole = op.outputs.size() - op.arg<int64_t>(op.args.size() - 2);
+      if (whole > 0) follow_inputs(op.inputs, std::span(op.outputs).first(whole));
     } else if (op.name == ops::kAttention) {  // As the flash kernels leave theirs.
       follow_inputs(std::span(op.inputs).first(1), std::span(op.outputs).first(1));
       order(op.outputs[1], {3, 1, 2});
     } else if (op.name == ops::kAttentionBackward) {
       for (const BufferId id : op.outputs) order(id, {4, 2, 3, 1});
+    } else if (channels_last_ && keeps_channels_last(op)) {
+      for (const BufferId id : op.outputs) order(id, kChannelsLast);
     } else if (is_pointwise(op) || op.name == ops::kSliceScatter) {
       follow_inputs(op.inputs, op.outputs);
     }
@@ -160,11 +182,14 @@ class ViewResolver {
 
   Draft& draft_;
   const CostModel& costs_;
+  bool channels_last_;
   std::vector<Facts> facts_;  // By buffer.
 };
 
 }  // namespace
 
-void resolve_views(Draft& draft, const CostModel& costs) { ViewResolver(draft, costs).run(); }
+void resolve_views(Draft& draft, const CostModel& costs, bool channels_last) {
+  ViewResolver(draft, costs, channels_last).run();
+}
 
 }  // namespace meshwright

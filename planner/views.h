@@ -6,7 +6,8 @@
 namespace meshwright {
 
 // Gives every buffer its strides, and so finds out which reshapes are views and which must copy. Adds the copies that
-// make each conversion's source row-major, and each output row-major and alone in its memory.
-void resolve_views(Draft& draft, const CostModel& costs);
+// make each conversion's source row-major, and each output row-major and alone in its memory. With
+// `channels_last`, convolutions store their results with the channels innermost, and the ops around them keep that.
+void resolve_views(Draft& draft, const CostModel& costs, bool channels_last);
 
 }  // namespace meshwright

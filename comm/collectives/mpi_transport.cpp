@@ -2,8 +2,10 @@
 
 #include <array>
 #include <cstdlib>
+#include <set>
 #include <thread>
 
+#include "comm/collectives/neighbours.h"
 #include "comm/collectives/transport.h"
 #include "ir/error.h"
 
@@ -16,6 +18,8 @@ constexpr size_t kLargestMessage = size_t{256} << 10;
 constexpr size_t kHeaderRoom = 1024;
 // One call takes at most one message from each socket.
 constexpr int kTestsPerPoll = 8;
+// MPI waits for a dead peer for ever. What one had sent before it died has this long to arrive.
+constexpr std::chrono::milliseconds kBetweenRollCalls{500};
 
 void check(int code, const char* what) {
   if (code == MPI_SUCCESS) return;
@@ -27,7 +31,9 @@ void check(int code, const char* what) {
 
 class MpiExchange final : public Exchange {
  public:
-  MpiExchange(int tag, const std::vector<Send>& sends, const std::vector<Receive>& receives) {
+  MpiExchange(const Neighbours& neighbours, int tag, const std::vector<Send>& sends,
+              const std::vector<Receive>& receives)
+      : neighbours_(neighbours) {
     for (const Receive& receive : receives) post(MPI_Irecv, receive.peer, tag, receive.bytes);
     for (const Send& send : sends) post(MPI_Isend, send.peer, tag, send.bytes);
   }
@@ -37,25 +43,47 @@ class MpiExchange final : public Exchange {
     for (int test = 0; test < kTestsPerPoll && done == 0; ++test) {
       check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE), "exchange");
     }
+    if (done == 0 && std::chrono::steady_clock::now() > next_roll_call_) call_roll();
     return done != 0;
   }
 
  private:
+  void call_roll() {
+    std::set<int> awaited;
+    for (size_t index = 0; index < requests_.size(); ++index) {
+      int done = 0;
+      if (awaited.contains(peers_[index])) continue;
+      check(MPI_Request_get_status(requests_[index], &done, MPI_STATUS_IGNORE), "exchange");
+      if (done == 0) awaited.insert(peers_[index]);
+    }
+    for (const int peer : awaited) {
+      require(!neighbours_.has_ended(peer) || ended_.insert(peer).second, "rank ", peer,
+              " is lost: its process has ended");
+    }
+    next_roll_call_ = std::chrono::steady_clock::now() + kBetweenRollCalls;
+  }
+
   template <class Begin, class Byte>
   void post(Begin begin, int peer, int tag, std::span<Byte> bytes) {
     for (size_t at = 0; at < bytes.size(); at += kLargestMessage) {
       const auto count = static_cast<int>(std::min(kLargestMessage, bytes.size() - at));
       check(begin(&bytes[at], count, MPI_BYTE, peer, tag, MPI_COMM_WORLD, &requests_.emplace_back()), "post a message");
+      peers_.push_back(peer);
     }
   }
 
+  const Neighbours& neighbours_;
   std::vector<MPI_Request> requests_;
+  std::vector<int> peers_;  // By request.
+  std::set<int> ended_;
+  std::chrono::steady_clock::time_point next_roll_call_ = std::chrono::steady_clock::now() + kBetweenRollCalls;
 };
 
 // There is no MPI_Finalize: it waits for all ranks, and a job ends by its daemons stopping the workers.
 class MpiTransport final : public Transport {
  public:
-  explicit MpiTransport(int ranks) {
+  explicit MpiTransport(Rendezvous& rendezvous) : neighbours_(rendezvous) {
+    const int ranks = rendezvous.ranks();
     for (const char* limit : {"OMPI_MCA_btl_tcp_eager_limit", "OMPI_MCA_btl_tcp_max_send_size"}) {
       setenv(limit, std::to_string(kLargestMessage + kHeaderRoom).c_str(), /*replace=*/0);
     }
@@ -70,7 +98,7 @@ class MpiTransport final : public Transport {
             ". Meshwright needs OpenMPI built with the same PMIx as its daemon.");
     // MPI connects on first use. Passing a byte round shows a blocked network now, while the launcher limits the wait.
     std::array<std::byte, 2> tokens{};
-    MpiExchange ring(0, {{(rank_ + 1) % size, std::span(tokens).first(1)}},
+    MpiExchange ring(neighbours_, 0, {{(rank_ + 1) % size, std::span(tokens).first(1)}},
                      {{(rank_ + size - 1) % size, std::span(tokens).last(1)}});
     while (!ring.poll()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -79,15 +107,16 @@ class MpiTransport final : public Transport {
 
   std::unique_ptr<Exchange> begin(int lane, const std::vector<Send>& sends,
                                   const std::vector<Receive>& receives) override {
-    return std::make_unique<MpiExchange>(lane, sends, receives);
+    return std::make_unique<MpiExchange>(neighbours_, lane, sends, receives);
   }
 
  private:
+  Neighbours neighbours_;
   int rank_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> join_mpi(int ranks) { return std::make_unique<MpiTransport>(ranks); }
+std::unique_ptr<Transport> join_mpi(Rendezvous& rendezvous) { return std::make_unique<MpiTransport>(rendezvous); }
 
 }  // namespace meshwright

@@ -1,63 +1,42 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <exception>
-#include <map>
-#include <mutex>
-#include <thread>
-
 #include "comm/collectives/route.h"
+#include "comm/collectives/streams.h"
 
 namespace meshwright {
 
-// A rank's communication queues, one for each lane. A lane runs its transfers in order, and lanes run side by side.
-//
-// A transport makes progress only inside its calls. While the rank waits, the waiting thread makes those calls. While
-// it computes, a thread of this class makes them in rare bursts, as constant polling would take the core from it.
+// A rank's queues: one that computes, and one for each lane. A lane runs its transfers in order, and lanes run side by
+// side. On a CPU the calling thread is the compute queue. On a GPU that is a stream, and no call waits for its work.
+// One thread may use them, except where noted.
 class Queues {
  public:
   struct Transfer {
     std::shared_ptr<const Route> route;
     Route::Memory memory;
-    std::shared_ptr<void> owner;  // Of that memory. It is dropped when the transfer ends.
+    std::shared_ptr<void> owner;  // Of that memory. It is dropped once the compute queue may use the memory again.
   };
   // Names a transfer by its lane, and by how many that lane has been given.
   using Receipt = std::pair<int, int64_t>;
 
-  explicit Queues(Transport& transport);
+  virtual ~Queues() = default;
 
-  // One thread may call these. Without `in_background`, the transfer may not begin until it is waited for.
-  Receipt submit(int lane, Transfer transfer, bool in_background);
-  void wait(Receipt receipt);
-  void drain();
+  // How the routes that it is given should be made.
+  virtual Route::Style style() const { return Route::Style::kExchanges; }
+  // All ranks call it together, each with all its routes of one plan, before they submit any of them.
+  virtual void connect(std::span<const std::shared_ptr<const Route>> /*routes*/) {}
 
- private:
-  struct Lane {
-    std::deque<Transfer> transfers;
-    int64_t finished = 0;
-    // Of the first transfer.
-    int phase = 0;
-    std::unique_ptr<Exchange> exchange;
-  };
+  // It begins after the compute queue's work so far. Without `in_background`, maybe not until it is waited for.
+  virtual Receipt submit(Transfer transfer, bool in_background) = 0;
+  // The compute queue goes on only once the transfer has ended.
+  virtual void wait(Receipt receipt) = 0;
+  virtual void drain() = 0;
 
-  void serve(const std::stop_token& stop);
-  void progress();
-
-  Transport& transport_;
-  std::map<int, int64_t> submitted_;
-
-  std::mutex inbox_mutex_;
-  std::condition_variable_any wake_;
-  std::vector<std::pair<int, Transfer>> inbox_;
-  bool woken_ = false;
-
-  std::mutex progress_mutex_;  // Guards the transport, and what follows.
-  std::map<int, Lane> lanes_;
-  std::vector<int> busy_;
-  std::exception_ptr failure_;
-
-  std::jthread thread_;
+  // For work on the compute queue.
+  virtual Mover& mover() = 0;
+  // The compute queue's work so far. Null where that has always finished.
+  virtual Mark mark() { return nullptr; }
+  // Throws if a transfer has failed, which makes all results since then worthless. Any thread may call it.
+  virtual void check() const {}
 };
 
 }  // namespace meshwright

@@ -4,8 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "comm/collectives/reduce.h"
-
 namespace meshwright {
 namespace {
 
@@ -21,12 +19,19 @@ class Route::Builder {
     route.phases_[1].sends_results = true;
   }
 
-  void build() {
+  void build(Style style) {
+    auto meshes = [&](Conversion ends) { return std::tie(buffers_[ends.from].mesh, buffers_[ends.to].mesh); };
+    const bool follows_axis =
+        boxing_.kind != BoxingKind::kSend && std::ranges::all_of(boxing_.conversions, [&](Conversion each) {
+          return meshes(each) == meshes(boxing_.conversions[0]);
+        });
+    uses_collectives_ = follows_axis && style == Style::kCollectives;
     for (size_t index = 0; index < boxing_.conversions.size(); ++index) {
       const Buffer& from = buffers_[boxing_.conversions[index].from];
       const Buffer& to = buffers_[boxing_.conversions[index].to];
       boxing_.kind == BoxingKind::kSend ? add_send(index, from, to) : add_collective(index, from, to);
     }
+    route_.group_ = follows_axis ? group_ : everyone();
     for (Phase& phase : route_.phases_) {
       phase.packed_out = lay_out(phase.outgoing);
       phase.packed_in = lay_out(phase.incoming);
@@ -38,6 +43,44 @@ class Route::Builder {
   using Regions = std::vector<Region>;  // By place in the group.
 
   Region piece(const Buffer& buffer, int rank) const { return buffer.piece({rank, seat_.turn, seat_.turns}); }
+
+  // The ranks of all its meshes, if this is one of them.
+  std::vector<int> everyone() const {
+    std::set<int> ranks;
+    for (const auto& [from, to] : boxing_.conversions) {
+      for (const Mesh* mesh : {&buffers_[from].mesh, &buffers_[to].mesh}) {
+        for (int rank = mesh->first; mesh->contains(rank); ++rank) ranks.insert(rank);
+      }
+    }
+    return ranks.contains(seat_.rank) ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>();
+  }
+
+  // Whether the parts are equal, and lie in `whole` one after another.
+  static bool tile(const Regions& parts, const Region& whole, DType dtype) {
+    const size_t each = TensorType{dtype, shape_of(whole)}.bytes() / parts.size();
+    for (size_t place = 0; place < parts.size(); ++place) {
+      const Slice slice(whole, parts[place], dtype);
+      if (slice.bytes() != each || slice.contiguous_offset() != place * each) return false;
+    }
+    return true;
+  }
+
+  // A transport's own maximum may drop a NaN, so only sums are left to it.
+  bool add_native(size_t index, const Buffer& from, const Buffer& to) {
+    const Element& element = route_.elements_[index];
+    const BoxingKind kind = boxing_.kind;
+    const bool gathers = kind == BoxingKind::kAllGather;
+    const bool sums = element.reduces && element.reduction == Reduction::kSum && is_floating(element.dtype);
+    if (!uses_collectives_ || !(gathers || sums)) return false;
+    const Buffer& parts = gathers ? from : to;
+    const Region whole = piece(gathers ? to : from, seat_.rank);
+    const size_t bytes = TensorType{element.dtype, shape_of(whole)}.bytes();
+    if (bytes < kPackedBelow) return false;
+    if (kind != BoxingKind::kAllReduce && !tile(pieces(parts), whole, element.dtype)) return false;
+    route_.collectives_.push_back({kind, element.dtype, static_cast<size_t>(product(parts.local_shape(seat_))), index});
+    route_.sent_bytes_ += (kind == BoxingKind::kAllReduce ? 2 : 1) * (bytes - bytes / group_.size());
+    return true;
+  }
 
   Regions pieces(const Buffer& buffer) const {
     Regions regions;
@@ -90,7 +133,7 @@ class Route::Builder {
     const bool neutral = masked || boxing_.kind == BoxingKind::kPad;
     route_.elements_.push_back({result.dtype, (before.is_partial() ? before : after).reduction,
                                 static_cast<size_t>(neutral ? result.bytes() : 0), before.is_partial()});
-    if (masked) return;
+    if (masked || add_native(index, from, to)) return;
     if (boxing_.kind != BoxingKind::kAllReduce || static_cast<size_t>(result.bytes()) < kPackedBelow) {
       const Regions wanted = pieces(to);
       return move(route_.phases_[0], index, pieces(from), wanted, wanted[place_], before.is_partial());
@@ -148,12 +191,12 @@ class Route::Builder {
                          route_.scratch_bytes_ + (bytes + kAlignment - 1) / kAlignment * kAlignment);
   }
 
-  std::vector<Stretch> lay_out(std::vector<Parcel>& parcels) {
+  std::vector<Package> lay_out(std::vector<Parcel>& parcels) {
     std::map<int, std::vector<Parcel*>> by_peer;
     for (Parcel& parcel : parcels) {
       if (parcel.shared) by_peer[parcel.peer].push_back(&parcel);
     }
-    std::vector<Stretch> packed;
+    std::vector<Package> packed;
     for (const auto& [peer, shared] : by_peer) {
       const size_t start = route_.scratch_bytes_;
       for (Parcel* parcel : shared) parcel->offset = reserve(parcel->slice.bytes());
@@ -169,65 +212,81 @@ class Route::Builder {
   const std::vector<Buffer>& buffers_;
   const Boxing& boxing_;
   Seat seat_;
+  bool uses_collectives_ = false;
   std::vector<int> group_;  // The ranks along the axis of the collective in hand.
   int place_ = 0;           // This rank's, among them.
 };
 
-Route::Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat) {
-  Builder(*this, buffers, boxing, seat).build();
+Route::Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat, Style style) : lane_(boxing.lane) {
+  Builder(*this, buffers, boxing, seat).build(style);
 }
 
-std::unique_ptr<Exchange> Route::begin(int phase, const Memory& memory, Transport& transport, int lane) const {
+std::pair<std::set<int>, std::set<int>> Route::peers() const {
+  auto add = [](const std::vector<Parcel>& parcels, std::set<int>& peers) {
+    for (const Parcel& parcel : parcels) {
+      if (parcel.slice.bytes() > 0) peers.insert(parcel.peer);
+    }
+  };
+  std::pair<std::set<int>, std::set<int>> found;
+  for (const Phase& phase : phases_) {
+    add(phase.outgoing, found.first);
+    add(phase.incoming, found.second);
+  }
+  return found;
+}
+
+Route::Batch Route::begin(int phase, const Memory& memory, Mover& mover) const {
   const Phase& own = phases_.at(phase);
   std::byte* scratch = memory.scratch;
-  std::vector<Send> sends;
-  std::vector<Receive> receives;
-  for (const Stretch& packed : own.packed_out) sends.push_back({packed.peer, {scratch + packed.offset, packed.size}});
-  for (const Stretch& packed : own.packed_in) receives.push_back({packed.peer, {scratch + packed.offset, packed.size}});
+  Batch batch;
+  if (phase == 0) batch.collectives = collectives_;
+  for (const Package& out : own.packed_out) batch.sends.push_back({out.peer, {scratch + out.offset, out.size}});
+  for (const Package& in : own.packed_in) batch.receives.push_back({in.peer, {scratch + in.offset, in.size}});
   for (const Parcel& out : own.outgoing) {
     const std::byte* buffer = own.sends_results ? memory.results[out.conversion] : memory.sources[out.conversion];
-    if (out.staged) out.slice.pack(buffer, scratch + out.offset);
-    if (!out.shared) sends.push_back({out.peer, {(out.staged ? scratch : buffer) + out.offset, out.slice.bytes()}});
+    if (out.staged) mover.pack(out.slice, buffer, scratch + out.offset);
+    if (!out.shared)
+      batch.sends.push_back({out.peer, {(out.staged ? scratch : buffer) + out.offset, out.slice.bytes()}});
   }
   for (const Parcel& in : own.incoming) {
     std::byte* home = in.staged ? scratch : memory.results[in.conversion];
-    if (!in.shared) receives.push_back({in.peer, {home + in.offset, in.slice.bytes()}});
+    if (!in.shared) batch.receives.push_back({in.peer, {home + in.offset, in.slice.bytes()}});
   }
-  return sends.empty() && receives.empty() ? nullptr : transport.begin(lane, sends, receives);
+  return batch;
 }
 
-void Route::end(int phase, const Memory& memory) const {
+void Route::end(int phase, const Memory& memory, Mover& mover) const {
   const Phase& own = phases_.at(phase);
   for (const Parcel& in : own.incoming) {
     const bool is_term = elements_[in.conversion].reduces && !own.sends_results;
-    if (in.staged && !is_term) in.slice.unpack(memory.scratch + in.offset, memory.results[in.conversion]);
+    if (in.staged && !is_term) mover.unpack(in.slice, memory.scratch + in.offset, memory.results[in.conversion]);
   }
-  for (const Merge& merge : own.merges) {
-    finish(merge, own, memory.sources[merge.conversion], memory.results[merge.conversion], memory.scratch);
-  }
+  for (const Merge& merge : own.merges) finish(merge, own, memory, mover);
 }
 
-void Route::run_locally(const Memory& memory) const {
+void Route::run_locally(const Memory& memory, Mover& mover) const {
   for (size_t index = 0; index < elements_.size(); ++index) {
     const Element& element = elements_[index];
-    fill_neutral({memory.results[index], element.neutral_bytes}, element.dtype, element.reduction);
+    mover.fill_neutral({memory.results[index], element.neutral_bytes}, element.dtype, element.reduction);
   }
-  end(0, memory);
+  end(0, memory, mover);
 }
 
-void Route::finish(const Merge& merge, const Phase& phase, const std::byte* source, std::byte* result,
-                   std::byte* scratch) const {
+void Route::finish(const Merge& merge, const Phase& phase, const Memory& memory, Mover& mover) const {
+  const std::byte* source = memory.sources[merge.conversion];
+  std::byte* result = memory.results[merge.conversion];
   const std::optional<size_t> source_offset = merge.source.contiguous_offset();
-  if (!source_offset && !merge.staging) return merge.source.pack(source, result + *merge.result.contiguous_offset());
-  if (merge.staging) merge.source.pack(source, scratch + *merge.staging);
-  const std::byte* own = merge.staging ? scratch + *merge.staging : source + *source_offset;
-  if (merge.terms.empty()) return merge.result.unpack(own, result);
+  const std::optional<size_t> result_offset = merge.result.contiguous_offset();
+  if (!source_offset && !merge.staging) return mover.pack(merge.source, source, result + *result_offset);
+  if (merge.staging) mover.pack(merge.source, source, memory.scratch + *merge.staging);
+  const std::byte* own = merge.staging ? memory.scratch + *merge.staging : source + *source_offset;
+  if (merge.terms.empty()) return mover.unpack(merge.result, own, result);
 
   std::vector<const std::byte*> terms;
-  for (const size_t term : merge.terms) terms.push_back(scratch + phase.incoming[term].offset);
+  for (const size_t term : merge.terms) terms.push_back(memory.scratch + phase.incoming[term].offset);
   terms.insert(terms.begin() + merge.own_place, own);
   const Element& element = elements_[merge.conversion];
-  reduce(terms, {result + *merge.result.contiguous_offset(), merge.result.bytes()}, element.dtype, element.reduction);
+  mover.reduce(terms, {result + *result_offset, merge.result.bytes()}, element.dtype, element.reduction);
 }
 
 }  // namespace meshwright

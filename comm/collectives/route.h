@@ -1,8 +1,10 @@
 #pragma once
 
+#include <set>
 #include <span>
 #include <vector>
 
+#include "comm/collectives/mover.h"
 #include "comm/collectives/transport.h"
 #include "ir/plan.h"
 
@@ -23,15 +25,38 @@ class Route {
   };
   static constexpr int kPhases = 2;
 
-  Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat);
+  // With kCollectives, a large conversion is left to the transport's own collective if it has that one's even shape.
+  enum class Style : uint8_t { kExchanges, kCollectives };
+  // An all-reduce or reduce-scatter that sums reals, or an all-gather, among all of the group.
+  struct Collective {
+    BoxingKind kind;
+    DType dtype;
+    size_t elements;  // Of the smaller of its source and its result.
+    size_t conversion;
+  };
+  // What one phase asks of the transport. No message is empty.
+  struct Batch {
+    std::vector<Send> sends;
+    std::vector<Receive> receives;
+    std::span<const Collective> collectives;
 
+    bool empty() const { return sends.empty() && receives.empty() && collectives.empty(); }
+  };
+
+  Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat, Style style = Style::kExchanges);
+
+  int lane() const { return lane_; }
+  // The ranks that have a part in the same exchange, in order, which they all agree on. Empty if this rank has none.
+  const std::vector<int>& group() const { return group_; }
+  // The peers that it sends messages to, and those that it receives from.
+  std::pair<std::set<int>, std::set<int>> peers() const;
   size_t scratch_bytes() const { return scratch_bytes_; }
   size_t sent_bytes() const { return sent_bytes_; }
-  // Each phase is begun, and ended once its exchange has finished. One that needs no exchange gives null.
-  std::unique_ptr<Exchange> begin(int phase, const Memory& memory, Transport& transport, int lane) const;
-  void end(int phase, const Memory& memory) const;
+  // Each phase is begun, and ended once its batch has been carried.
+  Batch begin(int phase, const Memory& memory, Mover& mover) const;
+  void end(int phase, const Memory& memory, Mover& mover) const;
   // For a boxing that does not communicate.
-  void run_locally(const Memory& memory) const;
+  void run_locally(const Memory& memory, Mover& mover) const;
 
  private:
   // Some of one buffer's elements, on their way to or from one peer.
@@ -43,7 +68,7 @@ class Route {
     bool shared = false;  // It travels in the peer's one packed message.
     size_t offset = 0;    // In scratch memory if staged, else in the buffer.
   };
-  struct Stretch {
+  struct Package {
     int peer;
     size_t offset;
     size_t size;
@@ -61,8 +86,8 @@ class Route {
     bool sends_results = false;
     std::vector<Parcel> outgoing;
     std::vector<Parcel> incoming;
-    std::vector<Stretch> packed_out;
-    std::vector<Stretch> packed_in;
+    std::vector<Package> packed_out;
+    std::vector<Package> packed_in;
     std::vector<Merge> merges;
   };
   struct Element {
@@ -73,10 +98,12 @@ class Route {
   };
   class Builder;
 
-  void finish(const Merge& merge, const Phase& phase, const std::byte* source, std::byte* result,
-              std::byte* scratch) const;
+  void finish(const Merge& merge, const Phase& phase, const Memory& memory, Mover& mover) const;
 
-  std::vector<Element> elements_;  // By conversion.
+  int lane_;
+  std::vector<int> group_;
+  std::vector<Collective> collectives_;  // They go in the first phase.
+  std::vector<Element> elements_;        // By conversion.
   std::array<Phase, kPhases> phases_;
   size_t scratch_bytes_ = 0;
   size_t sent_bytes_ = 0;

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "comm/collectives/rendezvous.h"
+
 namespace meshwright {
 
 struct Send {
@@ -36,9 +38,12 @@ class Transport {
   // the same size. Lanes do not wait for each other.
   virtual std::unique_ptr<Exchange> begin(int lane, const std::vector<Send>& sends,
                                           const std::vector<Receive>& receives) = 0;
+  // Names the memory in which nearly all bytes lie, in place of what was named before. Its pages stay as they are until
+  // the next call. No exchange may be under way.
+  virtual void set_arena(std::span<std::byte> /*arena*/) {}
 };
 
-// Joins the MPI world that the daemons' PMIx servers describe, and throws unless it has `ranks` ranks.
-std::unique_ptr<Transport> join_mpi(int ranks);
+// Joins the MPI world that the daemons' PMIx servers describe, and throws unless it has all the ranks.
+std::unique_ptr<Transport> join_mpi(Rendezvous& rendezvous);
 
 }  // namespace meshwright

@@ -63,6 +63,8 @@ wire::PinsT to_wire(const Pins& pins) {
   flat.memory_limit = pins.memory_limit.value_or(-1);
   flat.recompute = static_cast<uint8_t>(pins.recompute);
   flat.fuses = pins.fuses;
+  flat.fuses_sums = pins.fuses_sums;
+  flat.channels_last = pins.channels_last;
   return flat;
 }
 
@@ -76,7 +78,19 @@ Pins from_wire(const wire::PinsT& flat) {
           unless_negative<int64_t>(flat.random_plan),
           unless_negative<int64_t>(flat.memory_limit),
           static_cast<Recompute>(flat.recompute),
-          flat.fuses};
+          flat.fuses,
+          flat.fuses_sums,
+          flat.channels_last};
+}
+
+wire::MathMode to_wire(const MathMode& math) {
+  return {math.tf32_matmuls,       math.tf32_convolutions,  math.narrow_half_sums,
+          math.narrow_bfloat_sums, math.times_convolutions, math.deterministic};
+}
+
+MathMode from_wire(const wire::MathMode& flat) {
+  return {flat.tf32_matmuls(),       flat.tf32_convolutions(),  flat.narrow_half_sums(),
+          flat.narrow_bfloat_sums(), flat.times_convolutions(), flat.deterministic()};
 }
 
 wire::MoveRequestT to_wire(const std::vector<Move>& moves) {

@@ -2,6 +2,7 @@
 
 #include "comm/control/message.h"
 #include "ir/hardware.h"
+#include "ir/math_mode.h"
 #include "ir/pins.h"
 #include "ir/step_trace.h"
 
@@ -17,6 +18,8 @@ Hardware from_wire(const wire::HardwareT& flat);
 
 wire::PinsT to_wire(const Pins& pins);
 Pins from_wire(const wire::PinsT& flat);
+wire::MathMode to_wire(const MathMode& math);
+MathMode from_wire(const wire::MathMode& flat);
 
 wire::MoveRequestT to_wire(const std::vector<Move>& moves);
 std::vector<Move> from_wire(const wire::MoveRequestT& request);

@@ -3,6 +3,7 @@
 namespace meshwright {
 
 void WorkerLink::send(const Message& message) const {
+  const std::lock_guard lock(sending_);
   socket_.write_all(encode_head(message));
   socket_.write_all(message.payload.bytes);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 #include <optional>
 
 #include "comm/control/descriptor.h"
@@ -16,12 +17,14 @@ class WorkerLink {
  public:
   explicit WorkerLink(Descriptor socket) : socket_(std::move(socket)) {}
 
+  // Any thread may call it.
   void send(const Message& message) const;
   // Nothing once the daemon has gone. `allocate` decides where the payload goes.
   std::optional<Message> receive(const std::function<Blob(const Message&, size_t size)>& allocate) const;
 
  private:
   Descriptor socket_;
+  mutable std::mutex sending_;
 };
 
 }  // namespace meshwright

@@ -1,8 +1,18 @@
 meshwright_library(worker
-  SOURCES calibration.cpp executor.cpp gauge.cpp op_libraries.cpp slot.cpp store.cpp worker.cpp
+  SOURCES calibration.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp serve.cpp slot.cpp store.cpp worker.cpp
   USES ir control collectives kernels)
 
 add_executable(meshwright-worker main.cpp)
 target_link_libraries(meshwright-worker PRIVATE meshwright_worker)
-set_target_properties(meshwright-worker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${TORCH_ROOT}/lib")
+set(torch_rpath "$ORIGIN/../../torch/lib;${TORCH_ROOT}/lib")
+set_target_properties(meshwright-worker PROPERTIES INSTALL_RPATH "${torch_rpath}")
 install(TARGETS meshwright-worker DESTINATION meshwright/bin)
+
+# A program of its own, so that a CPU worker loads none of CUDA's libraries.
+if(MESHWRIGHT_HAS_CUDA)
+  meshwright_library(cuda_worker SOURCES cuda/backend.cpp cuda/streams.cpp USES worker cuda_kernels nccl)
+  add_executable(meshwright-cuda-worker cuda/main.cpp)
+  target_link_libraries(meshwright-cuda-worker PRIVATE meshwright_cuda_worker)
+  set_target_properties(meshwright-cuda-worker PROPERTIES INSTALL_RPATH "${torch_rpath};${MESHWRIGHT_CUDA_RPATH}")
+  install(TARGETS meshwright-cuda-worker DESTINATION meshwright/bin)
+endif()

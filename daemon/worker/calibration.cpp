@@ -16,12 +16,26 @@ namespace {
 // A rate is the middle one of three stretches, each longer than the time slice of a core that ranks share.
 constexpr int kStretches = 3;
 constexpr double kStretchSeconds = 0.02;
-constexpr int64_t kTransferBytes = 4 << 20;
 constexpr int kPings = 16;
 // In the probe all ranks begin together. In a step they drift apart, and a transfer moves only once both ends have.
 constexpr double kOverlapInSteps = 0.85;
 constexpr double kUsableFlops = 3e9;
 constexpr double kLongestOverlap = 0.1;
+
+// Each probe is as small as it can be while it still shows the device's speed on large ops.
+struct Sizes {
+  Shape linear;  // Rows and width.
+  Shape half_linear;
+  int64_t images;
+  Shape heads;
+  DType attention;
+  int64_t cached_elements;
+  int64_t elements;
+  int64_t transfer_bytes;
+};
+const Sizes kCpuSizes = {{384, 768}, {192, 512}, 2, {2, 4, 128, 64}, DType::kFloat32, 1 << 16, 1 << 23, 4 << 20};
+const Sizes kGpuSizes = {{4096, 3072},     {8192, 4096}, 256,     {8, 16, 1024, 64},
+                         DType::kBFloat16, 1 << 22,      1 << 25, 64 << 20};
 
 using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
@@ -63,9 +77,9 @@ class Probe {
     }
   }
 
-  void convolution(int64_t from, int64_t to, int64_t side, int64_t window) {
-    const ValueId x = input({2, from, side, side});
-    const ValueId y = input({2, to, side, side});
+  void convolution(int64_t images, int64_t from, int64_t to, int64_t side, int64_t window) {
+    const ValueId x = input({images, from, side, side});
+    const ValueId y = input({images, to, side, side});
     const ValueId weight = input({to, from, window, window});
     std::vector<Arg> args = {TensorArg{}, TensorArg{}, TensorArg{}, Ints{1, 1}, Ints(2, window / 2),
                              Ints{1, 1},  false,       Ints{0, 0},  int64_t{1}};
@@ -77,11 +91,10 @@ class Probe {
     work += static_cast<double>(3 * 2 * builder.type(y).elements() * from * window * window);
   }
 
-  void attention(double dropout) {
-    const TensorType type{DType::kFloat32, {2, 4, 128, 64}};
-    const ValueId q = input(type.shape);
+  void attention(const TensorType& type, double dropout) {
+    const ValueId q = input(type.shape, type.dtype);
     const ValueId output = graph.add_value(type);
-    const ValueId log_sum = graph.add_value({type.dtype, {2, 4, 128}});
+    const ValueId log_sum = graph.add_value({DType::kFloat32, {type.shape.begin(), type.shape.end() - 1}});
     std::vector<Arg> args = {TensorArg{}, TensorArg{}, TensorArg{}, TensorArg{}, true, 0.125, dropout, int64_t{1}};
     builder.append({ops::kAttention, args, {q, q, q, kNoValue}, {output, log_sum}});
     args.insert(args.end(), 3, TensorArg{});
@@ -126,8 +139,13 @@ class Probe {
 
 class Bench {
  public:
-  Bench(Mesh cluster, int rank, bool tuned_kernels, Queues& queues)
-      : cluster_(std::move(cluster)), rank_(rank), tuned_(tuned_kernels), queues_(queues) {}
+  Bench(Mesh cluster, int rank, Backend& backend)
+      : sizes(backend.target().gpu == nullptr ? kCpuSizes : kGpuSizes),
+        cluster_(std::move(cluster)),
+        rank_(rank),
+        backend_(backend) {}
+
+  const Sizes& sizes;
 
   template <class Build>
   double rate(Build build) {
@@ -156,16 +174,17 @@ class Bench {
   // Unless `matmul_flops` is 0, also how much of a transfer can pass behind matmuls.
   Link link(int axis, double matmul_flops) {
     const int64_t peers = cluster_.axes[axis] - 1;
-    const int64_t piece = kTransferBytes / peers / static_cast<int64_t>(sizeof(float));
+    const int64_t piece = sizes.transfer_bytes / peers / static_cast<int64_t>(sizeof(float));
     Link measured{time(gathers(axis, 1, kPings)) / kPings};
     const double once = time(gathers(axis, piece, 1), 1);
     const int count = std::clamp(static_cast<int>(2 * kStretchSeconds / once), 2, 16);
     const double alone = time(gathers(axis, piece, count), matmul_flops > 0 ? kStretches : 1);
-    measured.bytes_per_second = static_cast<double>(kTransferBytes * count) / alone;
+    measured.bytes_per_second = static_cast<double>(sizes.transfer_bytes * count) / alone;
     if (matmul_flops == 0) return measured;
 
     Probe probe;
-    while (probe.work < std::min(alone, kLongestOverlap) * matmul_flops) probe.linear(256, 512, DType::kFloat32);
+    while (probe.work < std::min(alone, kLongestOverlap) * matmul_flops)
+      probe.linear(sizes.linear[0] * 2 / 3, sizes.linear[1] * 2 / 3, DType::kFloat32);
     Plan computing = empty_plan();
     probe.append_to(computing);
     const double busy = time(std::move(computing));
@@ -187,7 +206,7 @@ class Bench {
     }
     plan.inputs = {{0}};
     plan.outputs = {{2}};
-    return *prepare(std::move(plan), number)()[0].const_data_ptr<double>();
+    return prepare(std::move(plan), number)()[0].item<double>();
   }
 
  private:
@@ -197,11 +216,16 @@ class Bench {
     Tensors inputs;
     for (const Binding& input : plan.inputs) {
       const Buffer& buffer = plan.buffers[input.buffer];
-      inputs.push_back(at::full(buffer.local_shape({rank_}), fill, static_cast<at::ScalarType>(buffer.type.dtype)));
+      inputs.push_back(at::full(buffer.local_shape({rank_}), fill,
+                                backend_.target().options(static_cast<at::ScalarType>(buffer.type.dtype))));
     }
     plan.stages[0].passes = {{0, static_cast<int>(plan.stages[0].instructions.size())}};
-    return [inputs, executor = std::make_shared<Executor>(std::move(plan), rank_, tuned_, queues_)] {
-      return executor->run(inputs, {});
+    return [this, inputs,
+            executor = std::make_shared<Executor>(std::move(plan), rank_, backend_.target(), backend_.queues())] {
+      backend_.note_arena();
+      Tensors outputs = executor->run(inputs, {});
+      backend_.finish();
+      return outputs;
     };
   }
 
@@ -239,16 +263,18 @@ class Bench {
 
   Mesh cluster_;
   int rank_;
-  bool tuned_;
-  Queues& queues_;
+  Backend& backend_;
   double core_seconds_ = 0;
   double timed_seconds_ = 0;
 };
 
 Rates measure_rates(Bench& bench) {
+  const Sizes& sizes = bench.sizes;
   Rates rates;
   // Most of a forecast rests on this one rate, and a shared core's speed drifts, so it is taken at three times.
-  auto matmul = [&] { return bench.rate([](Probe& probe) { probe.linear(384, 768, DType::kFloat32); }); };
+  auto matmul = [&] {
+    return bench.rate([&](Probe& probe) { probe.linear(sizes.linear[0], sizes.linear[1], DType::kFloat32); });
+  };
   std::array<double, 3> matmuls = {matmul()};
   rates.ops = bench.rate([](Probe& probe) {
     probe.multiply(4, 100);
@@ -257,27 +283,30 @@ Rates measure_rates(Bench& bench) {
   // Without instructions for them, 16-bit matmuls can be hundreds of times slower, and a large one would take too long.
   rates.half_matmul_flops = bench.rate([](Probe& probe) { probe.linear(48, 64, DType::kBFloat16); });
   if (bench.slowest(1 / rates.half_matmul_flops) < 1 / kUsableFlops) {
-    rates.half_matmul_flops = bench.rate([](Probe& probe) { probe.linear(192, 512, DType::kBFloat16); });
+    rates.half_matmul_flops =
+        bench.rate([&](Probe& probe) { probe.linear(sizes.half_linear[0], sizes.half_linear[1], DType::kBFloat16); });
   }
-  rates.convolution_flops = bench.rate([](Probe& probe) {
-    probe.convolution(128, 128, 20, 3);
-    probe.convolution(128, 512, 20, 1);
-    probe.convolution(512, 128, 20, 1);
+  rates.convolution_flops = bench.rate([&](Probe& probe) {
+    probe.convolution(sizes.images, 128, 128, 20, 3);
+    probe.convolution(sizes.images, 128, 512, 20, 1);
+    probe.convolution(sizes.images, 512, 128, 20, 1);
   });
   matmuls[1] = matmul();
-  rates.attention_flops = bench.rate([](Probe& probe) { probe.attention(0); });
-  rates.dropout_attention_flops = bench.rate([](Probe& probe) { probe.attention(0.1); });
-  constexpr int64_t kCached = 1 << 16;
-  rates.random_numbers = bench.rate([](Probe& probe) {
-    probe.builder.emit(ops::kUniform, {int64_t{1}}, {}, {DType::kFloat32, {kCached}});
-    probe.work = kCached;
+  rates.attention_flops = bench.rate([&](Probe& probe) { probe.attention({sizes.attention, sizes.heads}, 0); });
+  rates.dropout_attention_flops = bench.rate([&](Probe& probe) {
+    probe.attention({sizes.attention, sizes.heads}, 0.1);
   });
-  rates.function_values = bench.rate([](Probe& probe) {
-    probe.pointwise("aten::tanh", {probe.input({kCached})});
-    probe.work = kCached;
+  const int64_t cached = sizes.cached_elements;
+  rates.random_numbers = bench.rate([&](Probe& probe) {
+    probe.builder.emit(ops::kUniform, {int64_t{1}}, {}, {DType::kFloat32, {cached}});
+    probe.work = static_cast<double>(cached);
   });
-  rates.cache_bytes = bench.rate([](Probe& probe) { probe.multiply(kCached, 8); });
-  rates.memory_bytes = bench.rate([](Probe& probe) { probe.multiply(1 << 23, 1); });
+  rates.function_values = bench.rate([&](Probe& probe) {
+    probe.pointwise("aten::tanh", {probe.input({cached})});
+    probe.work = static_cast<double>(cached);
+  });
+  rates.cache_bytes = bench.rate([&](Probe& probe) { probe.multiply(cached, 8); });
+  rates.memory_bytes = bench.rate([&](Probe& probe) { probe.multiply(sizes.elements, 1); });
   matmuls[2] = matmul();
   std::ranges::sort(matmuls);
   rates.matmul_flops = matmuls[1];
@@ -286,8 +315,8 @@ Rates measure_rates(Bench& bench) {
 
 }  // namespace
 
-Measurement calibrate(const Mesh& cluster, int rank, bool links_only, bool tuned_kernels, Queues& queues) {
-  Bench bench(cluster, rank, tuned_kernels, queues);
+Measurement calibrate(const Mesh& cluster, int rank, bool links_only, Backend& backend) {
+  Bench bench(cluster, rank, backend);
   Hardware hardware{cluster.axes[0], cluster.axes[1]};
   if (!links_only) hardware.per_second = measure_rates(bench);
   const double flops = links_only ? 0 : hardware.per_second.matmul_flops;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/collectives/queues.h"
+#include "daemon/worker/backend.h"
 #include "ir/hardware.h"
 
 namespace meshwright {
@@ -12,6 +12,6 @@ struct Measurement {
 
 // Times small plans, on the kernels and routes that real ones use. All ranks must call it together, so that each sees
 // what it gets of a shared machine or link. `cluster` has an axis of nodes and one of the devices on each.
-Measurement calibrate(const Mesh& cluster, int rank, bool links_only, bool tuned_kernels, Queues& queues);
+Measurement calibrate(const Mesh& cluster, int rank, bool links_only, Backend& backend);
 
 }  // namespace meshwright

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "comm/collectives/reduce.h"
 #include "ir/ops.h"
 #include "ir/overloaded.h"
 
@@ -17,10 +16,8 @@ template <class Body>
 void blaming(const Op& op, Body body) {
   try {
     body();
-  } catch (const c10::Error& error) {
-    throw OpError(concat(op.name, " failed: ", error.what_without_backtrace()), op.origin);
   } catch (const std::exception& error) {
-    throw OpError(concat(op.name, " failed: ", error.what()), op.origin);
+    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin);
   }
 }
 
@@ -38,14 +35,32 @@ const Stage& stage_of(const Plan& plan, int rank) {
 
 }  // namespace
 
-Executor::Executor(Plan plan, int rank, bool tuned_kernels, Queues& queues)
+std::string text_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch == nullptr ? error.what() : from_torch->what_without_backtrace();
+}
+
+Executor::Executor(Plan plan, int rank, Target target, Queues& queues)
     : plan_(std::move(plan)),
       stage_(stage_of(plan_, rank)),
       rank_(rank),
-      tuned_kernels_(tuned_kernels),
+      target_(target),
       queues_(queues),
       input_memory_(plan_.inputs.size()) {
+  for (const Binding& output : plan_.outputs) {
+    const TensorType& type = plan_.buffers[output.buffer].type;
+    if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
+  }
   for (Cursor at(stage_, plan_.turns); !at.done(); at.advance()) steps_.push_back(prepare(at.position(), at.turn()));
+}
+
+bool Executor::joins_stages() const {
+  return std::ranges::any_of(routes_, [](const auto& route) { return route->lane() >= Boxing::kFirstSendLane; });
+}
+
+Mark Executor::take_mark(BufferId output) {
+  const auto found = marks_.find(output);
+  return found == marks_.end() ? nullptr : std::move(found->second);
 }
 
 const Block* Executor::block_of(BufferId buffer) const {
@@ -58,7 +73,7 @@ Slot* Executor::slot(BufferId buffer, int turn) {
   const Block* block = block_of(buffer);
   std::byte* const* base = block == nullptr ? nullptr : (block->input < 0 ? &arena_ : &input_memory_.at(block->input));
   const Seat seat{rank_, plan_.buffers[buffer].turn ? turn : 0, plan_.turns};
-  return &slots_.try_emplace({buffer, seat.turn}, plan_.buffers[buffer], seat, block, base).first->second;
+  return &slots_.try_emplace({buffer, seat.turn}, plan_.buffers[buffer], seat, block, base, target_).first->second;
 }
 
 std::optional<Queues::Receipt>& Executor::receipt(int position, int turn) {
@@ -77,6 +92,7 @@ Executor::Step Executor::prepare(int position, int turn) {
   }
   const auto* compute = std::get_if<Compute>(&instruction.action);
   for (const BufferId id : instruction.writes()) {
+    if (compute != nullptr && marks_.contains(id)) step.marks.push_back(&marks_[id]);
     if (!holds(id) || block_of(id) == nullptr || (compute != nullptr && compute->view)) continue;
     require(slot(id, turn)->bytes() <= static_cast<size_t>(block_of(id)->bytes), "the plan's block for ",
             plan_.buffers[id].type, " is too small on rank ", rank_);
@@ -115,32 +131,34 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
         if (targets[index] == nullptr) continue;
         const Buffer& buffer = plan_.buffers[outputs[index]];
         const at::Tensor& tensor = targets[index]->make();
-        fill_neutral({bytes_of(tensor), tensor.nbytes()}, buffer.type.dtype, reduction_of(buffer));
+        queues_.mover().fill_neutral({bytes_of(tensor), tensor.nbytes()}, buffer.type.dtype, reduction_of(buffer));
       }
     };
   }
-  return [this, &work, sources, targets, dying, view = compute.view,
-          fills = compute.op.name == ops::kFused](Scalars scalars) {
-    const Op& op = work.share.op;
-    Kernel& kernel = work.kernel;
-    blaming(op, [&] {
-      if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, tuned_kernels_});
-      Tensors inputs;
-      inputs.reserve(sources.size() + (fills ? targets.size() : 0));
-      for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
-      if (view) return targets[0]->borrow(std::move(kernel(inputs, scalars).at(0)));
-      if (fills) {
-        for (Slot* target : targets) inputs.push_back(target->make());
-        return void(kernel(inputs, scalars));
-      }
-      for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
-      compute_into(kernel, inputs, scalars, targets);
-    });
-  };
+  return
+      [this, &work, sources, targets, dying, view = compute.view, fills = fills_results(compute.op)](Scalars scalars) {
+        const Op& op = work.share.op;
+        Kernel& kernel = work.kernel;
+        blaming(op, [&] {
+          if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, target_});
+          Tensors inputs;
+          inputs.reserve(sources.size() + (fills ? targets.size() : 0));
+          for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
+          if (view) return targets[0]->borrow(std::move(kernel(inputs, scalars).at(0)));
+          if (fills) {
+            for (Slot* target : targets) inputs.push_back(target->make());
+            return void(kernel(inputs, scalars));
+          }
+          for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
+          compute_into(kernel, inputs, scalars, targets);
+        });
+      };
 }
 
 std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int position, int turn) {
-  const auto route = std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, turn, plan_.turns});
+  const auto route =
+      std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, turn, plan_.turns}, queues_.style());
+  if (communicates(boxing.kind)) routes_.push_back(route);
   sent_bytes_ += static_cast<int64_t>(route->sent_bytes());
   std::vector<std::pair<Slot*, Slot*>> ends;
   for (const auto& [from, to] : boxing.conversions) ends.emplace_back(slot(from, turn), slot(to, turn));
@@ -159,29 +177,35 @@ std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int positio
     const auto held = std::make_shared<Tensors>();
     auto hold = [&](const at::Tensor& tensor) { return bytes_of(held->emplace_back(tensor)); };
     Route::Memory memory;
-    memory.scratch = block != nullptr ? arena_ + block->offset_in(turn) : hold(at::empty(scratch_bytes, at::kByte));
+    memory.scratch =
+        block != nullptr ? arena_ + block->offset_in(turn) : hold(at::empty(scratch_bytes, target_.options(at::kByte)));
     for (const auto& [from, to] : ends) {
       memory.sources.push_back(from == nullptr ? nullptr : hold(from->tensor.contiguous()));
       memory.results.push_back(to == nullptr ? nullptr : hold(to->make()));
     }
-    if (!communicates(boxing.kind)) return route->run_locally(memory);
-    running = queues_.submit(boxing.lane, {route, std::move(memory), held}, !awaited_next);
+    if (!communicates(boxing.kind)) return route->run_locally(memory, queues_.mover());
+    running = queues_.submit({route, std::move(memory), held}, !awaited_next);
   };
 }
 
 at::Tensor Executor::take_output(BufferId buffer, const Tensors& inputs) {
   const at::Tensor& tensor = slot(buffer, 0)->tensor;
   const Block* block = block_of(buffer);
-  if (block == nullptr) return tensor.contiguous();
+  auto copy = [&] {
+    take_mark(buffer);
+    return tensor.clone(at::MemoryFormat::Contiguous);
+  };
+  if (block == nullptr) return tensor.is_contiguous() ? tensor : copy();
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.options());
   // A piece that is smaller than the plan's largest may not be as easy to view.
   std::byte* start = block->input < 0 ? arena_ + block->offset : input_memory_[block->input];
-  if (bytes_of(tensor) != start || !tensor.is_contiguous()) return tensor.clone(at::MemoryFormat::Contiguous);
+  if (bytes_of(tensor) != start || !tensor.is_contiguous()) return copy();
   return block->input < 0 ? tensor : tensor_in(inputs[block->input].storage(), tensor.sizes(), tensor.scalar_type());
 }
 
 Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena) {
   require(inputs.size() == plan_.inputs.size(), "a run has the wrong number of inputs");
+  if (!std::exchange(has_run_, true)) queues_.connect(routes_);
   arena_ = arena;
   for (size_t index = 0; index < inputs.size(); ++index) {
     const Binding& input = plan_.inputs[index];
@@ -194,6 +218,7 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena) {
   }
   for (const Step& step : steps_) {
     step.run(scalars);
+    for (Mark* mark : step.marks) *mark = queues_.mark();
     for (Slot* gone : step.dying) gone->tensor.reset();
   }
   queues_.drain();

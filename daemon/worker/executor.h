@@ -14,29 +14,39 @@ class OpError : public Error {
   int origin;
 };
 
-// Runs one rank's part of a plan. The calling thread is the compute queue.
+// Without PyTorch's backtrace.
+std::string text_of(const std::exception& error);
+
+// Runs one rank's part of a plan, on its queues.
 class Executor {
  public:
-  Executor(Plan plan, int rank, bool tuned_kernels, Queues& queues);
+  Executor(Plan plan, int rank, Target target, Queues& queues);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
   const Plan& plan() const { return plan_; }
   const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
+  bool has_run() const { return has_run_; }
+  bool joins_stages() const;
   // For each run.
   int64_t flops() const { return flops_; }
   int64_t sent_bytes() const { return sent_bytes_; }
 
+  // All ranks run it together. On a GPU, the work has only been queued when it returns.
+  //
   // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
   // puts in the arena only points into it, and any other owns its memory.
   Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr);
+  // For an output that is one number, such as a loss: where the last run had made it. It may be null.
+  Mark take_mark(BufferId output);
 
  private:
   // An instruction in one turn.
   struct Step {
     std::function<void(Scalars)> run;
     std::vector<Slot*> dying;
+    std::vector<Mark*> marks;
   };
   // The turns share one where they can, so that many turns take little memory.
   struct Work {
@@ -58,7 +68,7 @@ class Executor {
   const Plan plan_;
   const Stage& stage_;
   int rank_;
-  bool tuned_kernels_;
+  Target target_;
   Queues& queues_;
   std::byte* arena_ = nullptr;
   std::vector<std::byte*> input_memory_;
@@ -66,6 +76,9 @@ class Executor {
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and turn.
   std::map<std::tuple<const Compute*, int, Shape>, Work> work_;            // By op, turn if that matters, and loops.
   std::vector<Step> steps_;
+  std::vector<std::shared_ptr<const Route>> routes_;  // Those that communicate.
+  std::map<BufferId, Mark> marks_;
+  bool has_run_ = false;
   int64_t flops_ = 0;
   int64_t sent_bytes_ = 0;
 };

@@ -1,47 +1,44 @@
 #include "daemon/worker/gauge.h"
 
-#include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 
 #include <list>
+#include <set>
 
 #include "daemon/worker/slot.h"
+#include "ir/ops.h"
 #include "ir/strides.h"
 
 namespace meshwright {
 namespace {
 
-// They take no memory until they are written.
-class Zeros {
- public:
-  explicit Zeros(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
-    start = static_cast<std::byte*>(
-        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-    require(start != MAP_FAILED, "the system has no ", bytes >> 20, " MiB for an op's operand");
-  }
-  Zeros(const Zeros&) = delete;
-  Zeros& operator=(const Zeros&) = delete;
-  ~Zeros() { munmap(start, bytes_); }
+// On the CPU they take no memory until they are written.
+std::shared_ptr<std::byte> zeros_on(Target target, size_t bytes) {
+  if (target.gpu != nullptr) return target.gpu->zeros(bytes);
+  bytes = std::max<size_t>(bytes, 1);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(start != MAP_FAILED, "the system has no ", bytes >> 20, " MiB for an op's operand");
+  return {static_cast<std::byte*>(start), [bytes](std::byte* memory) { munmap(memory, bytes); }};
+}
 
-  std::byte* start = nullptr;
+// On a GPU such a kernel does not throw, but ends the process's use of the device.
+bool may_fault_on_zeros(const Op& op) {
+  constexpr std::array kParts = {"assert",    "multinomial", "repeat_interleave", "segment_reduce", "lu_solve",
+                                 "lu_unpack", "ldl_solve",   "ctc_loss",          ops::kProbe};
+  const bool known = op.name.starts_with("aten::") || op.name.starts_with("meshwright::");
+  return !known ||
+         std::ranges::any_of(kParts, [&](const char* part) { return op.name.find(part) != std::string::npos; });
+}
 
- private:
-  size_t bytes_;
-};
-
-void rehearse(const Plan& plan, const Instruction& instruction, bool tuned_kernels) {
-  const Stage& stage = plan.stages.at(0);
-  const Seat seat{stage.mesh.first, 0, plan.turns};
-  const Compute::Share share = std::get<Compute>(instruction.action).share(seat);
+void rehearse(const Plan& plan, const Compute& compute, Seat seat, Target target) {
+  require(target.gpu == nullptr || !may_fault_on_zeros(compute.op), "it may fault on zeros");
+  const Compute::Share share = compute.share(seat);
   Op op = share.op;
-  // A number that arrives with each run does not change what the kernel needs.
-  const std::vector<Scalar> ones = {int64_t{1}};
-  for (Arg& arg : op.args) {
-    if (auto* scalar = std::get_if<ScalarInput>(&arg)) scalar->slot = 0;
-  }
-  op.seed_slot = std::min(op.seed_slot, 0);
+  const std::vector<Scalar> ones = with_ones_for_scalars(op);
 
-  std::list<Zeros> memory;
+  std::list<std::shared_ptr<std::byte>> memory;
+  std::list<std::byte*> starts;
+  auto zeros = [&](int64_t bytes) { return &starts.emplace_back(memory.emplace_back(zeros_on(target, bytes)).get()); };
   std::map<int, std::byte* const*> input_blocks;
   Tensors inputs;
   for (const BufferId id : op.inputs) {
@@ -52,10 +49,11 @@ void rehearse(const Plan& plan, const Instruction& instruction, bool tuned_kerne
     const Ints strides = buffer.strides.empty() ? dense_strides(shape) : buffer.strides;
     int64_t span = 1;
     for (size_t dim = 0; dim < shape.size(); ++dim) span += std::max<int64_t>(shape[dim] - 1, 0) * strides[dim];
-    const Zeros& zeros = memory.emplace_back(span * item_size(buffer.type.dtype));
-    inputs.back() = at::from_blob(zeros.start, shape, strides, static_cast<at::ScalarType>(buffer.type.dtype));
-    input_blocks[buffer.block] = &zeros.start;
+    input_blocks[buffer.block] = zeros(span * item_size(buffer.type.dtype));
+    inputs.back() =
+        tensor_at(starts.back(), shape, strides, target.options(static_cast<at::ScalarType>(buffer.type.dtype)));
   }
+  if (op.name == ops::kLeaveTurn) inputs.emplace_back();
   std::list<Slot> slots;
   std::vector<Slot*> targets;
   for (const BufferId id : op.outputs) {
@@ -63,10 +61,9 @@ void rehearse(const Plan& plan, const Instruction& instruction, bool tuned_kerne
     if (id == kNoValue) continue;
     const Buffer& buffer = plan.buffers[id];
     const auto overwritten = input_blocks.find(buffer.block);
-    const auto bytes = static_cast<size_t>(buffer.largest_bytes(plan.turns));
     std::byte* const* base =
-        overwritten != input_blocks.end() ? overwritten->second : &memory.emplace_back(bytes).start;
-    targets.back() = &slots.emplace_back(buffer, seat, nullptr, base);
+        overwritten != input_blocks.end() ? overwritten->second : zeros(buffer.largest_bytes(plan.turns));
+    targets.back() = &slots.emplace_back(buffer, seat, nullptr, base, target);
   }
   // Only the input that is to be overwritten is the kernel's alone.
   Tensors kept = inputs;
@@ -74,18 +71,30 @@ void rehearse(const Plan& plan, const Instruction& instruction, bool tuned_kerne
       targets[0]->overlaps(kept[0])) {
     kept[0].reset();
   }
-  if (!share.idle) compute_into(make_kernel({plan.buffers, op, seat, tuned_kernels}), inputs, ones, targets);
+  if (share.idle) return;
+  const Kernel kernel = make_kernel({plan.buffers, op, seat, target});
+  if (!fills_results(op)) return compute_into(kernel, inputs, ones, targets);
+  for (Slot* result : targets) inputs.push_back(result->make());
+  kernel(inputs, ones);
 }
 
 }  // namespace
 
-std::vector<int64_t> gauge_scratch(const Plan& plan, bool tuned_kernels, Pool& pool) {
+std::vector<Scalar> with_ones_for_scalars(Op& op) {
+  for (Arg& arg : op.args) {
+    if (auto* scalar = std::get_if<ScalarInput>(&arg)) scalar->slot = 0;
+  }
+  op.seed_slot = std::min(op.seed_slot, 0);
+  return {int64_t{1}};
+}
+
+std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool) {
   std::vector<int64_t> scratch;
   const Pool::Usage before = pool.usage();
   for (const Instruction& instruction : plan.stages.at(0).instructions) {
     pool.set_peak(0);
     try {
-      rehearse(plan, instruction, tuned_kernels);
+      rehearse(plan, std::get<Compute>(instruction.action), {plan.stages[0].mesh.first, 0, plan.turns}, target);
       scratch.push_back(static_cast<int64_t>(pool.usage().peak - before.live));
     } catch (const OutOfMemory& lack) {
       scratch.push_back(static_cast<int64_t>(lack.wanted - before.live));
@@ -95,6 +104,23 @@ std::vector<int64_t> gauge_scratch(const Plan& plan, bool tuned_kernels, Pool& p
   }
   pool.set_peak(before.peak);
   return scratch;
+}
+
+// The first turn has the largest pieces, and the last the smallest.
+void load_kernels(const Plan& plan, const Stage& stage, int rank, Target target, Pool& pool) {
+  const size_t peak = pool.usage().peak;
+  for (const Instruction& instruction : stage.instructions) {
+    const auto* compute = std::get_if<Compute>(&instruction.action);
+    if (compute == nullptr || compute->view) continue;
+    for (const int turn : std::set{0, plan.turns - 1}) {
+      try {
+        rehearse(plan, *compute, {rank, turn, plan.turns}, target);
+      } catch (const std::exception&) {
+        continue;  // If it fails on the real operands too, the run will say so.
+      }
+    }
+  }
+  pool.set_peak(peak);
 }
 
 }  // namespace meshwright

@@ -1,12 +1,18 @@
 #pragma once
 
-#include "ir/plan.h"
+#include "kernels/kernel.h"
 #include "kernels/pool.h"
 
 namespace meshwright {
 
+// The numbers that arrive with each run do not change what a kernel needs. Gives stand-ins, and points the op at them.
+std::vector<Scalar> with_ones_for_scalars(Op& op);
+
 // Runs each op of the plan's one stage on zeros, as its first rank would in the first turn, and gives the scratch
 // memory that it took from the pool. -1 for an op that refuses zeros. The pool's peak stays as it was.
-std::vector<int64_t> gauge_scratch(const Plan& plan, bool tuned_kernels, Pool& pool);
+std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool);
+
+// Runs the stage's ops on zeros too, so that their kernels are loaded before the plan's first run.
+void load_kernels(const Plan& plan, const Stage& stage, int rank, Target target, Pool& pool);
 
 }  // namespace meshwright

@@ -1,6 +1,5 @@
 #include "daemon/worker/slot.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 
@@ -36,10 +35,10 @@ void settle(Tensors& results, const std::vector<Slot*>& targets) {
 
 }  // namespace
 
-Slot::Slot(const Buffer& buffer, Seat seat, const Block* block, std::byte* const* base)
+Slot::Slot(const Buffer& buffer, Seat seat, const Block* block, std::byte* const* base, Target target)
     : shape_(buffer.local_shape(seat)),
       strides_(dense_strides(shape_, buffer.strides)),
-      dtype_(static_cast<at::ScalarType>(buffer.type.dtype)),
+      options_(target.options(static_cast<at::ScalarType>(buffer.type.dtype))),
       bytes_(product(shape_) * item_size(buffer.type.dtype)),
       base_(base),
       offset_(block == nullptr ? 0 : block->offset_in(seat.turn)) {}
@@ -51,8 +50,8 @@ bool Slot::overlaps(const at::Tensor& other) const {
 }
 
 const at::Tensor& Slot::make() {
-  if (has_place()) return tensor = at::from_blob(place().address, shape_, strides_, dtype_);
-  return tensor = at::empty_strided(shape_, strides_, dtype_);
+  if (has_place()) return tensor = tensor_at(place().address, shape_, strides_, options_);
+  return tensor = at::empty_strided(shape_, strides_, options_);
 }
 
 // The plan's types come from Meta kernels, which now and then differ from the CPU's in a statistic's precision.
@@ -61,7 +60,8 @@ bool Slot::is_settled(const at::Tensor& result) const {
   if (!result.sizes().equals(shape_)) {
     fail("it gave a result of shape ", result.sizes(), " where the plan expects [", join(shape_), "]");
   }
-  if (result.scalar_type() != dtype_ || result.is_conj() || result.is_neg()) return false;
+  if (result.dtype() != options_.dtype() || result.device() != options_.device() || result.is_conj() || result.is_neg())
+    return false;
   if (!has_place()) return base_ == nullptr;
   for (size_t dim = 0; dim < shape_.size(); ++dim) {
     if (shape_[dim] > 1 && result.strides()[dim] != strides_[dim]) return false;
@@ -88,8 +88,16 @@ void compute_into(const Kernel& kernel, Tensors& inputs, Scalars scalars, const 
   settle(results, targets);
 }
 
+at::Tensor tensor_at(void* address, at::IntArrayRef shape, at::IntArrayRef strides, const at::TensorOptions& options) {
+  return at::for_blob(address, shape).strides(strides).options(options).target_device(options.device()).make_tensor();
+}
+
 at::Tensor tensor_in(const c10::Storage& storage, at::IntArrayRef shape, at::ScalarType dtype) {
-  return at::empty({0}, dtype).set_(storage, 0, shape);
+  const at::TensorOptions options = at::TensorOptions(dtype).device(storage.device());
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  return tensor;
 }
 
 }  // namespace meshwright

@@ -9,7 +9,7 @@ namespace meshwright {
 class Slot {
  public:
   // `base` will point at the start of the arena, or of the input, that holds `block`. Both may be null.
-  Slot(const Buffer& buffer, Seat seat, const Block* block, std::byte* const* base);
+  Slot(const Buffer& buffer, Seat seat, const Block* block, std::byte* const* base, Target target);
 
   bool has_place() const { return base_ != nullptr && bytes_ > 0; }
   size_t bytes() const { return bytes_; }
@@ -30,7 +30,7 @@ class Slot {
  private:
   Shape shape_;
   Ints strides_;
-  at::ScalarType dtype_;
+  at::TensorOptions options_;
   size_t bytes_;
   std::byte* const* base_;
   int64_t offset_ = 0;
@@ -39,6 +39,8 @@ class Slot {
 // Runs the kernel, and leaves each result in its slot. A null slot is for a result that is not wanted.
 void compute_into(const Kernel& kernel, Tensors& inputs, Scalars scalars, const std::vector<Slot*>& targets);
 
+// It does not own the memory.
+at::Tensor tensor_at(void* address, at::IntArrayRef shape, at::IntArrayRef strides, const at::TensorOptions& options);
 // A row-major tensor that owns `storage`, or shares it.
 at::Tensor tensor_in(const c10::Storage& storage, at::IntArrayRef shape, at::ScalarType dtype);
 

@@ -15,6 +15,11 @@ Store::Held& Store::find(int64_t handle) {
   return found->second;
 }
 
+at::Tensor Store::download(int64_t handle) {
+  const Held& held = find(handle);
+  return backend_.download(held.tensor, held.made);
+}
+
 int64_t Store::weight_bytes() const {
   int64_t bytes = 0;
   for (const auto& [handle, held] : values_) bytes += held.weight ? static_cast<int64_t>(held.tensor.nbytes()) : 0;
@@ -29,11 +34,12 @@ void Store::make_room(int64_t bytes, const Tensors& also) {
     Pool::Movable movable;
     auto offer = [&](const at::Tensor& tensor) {
       if (!tensor.defined()) return;
-      movable[tensor.storage().data()] = [&storage = tensor.storage()](void* address) {
-        storage.set_data_ptr(adopt(address)).release_context();
+      movable[tensor.storage().data()] = [this, &storage = tensor.storage()](void* address) {
+        storage.set_data_ptr(backend_.adopt(address)).release_context();
       };
     };
-    for (const auto& [handle, held] : values_) {
+    for (auto& [handle, held] : values_) {
+      held.made.reset();
       offer(held.tensor);
       offer(held.cast);
     }
@@ -45,12 +51,12 @@ void Store::make_room(int64_t bytes, const Tensors& also) {
 void Store::shrink() {
   const Pool::Usage usage = pool_.usage();
   make_room(static_cast<int64_t>(usage.reserved - usage.live));
-  pool_.trim();
+  backend_.trim();
 }
 
 at::Tensor Store::allocate(const TensorType& type) {
   make_room(type.bytes());
-  return at::empty(type.shape, static_cast<at::ScalarType>(type.dtype));
+  return at::empty(type.shape, backend_.target().options(static_cast<at::ScalarType>(type.dtype)));
 }
 
 Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>& handles) {
@@ -86,7 +92,7 @@ void Store::adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_byte
     if (start < arena || start >= arena + arena_bytes) continue;
     parts.push_back({start - arena, static_cast<int64_t>(output.nbytes())});
     // The kernel's tensor ends here, and its loan of the place with it.
-    output = tensor_in({{}, output.nbytes(), adopt(start)}, output.sizes(), output.scalar_type());
+    output = tensor_in({{}, output.nbytes(), backend_.adopt(start)}, output.sizes(), output.scalar_type());
   }
   pool_.split(arena, parts);
 }
@@ -97,13 +103,14 @@ void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const st
   Tensors operands = take_inputs(executor, inputs);
   make_room(stage.arena_bytes + stage.scratch_bytes, operands);
   auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
+  backend_.note_arena();
   Tensors results = executor.run(std::move(operands), scalars, arena);
   if (arena != nullptr) adopt_outputs(results, arena, stage.arena_bytes);
   for (size_t index = 0; index < results.size(); ++index) {
     const Binding& binding = executor.plan().outputs[index];
     if (!executor.holds(binding.buffer)) continue;
     if (binding.cast_of < 0) {
-      values_[outputs.at(index)] = {std::move(results[index]), binding.weight};
+      values_[outputs.at(index)] = {std::move(results[index]), binding.weight, {}, executor.take_mark(binding.buffer)};
     } else {
       find(outputs.at(binding.cast_of)).cast = std::move(results[index]);
     }

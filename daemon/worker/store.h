@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "daemon/worker/backend.h"
 #include "daemon/worker/executor.h"
 
 namespace meshwright {
@@ -12,13 +13,14 @@ namespace meshwright {
 // are still held when another run needs the room, they are slid out of its way.
 class Store {
  public:
-  explicit Store(Pool& pool) : pool_(pool) {}
+  explicit Store(Backend& backend) : backend_(backend), pool_(backend.pool()) {}
 
   void set_limit(int64_t bytes);
   // An unfilled tensor, for `put`.
   at::Tensor allocate(const TensorType& type);
   void put(int64_t handle, at::Tensor tensor) { values_[handle] = {std::move(tensor)}; }
-  const at::Tensor& get(int64_t handle) { return find(handle).tensor; }
+  // In host memory.
+  at::Tensor download(int64_t handle);
   void release(int64_t handle) { values_.erase(handle); }
   int64_t weight_bytes() const;
 
@@ -32,6 +34,7 @@ class Store {
     at::Tensor tensor;
     bool weight = false;
     at::Tensor cast;  // As Binding::cast_of explains.
+    Mark made;        // If it was complete before the end of its run, and has not moved since.
   };
 
   Held& find(int64_t handle);
@@ -40,6 +43,7 @@ class Store {
   Tensors take_inputs(const Executor& executor, const std::vector<int64_t>& handles);
   void adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_bytes);
 
+  Backend& backend_;
   Pool& pool_;
   int64_t limit_ = INT64_MAX;
   std::unordered_map<int64_t, Held> values_;

@@ -1,10 +1,11 @@
 #include "daemon/worker/worker.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
 #include <sys/resource.h>
 
-#include <chrono>
 #include <fstream>
+#include <thread>
 
 #include "comm/control/message_parts.h"
 #include "daemon/worker/calibration.h"
@@ -26,17 +27,15 @@ int64_t peak_resident_bytes() {
 
 }  // namespace
 
-Worker::Worker(const WorkerLink& link, Pool& pool, int rank, const wire::ConfigureT& settings)
+Worker::Worker(const WorkerLink& link, std::unique_ptr<Backend> backend, int rank, const wire::ConfigureT& settings)
     : link_(link),
-      pool_(pool),
+      backend_(std::move(backend)),
+      pool_(backend_->pool()),
       rank_(rank),
       ranks_(settings.ranks),
-      tuned_kernels_(settings.tuned_kernels),
       op_libraries_(settings.op_libraries),
-      transport_(join_mpi(settings.ranks)),
-      queues_(*transport_),
-      store_(pool) {
-  require(transport_->rank() == rank, "MPI made this worker rank ", transport_->rank());
+      store_(*backend_),
+      shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(settings.threads);
   link.send(Message(wire::WorkerReadyT(), rank));
 }
@@ -44,22 +43,24 @@ Worker::Worker(const WorkerLink& link, Pool& pool, int rank, const wire::Configu
 Blob Worker::allocate_payload(const Message& message, size_t size) {
   const auto* upload = message.as<wire::UploadT>();
   if (upload == nullptr) return Blob::allocate(size);
-  Blob blob = blob_of(store_.allocate({static_cast<DType>(upload->dtype), upload->shape}));
+  arriving_ = store_.allocate({static_cast<DType>(upload->dtype), upload->shape});
+  Blob blob = upload->shared ? Blob() : blob_of(backend_->staging_for(arriving_));
   require(blob.bytes.size() == size, "an upload's size does not match its shape");
   return blob;
 }
 
 void Worker::handle(const Message& message) {
   if (const auto* upload = message.as<wire::UploadT>()) {
-    store_.put(upload->handle, *std::static_pointer_cast<const at::Tensor>(message.payload.owner));
+    take_upload(*upload, message.payload);
   } else if (const auto* load = message.as<wire::LoadT>()) {
-    executors_.try_emplace(load->plan, decode_plan(message.payload.bytes), rank_, tuned_kernels_, queues_);
+    executors_.try_emplace(load->plan, decode_plan(message.payload.bytes), rank_, backend_->target(),
+                           backend_->queues());
     store_.set_limit(memory_limit_ = load->memory_limit);
   } else if (const auto* unload = message.as<wire::UnloadT>()) {
     for (const int plan : unload->plans) executors_.erase(plan);
   } else if (const auto* lookup = message.as<wire::LookupT>()) {
     wire::FoundT answer;
-    answer.found = op_libraries_.provide(lookup->op);
+    answer.found = op_libraries_.provide(lookup->op, backend_->target());
     link_.send(Message(answer, rank_));
   } else if (const auto* gauging = message.as<wire::GaugeT>()) {
     gauge(*gauging, decode_plan(message.payload.bytes));
@@ -68,7 +69,7 @@ void Worker::handle(const Message& message) {
   } else if (const auto* order = message.as<wire::RunT>()) {
     run(*order);
   } else if (const auto* wanted = message.as<wire::FetchT>()) {
-    link_.send(Message(wire::PieceT(), rank_, blob_of(store_.get(wanted->handle))));
+    link_.send(Message(wire::PieceT(), rank_, blob_of(store_.download(wanted->handle))));
   } else if (const auto* release = message.as<wire::ReleaseT>()) {
     for (const int64_t handle : release->handles) store_.release(handle);
   } else {
@@ -76,21 +77,29 @@ void Worker::handle(const Message& message) {
   }
 }
 
+void Worker::take_upload(const wire::UploadT& upload, const Blob& payload) {
+  const at::Tensor source = upload.shared ? at::from_blob(shared_inputs_.find(*upload.shared, arriving_.nbytes()),
+                                                          arriving_.sizes(), arriving_.scalar_type())
+                                          : *std::static_pointer_cast<const at::Tensor>(payload.owner);
+  if (!source.is_same(arriving_)) arriving_.copy_(source, /*non_blocking=*/true);
+  store_.put(upload.handle, std::move(arriving_));
+}
+
 void Worker::gauge(const wire::GaugeT& order, const Plan& plan) {
   store_.shrink();
   pool_.set_limit(order.memory_limit);
   wire::GaugedT answer;
-  answer.scratch_bytes = gauge_scratch(plan, tuned_kernels_, pool_);
+  answer.scratch_bytes = gauge_scratch(plan, backend_->target(), pool_);
   pool_.set_limit(memory_limit_);
   link_.send(Message(std::move(answer), rank_));
 }
 
 void Worker::measure(const wire::MeasureT& order) {
   const Mesh cluster{{order.nodes, ranks_ / order.nodes}};
-  const Measurement measured = calibrate(cluster, rank_, order.links_only, tuned_kernels_, queues_);
+  const Measurement measured = calibrate(cluster, rank_, order.links_only, *backend_);
   // The probes' memory is no part of the job's.
   pool_.set_peak(0);
-  pool_.trim();
+  backend_->trim();
   std::ofstream("/proc/self/clear_refs") << "5";
   wire::MeasuredT answer;
   answer.hardware = std::make_unique<wire::HardwareT>(to_wire(measured.hardware));
@@ -99,9 +108,15 @@ void Worker::measure(const wire::MeasureT& order) {
 }
 
 void Worker::run(const wire::RunT& run) {
-  const auto start = std::chrono::steady_clock::now();
   Executor& executor = executors_.at(run.plan);
   const Plan& plan = executor.plan();
+  backend_->begin_run(run.math ? from_wire(*run.math) : MathMode());
+  // Loading a kernel can wait for all of a GPU's streams. A stage's early receive would then wait for the next stage,
+  // and that for a send which this rank has yet to make.
+  if (!executor.has_run() && backend_->target().gpu != nullptr && executor.joins_stages()) {
+    store_.shrink();
+    load_kernels(plan, executor.stage(), rank_, backend_->target(), pool_);
+  }
   store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars));
 
   // The last figure should outlive the model.
@@ -110,13 +125,25 @@ void Worker::run(const wire::RunT& run) {
   }
   totals_.run = run.run;
   totals_.plan = run.plan;
-  totals_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   totals_.flops += executor.flops();
   totals_.sent_bytes += executor.sent_bytes();
   totals_.peak_bytes = static_cast<int64_t>(pool_.usage().peak);
   totals_.reserved_bytes = static_cast<int64_t>(pool_.usage().reserved);
   totals_.peak_rss_bytes = peak_resident_bytes();
-  link_.send(Message(totals_, rank_));
+  if (backend_->target().gpu != nullptr) {
+    wire::IssuedT issued;
+    issued.run = run.run;
+    link_.send(Message(issued, rank_));
+  }
+  auto done = [this, totals = totals_](double seconds) mutable {
+    totals.seconds = seconds;
+    link_.send(Message(totals, rank_));
+  };
+  auto failed = [this](const std::string& reason) {
+    std::this_thread::sleep_for(kNewsOfPeers);
+    link_.send(Message(failure_of(reason), rank_));
+  };
+  backend_->end_run({done, failed});
 }
 
 }  // namespace meshwright

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <chrono>
+
+#include "comm/control/shared_inputs.h"
 #include "comm/control/worker_link.h"
 #include "daemon/worker/op_libraries.h"
 #include "daemon/worker/store.h"
@@ -9,27 +12,31 @@ namespace meshwright {
 // One rank: holds its pieces of the script's values, and does what its daemon passes on, in order.
 class Worker {
  public:
-  Worker(const WorkerLink& link, Pool& pool, int rank, const wire::ConfigureT& settings);
+  // A failure is reported so much later if a peer's death may have caused it, as that news should come first.
+  static constexpr std::chrono::seconds kNewsOfPeers{1};
 
-  // Puts an upload straight into its tensor.
+  Worker(const WorkerLink& link, std::unique_ptr<Backend> backend, int rank, const wire::ConfigureT& settings);
+
+  // Puts an upload straight into its tensor, or into the staging for that.
   Blob allocate_payload(const Message& message, size_t size);
   void handle(const Message& message);
 
  private:
+  void take_upload(const wire::UploadT& upload, const Blob& payload);
   void measure(const wire::MeasureT& order);
   void run(const wire::RunT& run);
   void gauge(const wire::GaugeT& order, const Plan& plan);
 
   const WorkerLink& link_;
+  std::unique_ptr<Backend> backend_;
   Pool& pool_;
   int rank_;
   int ranks_;
-  bool tuned_kernels_;
   OpLibraries op_libraries_;
-  std::unique_ptr<Transport> transport_;
-  Queues queues_;
   std::map<int, Executor> executors_;
   Store store_;
+  SharedInputs shared_inputs_;
+  at::Tensor arriving_;  // The upload that is being received.
   int64_t memory_limit_ = INT64_MAX;
   wire::DoneT totals_;
 };

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C import TensorBase
 
+from meshwright._compile import never_compile
 from meshwright._cuda import replace, swap, translate
 from meshwright._imports import when_imported
 
@@ -38,6 +39,7 @@ def install() -> None:
             torch.ops.meshwright.redirect_cuda(owner + name)
     swap(torch.Tensor, "cuda", _cuda)
     swap(torch.Tensor, "is_cuda", property(_is_cuda))
+    never_compile(_is_cuda)  # Code that Dynamo skips asks too, and the answer depends on the real frames.
     when_imported("torch._dynamo.variables.tensor", _trace_is_cuda)
     move_storage = vars(torch.storage)["_to"]
     vars(torch.storage)["_to"] = lambda storage, device, *rest: move_storage(storage, translate(device), *rest)

@@ -29,7 +29,7 @@ class Properties:
     name: str
     total_memory: int
     multi_processor_count: int
-    # Scripts take compute capability 8.0 to mean bf16, which the workers have, and later ones to mean special kernels.
+    # Scripts take compute capability 8.0 to mean bf16, which CPU workers have, and later ones to mean special kernels.
     major: int = 8
     minor: int = 0
     is_integrated: int = 0
@@ -45,8 +45,12 @@ _properties: Properties
 
 def join(ticket: str) -> None:
     global _properties
-    count, bytes_each = torch.ops.meshwright.describe_workers(ticket)
-    _properties = Properties(f"Meshwright ({count} CPU worker{'s' * (count > 1)})", count * bytes_each, count)
+    count, bytes_each, gpu, capability, processors = torch.ops.meshwright.describe_workers(ticket)
+    if gpu:
+        name = f"Meshwright ({count} x {gpu})"
+        _properties = Properties(name, count * bytes_each, count * processors, *divmod(capability, 10))
+    else:
+        _properties = Properties(f"Meshwright ({count} CPU worker{'s' * (count > 1)})", count * bytes_each, count)
     torch.ops.meshwright.set_default_generator(default_generator)
     vars(torch._C)["_accelerator_getMemoryInfo"] = mem_get_info
 

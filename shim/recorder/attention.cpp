@@ -12,7 +12,9 @@
 
 #include "ir/ops.h"
 #include "shim/recorder/generator.h"
+#include "shim/recorder/math_settings.h"
 #include "shim/recorder/record_op.h"
+#include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
 #include "shim/recorder/storage.h"
 
@@ -30,6 +32,11 @@ variable_list differentiable_backward(const variable_list& saved, c10::ArrayRef<
                                       const Tensor& gradient) {
   const double scale = settings[1].toDouble();
   const double dropout = settings[2].toDouble();
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      dropout == 0 || !Recorder::get().has_gpus(),
+      "On GPU workers scaled_dot_product_attention with dropout has no second derivative, as the fused kernel keeps "
+      "its ",
+      "draws to itself. Run the forward pass under `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`.");
   const at::ScalarType dtype = saved[0].scalar_type();
   // The heads that share a key get a dimension of their own.
   auto by_group = [&](const Tensor& heads) {
@@ -110,7 +117,7 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, Optio
   if (mask && mask->scalar_type() == at::kBool) {
     mask = at::zeros_like(*mask, query.scalar_type()).masked_fill_(mask->logical_not(), -INFINITY);
   }
-  if (traced || !fits_one_op(query, key, value, mask, causal, grouped)) {
+  if (traced || wants_plain_attention() || !fits_one_op(query, key, value, mask, causal, grouped)) {
     const Tensor result = std::get<0>(
         at::_scaled_dot_product_attention_math(query, key, value, mask, dropout, causal, std::nullopt, scale, grouped));
     // The one op's result has the strides of its query, on which a later view may count.

@@ -31,6 +31,7 @@ void RecordedBlock::replay(Tape& tape, std::vector<ValuePtr>& values, const std:
       if (step.site.library.file == nullptr) node->site.library = caller.library;
     }
     node->scope = step.scope;
+    node->math = step.math;
     node->under_autograd = step.under_autograd;
     outputs.clear();
     for (const auto& [slot, geometry] : step.outputs) {
@@ -69,6 +70,7 @@ void BlockWriter::add_step(const Node& node, const std::vector<ValuePtr>& output
                            .scalars = node.scalars,
                            .site = node.site,
                            .scope = node.scope,
+                           .math = node.math,
                            .under_autograd = node.under_autograd};
   for (const ValuePtr& input : node.inputs) step.inputs.push_back(slot_of(input));
   for (const ValuePtr& output : outputs) {

@@ -23,6 +23,7 @@ struct RecordedBlock {
     std::vector<std::pair<size_t, size_t>> draws;  // A place among the scalars, and the key that goes there.
     Site site;
     Scope scope;
+    MathMode math;
     bool under_autograd = false;
   };
 

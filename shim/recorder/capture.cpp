@@ -1,6 +1,7 @@
 #include "shim/recorder/capture.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/COW.h>
 #include <fcntl.h>
 #include <malloc.h>
@@ -12,6 +13,7 @@
 #include <atomic>
 
 #include "comm/control/descriptor.h"
+#include "comm/control/shared_inputs.h"
 
 namespace meshwright {
 namespace {
@@ -69,8 +71,7 @@ bool can_take_over(const at::Tensor& host, at::ScalarType dtype) {
          host.scalar_type() == dtype && host.nbytes() == host.storage().nbytes();
 }
 
-at::Tensor copy_to_keep(const at::Tensor& host, at::ScalarType dtype) {
-  at::Tensor copy = at::empty(host.sizes(), dtype);
+at::Tensor copy_to_keep(const at::Tensor& host, const at::Tensor& copy) {
   if (!is_plain_memory(host) || host.nbytes() < kFewestReleasedBytes || !is_foreign_memory(host)) {
     return copy.copy_(host);
   }
@@ -94,13 +95,17 @@ void trim_heap_after(size_t copied_bytes) {
 
 }  // namespace
 
-Blob capture(const at::Tensor& host, at::ScalarType dtype) {
+Blob capture(const at::Tensor& host, at::ScalarType dtype, bool shares) {
   const bool is_offered = host.unsafeGetTensorImpl() == offered;
-  const bool takes_over = is_offered && can_take_over(host, dtype);
-  const at::Tensor kept = takes_over ? host : copy_to_keep(host, dtype);
   // The memory of a batch serves the next batch. That of a weight, or of the bare bytes that torch.load sends, would
   // only lie idle in malloc's heap.
   const bool is_one_off = is_offered || (dtype == at::kByte && host.dim() == 1);
+  if (const auto shared = shares && !is_one_off ? allocate_shared(host.numel() * elementSize(dtype)) : std::nullopt) {
+    copy_to_keep(host, at::from_blob(shared->bytes.data(), host.sizes(), dtype));
+    return *shared;
+  }
+  const bool takes_over = is_offered && can_take_over(host, dtype);
+  const at::Tensor kept = takes_over ? host : copy_to_keep(host, at::empty(host.sizes(), dtype));
   if (is_one_off && !takes_over) trim_heap_after(kept.nbytes());
   const std::span<std::byte> idle =
       is_one_off && kept.nbytes() >= kFewestReleasedBytes ? whole_pages(bytes_of(kept)) : std::span<std::byte>();

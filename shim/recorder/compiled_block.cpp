@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "shim/recorder/generator.h"
+#include "shim/recorder/math_settings.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/storage.h"
@@ -13,11 +14,14 @@
 namespace meshwright {
 namespace {
 
-// The settings of this thread that decide what an op records.
+// The settings that decide what an op of this thread records.
 Ints thread_modes() {
+  const MathMode math = current_math();
   Ints modes;
-  for (const bool flag : {at::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
-                          torch::autograd::get_current_graph_task_id() >= 0}) {
+  for (const bool flag :
+       {at::GradMode::is_enabled(), c10::InferenceMode::is_enabled(), torch::autograd::get_current_graph_task_id() >= 0,
+        wants_plain_attention(), math.tf32_matmuls, math.tf32_convolutions, math.narrow_half_sums,
+        math.narrow_bfloat_sums, math.times_convolutions, math.deterministic}) {
     modes.push_back(flag ? 1 : 0);
   }
   modes.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
@@ -155,7 +159,7 @@ CompiledBlock::Tensors CompiledBlock::begin(const Tensors& inputs, const Compile
 }
 
 void CompiledBlock::finish(const Tensors& stand_ins, const Tensors& results) {
-  require(open_->has_same_modes(), "it leaves the gradient mode or autocast changed");
+  require(open_->has_same_modes(), "it leaves the gradient mode, autocast or a flag of torch.backends changed");
   std::unordered_map<int64_t, size_t> by_cell;
   for (size_t index = 0; index < stand_ins.size(); ++index) {
     const at::Tensor& stand_in = stand_ins[index];

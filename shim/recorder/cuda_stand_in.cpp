@@ -9,6 +9,7 @@
 #include <atomic>
 #include <utility>
 
+#include "shim/recorder/pinned_memory.h"
 #include "shim/recorder/recorder.h"
 
 namespace py = pybind11;
@@ -200,7 +201,10 @@ void equate_cuda_with_mesh() {
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("redirect_cuda(str name, int arguments_with_device=0) -> ()", redirect_cuda);
   library.def("equate_cuda_with_mesh() -> ()", equate_cuda_with_mesh);
-  library.def("switch_cuda(bool on) -> ()", [](bool on) { stand_in.on = on; });
+  library.def("switch_cuda(bool on) -> ()", [](bool on) {
+    stand_in.on = on;
+    replace_cuda_pinning(on);
+  });
 }
 
 }  // namespace meshwright

@@ -23,6 +23,16 @@ std::vector<const Node*> collect(const std::vector<std::shared_ptr<Node>>& roots
   return nodes;
 }
 
+// Timing costs no precision, so there the later word holds.
+MathMode stricter(const MathMode& earlier, const MathMode& later) {
+  return {.tf32_matmuls = earlier.tf32_matmuls && later.tf32_matmuls,
+          .tf32_convolutions = earlier.tf32_convolutions && later.tf32_convolutions,
+          .narrow_half_sums = earlier.narrow_half_sums && later.narrow_half_sums,
+          .narrow_bfloat_sums = earlier.narrow_bfloat_sums && later.narrow_bfloat_sums,
+          .times_convolutions = later.times_convolutions,
+          .deterministic = earlier.deterministic || later.deterministic};
+}
+
 void describe_inputs(Cut& cut) {
   std::unordered_map<int64_t, int> by_storage;
   for (int index = 0; index < std::ssize(cut.outputs); ++index) by_storage[cut.outputs[index]->written_to] = index;
@@ -57,6 +67,7 @@ Cut cut_out(std::vector<std::shared_ptr<Node>> nodes, const std::vector<std::wea
     return {Segment::Ref::kInput, entry->second};
   };
   for (const Node* node : collect(nodes, steps)) {
+    cut.math = cut.segment.steps.empty() ? node->math : stricter(cut.math, node->math);
     cut.segment.steps.push_back(node->call);
     cut.segment.scopes.push_back(node->scope);
     for (const ValuePtr& input : node->inputs) cut.segment.operands.push_back(refer_to(input));

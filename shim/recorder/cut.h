@@ -13,6 +13,7 @@ struct Cut {
   std::vector<ValuePtr> outputs;  // They have lost their recipes, and must now be made resident.
   std::vector<Scalar> scalars;
   std::vector<Site> sites;  // By step.
+  MathMode math;            // It takes a liberty only if every step allows that.
 };
 
 // Takes out `nodes` and all that they depend on. `pending` lists every value that has a recipe, oldest first. Those

@@ -28,11 +28,20 @@ void mark_weight(const at::Tensor& tensor) {
   if (tensor.device().type() == kMesh) cell_of(tensor).mark_weight();
 }
 
-// For tests: the module and direction of the op that is to compute a tensor. No other thread may be cutting the tape.
-std::tuple<std::optional<std::string>, int64_t, std::string, bool> scope_of(const at::Tensor& tensor) {
+// For tests: the op that is to compute a tensor. No other thread may be cutting the tape.
+const Node& producer_of(const at::Tensor& tensor) {
   const ValuePtr& value = cell_of(tensor).value();
   TORCH_CHECK(value && value->producer, "No op is waiting to compute this tensor.");
-  const auto [module, backward] = value->producer->scope;
+  return *value->producer;
+}
+
+std::tuple<bool, bool, bool, bool, bool, bool> math_of(const at::Tensor& tensor) {
+  const auto [matmuls, convolutions, half, bfloat, timed, deterministic] = producer_of(tensor).math;
+  return {matmuls, convolutions, half, bfloat, timed, deterministic};
+}
+
+std::tuple<std::optional<std::string>, int64_t, std::string, bool> scope_of(const at::Tensor& tensor) {
+  const auto [module, backward] = producer_of(tensor).scope;
   if (module == nullptr) return {std::nullopt, -1, "", backward};
   return {module->path, module->stage, module->pin, backward};
 }
@@ -69,6 +78,7 @@ TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("count_writes(Tensor[] tensors) -> int[]", count_writes);
   library.def("digest(Tensor tensor) -> int", digest);
   library.def("cut_window(Tensor tensor) -> Tensor", cut_window);
+  library.def("math_of(Tensor tensor) -> (bool, bool, bool, bool, bool, bool)", math_of);
   library.def("scope_of(Tensor tensor) -> (str?, int, str, bool)", scope_of);
   library.def("set_default_generator(Generator? generator) -> ()",
               [](const std::optional<at::Generator>& generator) { set_default_generator(generator.value()); });

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "shim/recorder/block.h"
+#include "shim/recorder/math_settings.h"
 #include "shim/recorder/python.h"
 #include "shim/recorder/scope.h"
 #include "shim/recorder/storage.h"
@@ -84,15 +85,20 @@ Site Recorder::attribute(const std::optional<Site>& forward_site) {
   return remembered == sequence ? Site{site.script, site.library, true} : Site{.backward = true};
 }
 
-bool Recorder::await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished) {
+bool Recorder::await(std::unique_lock<std::mutex>& lock,
+                     c10::function_ref<bool(Session&, std::chrono::milliseconds)> wait) {
   constexpr std::chrono::milliseconds kPatience{100};
   if (!runner_.is_connected()) return false;
   Session& session = runner_.session();
-  if (session.await_runs(unfinished, {})) return false;
+  if (wait(session, {})) return false;
   lock.unlock();
-  while (!session.await_runs(unfinished, kPatience)) handle_signals();
+  while (!wait(session, kPatience)) handle_signals();
   lock.lock();
   return true;
+}
+
+bool Recorder::await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished) {
+  return await(lock, [&](Session& session, auto patience) { return session.await_runs(unfinished, patience); });
 }
 
 std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at::Tensor> operands,
@@ -105,6 +111,7 @@ std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at
   std::optional<Site> site;
   if (!torch::autograd::get_current_node()) site = writer == nullptr ? current_site() : traced_site();
   node->scope = current_scope();
+  node->math = current_math();
   node->under_autograd = at::GradMode::is_enabled();
   node->inputs.resize(operands.size());
   std::vector<at::Tensor> results;
@@ -159,9 +166,10 @@ at::Tensor Recorder::read(const Cell& cell) {
   require(BlockWriter::current() == nullptr, "it reads a value from the device, as an op in the script's process does");
   std::unique_lock lock(mutex_);
   const ValuePtr& value = cell.value();
+  auto until_issued = [](Session& session, auto patience) { return session.await_issue(patience); };
   // Each wait lets other code run, which may give the storage another value.
   while (!value->upload) {
-    if (await_runs(lock, value->producer ? Session::kRunsAhead - 1 : 0)) continue;
+    if (value->producer ? await_runs(lock, Session::kRunsAhead - 1) : await(lock, until_issued)) continue;
     if (!value->producer) break;
     tape_.compute(value);
   }

@@ -33,6 +33,8 @@ class Recorder {
   void note_host_op(const std::string& name);
   // Whether the job computes at all, and every worker has the op.
   bool workers_have(const std::string& name);
+  bool has_gpus() const { return !runner_.ticket().gpu_name.empty(); }
+  bool shares_inputs() const { return runner_.ticket().shares_inputs; }
 
   std::optional<PlanDescription> describe_last_plan();
   // Under `meshwright plan`, prints the last plan of a script that has ended before its step repeated.
@@ -53,9 +55,11 @@ class Recorder {
   // Makes the cuts that are due before the next op.
   void prepare_tape(std::unique_lock<std::mutex>& lock);
   void follow_autograd();
-  // Waits until at most so many runs are unfinished. Meanwhile it lets go of the lock, and Python handles its signals.
-  // What a handler raises, such as KeyboardInterrupt, passes through and leaves everything as it was.
+  // Calls `wait` until it succeeds within its patience. Meanwhile it lets go of the lock, and Python handles its
+  // signals. What a handler raises, such as KeyboardInterrupt, passes through and leaves everything as it was.
   // Returns whether it had to wait.
+  bool await(std::unique_lock<std::mutex>& lock, c10::function_ref<bool(Session&, std::chrono::milliseconds)> wait);
+  // Until at most so many runs are unfinished.
   bool await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished);
   Site attribute(const std::optional<Site>& forward_site);
 

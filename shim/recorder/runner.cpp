@@ -138,6 +138,7 @@ void Runner::run(Cut cut) try {
   std::vector<TensorType> types;
   for (const ValuePtr& output : cut.outputs) types.push_back(output->geometry->type());
   auto locate = [sites = std::move(cut.sites)](int origin) { return sites.at(origin).describe(); };
+  job.set_math(cut.math);
   const std::vector<Handle> outputs = job.run(plan, std::move(inputs), consumed, types, cut.scalars, std::move(locate));
   for (int index = 0; index < std::ssize(outputs); ++index) {
     cut.outputs[index]->resident = {session_, outputs[index], plan.outputs[index]};

@@ -16,6 +16,7 @@ class Runner {
   // Connects on first use, so that a process which never needs a result never claims the job.
   Session& session();
   bool is_connected() const { return session_ != nullptr; }
+  const Ticket& ticket() const { return ticket_; }
   void synchronize();
 
   // A Tape::Budget, for all ranks together.

@@ -2,14 +2,12 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
-#include <pthread.h>
 
 #include <chrono>
-#include <unordered_set>
 
 #include "shim/recorder/generator.h"
 #include "shim/recorder/memory_use.h"
+#include "shim/recorder/pinned_memory.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
 #include "shim/recorder/storage.h"
@@ -96,46 +94,6 @@ class ReportingAllocator : public c10::DeviceAllocator {
   void resetPeakStats(DeviceIndex) override { MemoryUse::reset_peak(); }
 };
 
-// Ordinary memory, as uploads go through a socket. It remembers its blocks only so that `is_pinned` can answer.
-class PinnedAllocator : public c10::Allocator {
- public:
-  static PinnedAllocator& get() {
-    static auto& allocator = *new PinnedAllocator();
-    return allocator;
-  }
-
-  c10::DataPtr allocate(size_t bytes) override {
-    void* block = c10::alloc_cpu(bytes);
-    const std::lock_guard lock(mutex_);
-    blocks_.insert(block);
-    return {block, block, release, c10::kCPU};
-  }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
-
-  bool holds(const void* block) {
-    const std::lock_guard lock(mutex_);
-    return blocks_.contains(block);
-  }
-
- private:
-  // One DataLoader may fork while another's thread is pinning.
-  PinnedAllocator() {
-    auto unlock = [] { get().mutex_.unlock(); };
-    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
-  }
-
-  static void release(void* block) {
-    {
-      const std::lock_guard lock(get().mutex_);
-      get().blocks_.erase(block);
-    }
-    c10::free_cpu(block);
-  }
-
-  std::mutex mutex_;
-  std::unordered_set<const void*> blocks_;
-};
-
 class Hooks : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
@@ -146,22 +104,23 @@ class Hooks : public at::PrivateUse1HooksInterface {
   Device getDeviceFromPtr(void*) const override { return {kMesh, 0}; }
   const at::Generator& getDefaultGenerator(DeviceIndex) const override { return default_generator(); }
   at::Generator getNewGenerator(DeviceIndex) const override { return new_generator(); }
-  at::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::get(); }
-  bool isPinnedPtr(const void* data) const override { return data != nullptr && PinnedAllocator::get().holds(data); }
+  at::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  bool isPinnedPtr(const void* data) const override { return is_pinned_block(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
   }
 };
 
-std::tuple<int64_t, int64_t> describe_workers(const std::string& text) {
+std::tuple<int64_t, int64_t, std::string, int64_t, int64_t> describe_workers(const std::string& text) {
   const Ticket ticket = Ticket::parse(text);
-  return {ticket.ranks(), ticket.memory_bytes};
+  return {ticket.ranks(), ticket.memory_bytes, ticket.gpu_name, ticket.capability, ticket.multiprocessors};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
-  library.def("describe_workers(str ticket) -> (int count, int bytes_each)", describe_workers);
+  library.def("describe_workers(str ticket) -> (int count, int bytes_each, str gpu, int capability, int processors)",
+              describe_workers);
 }
 
 void register_runtime() {

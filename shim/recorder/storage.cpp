@@ -139,7 +139,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 at::Tensor upload(const at::Tensor& host, at::ScalarType dtype) {
   const Geometry geometry = Geometry::row_major({dtype_of(dtype), host.sizes().vec()});
   at::Tensor tensor = new_tensor(geometry);
-  hold_upload(cell_of(tensor), capture(host, dtype), geometry);
+  hold_upload(cell_of(tensor), capture(host, dtype, Recorder::get().shares_inputs()), geometry);
   return tensor;
 }
 

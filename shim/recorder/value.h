@@ -98,6 +98,7 @@ struct Node {
   Site site;
   Scope scope;
   int64_t sequence = 0;
+  MathMode math;
   bool under_autograd = false;  // Gradients were enabled.
 };
 

@@ -1,4 +1,4 @@
-#include "comm/collectives/queues.h"
+#include "comm/collectives/polled_queues.h"
 
 #include <chrono>
 #include <utility>
@@ -13,10 +13,11 @@ constexpr std::chrono::microseconds kNap{50};
 
 }  // namespace
 
-Queues::Queues(Transport& transport)
+PolledQueues::PolledQueues(Transport& transport)
     : transport_(transport), thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
-Queues::Receipt Queues::submit(int lane, Transfer transfer, bool in_background) {
+Queues::Receipt PolledQueues::submit(Transfer transfer, bool in_background) {
+  const int lane = transfer.route->lane();
   {
     const std::lock_guard lock(inbox_mutex_);
     inbox_.emplace_back(lane, std::move(transfer));
@@ -26,7 +27,7 @@ Queues::Receipt Queues::submit(int lane, Transfer transfer, bool in_background) 
   return {lane, ++submitted_[lane]};
 }
 
-void Queues::wait(Receipt receipt) {
+void PolledQueues::wait(Receipt receipt) {
   const std::lock_guard lock(progress_mutex_);
   const auto start = std::chrono::steady_clock::now();
   for (progress(); lanes_[receipt.first].finished < receipt.second; progress()) {
@@ -38,11 +39,16 @@ void Queues::wait(Receipt receipt) {
   }
 }
 
-void Queues::drain() {
+void PolledQueues::drain() {
   for (const auto& last : submitted_) wait(last);
 }
 
-void Queues::serve(const std::stop_token& stop) {
+void PolledQueues::set_arena(std::span<std::byte> arena) {
+  const std::lock_guard lock(progress_mutex_);
+  if (arena.data() != arena_.data() || arena.size() != arena_.size()) transport_.set_arena(arena_ = arena);
+}
+
+void PolledQueues::serve(const std::stop_token& stop) {
   for (bool busy = false; !stop.stop_requested();) {
     {
       std::unique_lock lock(inbox_mutex_);
@@ -64,7 +70,7 @@ void Queues::serve(const std::stop_token& stop) {
   }
 }
 
-void Queues::progress() {
+void PolledQueues::progress() {
   if (failure_) std::rethrow_exception(failure_);
   {
     const std::lock_guard lock(inbox_mutex_);
@@ -77,10 +83,13 @@ void Queues::progress() {
     Lane& lane = lanes_[id];
     while (!lane.transfers.empty()) {
       const Transfer& first = lane.transfers.front();
-      if (!lane.exchange) lane.exchange = first.route->begin(lane.phase, first.memory, transport_, id);
+      if (!lane.exchange) {
+        const Route::Batch batch = first.route->begin(lane.phase, first.memory, mover_);
+        if (!batch.empty()) lane.exchange = transport_.begin(id, batch.sends, batch.receives);
+      }
       if (lane.exchange && !lane.exchange->poll()) return false;
       lane.exchange.reset();
-      first.route->end(lane.phase, first.memory);
+      first.route->end(lane.phase, first.memory, mover_);
       if (++lane.phase < Route::kPhases) continue;
       lane.phase = 0;
       lane.transfers.pop_front();

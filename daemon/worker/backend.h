@@ -1,0 +1,51 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include "comm/collectives/queues.h"
+#include "comm/control/message.h"
+#include "ir/math_mode.h"
+#include "kernels/kernel.h"
+#include "kernels/pool.h"
+
+namespace meshwright {
+
+// A worker's device: its memory, its queues, and the way to and from it. The worker's thread alone may use it.
+class Backend {
+ public:
+  // Either may be called on another thread, and runs end in the order in which they began.
+  struct Ending {
+    std::function<void(double seconds)> done;
+    std::function<void(const std::string& reason)> failed;
+  };
+
+  virtual ~Backend() = default;
+
+  virtual Target target() = 0;
+  virtual Queues& queues() = 0;
+  virtual Pool& pool() = 0;
+  // Takes over a block of the pool.
+  virtual c10::DataPtr adopt(void* block) const = 0;
+  // Gives the pool's unused end back to the system.
+  virtual void trim() = 0;
+  // The pool may have grown, and a plan is about to run in it.
+  virtual void note_arena() {}
+
+  // Host memory for the bytes of a tensor that is not yet filled, to be copied into it unless it is that tensor.
+  virtual at::Tensor staging_for(const at::Tensor& tensor) = 0;
+  // Host memory that will be the source of many copies.
+  virtual void pin(std::span<std::byte> /*memory*/) {}
+  // In host memory. It was complete at `made`, or else will be after the work so far.
+  virtual at::Tensor download(const at::Tensor& tensor, const Mark& made) = 0;
+
+  virtual void begin_run(const MathMode& math) = 0;
+  virtual void end_run(Ending ending) = 0;
+  // Waits for the work so far.
+  virtual void finish() = 0;
+};
+
+// Each joins the job's other ranks. A process can open only one.
+std::unique_ptr<Backend> open_cpu(int rank, const wire::ConfigureT& settings);
+std::unique_ptr<Backend> open_cuda(int rank, const wire::ConfigureT& settings);
+
+}  // namespace meshwright

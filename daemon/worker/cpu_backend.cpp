@@ -1,0 +1,62 @@
+#include <chrono>
+
+#include "comm/collectives/polled_queues.h"
+#include "comm/collectives/verbs_transport.h"
+#include "daemon/worker/backend.h"
+#include "kernels/allocator.h"
+
+namespace meshwright {
+namespace {
+
+std::unique_ptr<Transport> join_transport(const wire::ConfigureT& settings) {
+  const std::unique_ptr<Rendezvous> rendezvous = meet_at_daemons(settings.ranks);
+#ifdef MESHWRIGHT_WITH_VERBS  // Otherwise the daemon has told the launcher that it lacks RDMA.
+  if (settings.transport == wire::Carrier::Rdma) return join_verbs(*rendezvous, settings.interface);
+#endif
+  return join_mpi(*rendezvous);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(int rank, const wire::ConfigureT& settings)
+      : pool_(install_allocator()),
+        target_{settings.tuned_kernels},
+        transport_(join_transport(settings)),
+        queues_(*transport_) {
+    require(transport_->rank() == rank, "its transport made this worker rank ", transport_->rank());
+  }
+
+  Target target() override { return target_; }
+  Queues& queues() override { return queues_; }
+  Pool& pool() override { return pool_; }
+  c10::DataPtr adopt(void* block) const override { return meshwright::adopt(block); }
+  void trim() override {
+    queues_.set_arena({});
+    pool_.trim();
+  }
+  void note_arena() override { queues_.set_arena(pool_.reserved()); }
+
+  at::Tensor staging_for(const at::Tensor& tensor) override { return tensor; }
+  at::Tensor download(const at::Tensor& tensor, const Mark&) override { return tensor; }
+
+  void begin_run(const MathMode&) override { start_ = std::chrono::steady_clock::now(); }
+  void end_run(Ending ending) override {
+    ending.done(std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count());
+  }
+  void finish() override {}
+
+ private:
+  Pool& pool_;
+  Target target_;
+  std::unique_ptr<Transport> transport_;
+  PolledQueues queues_;
+  std::chrono::steady_clock::time_point start_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_cpu(int rank, const wire::ConfigureT& settings) {
+  return std::make_unique<CpuBackend>(rank, settings);
+}
+
+}  // namespace meshwright

@@ -1,0 +1,122 @@
+#include "daemon/worker/backend.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+
+#include "comm/collectives/nccl_queues.h"
+#include "comm/control/task_thread.h"
+#include "daemon/worker/cuda/streams.h"
+#include "kernels/cuda/allocator.h"
+#include "kernels/cuda/cuda_gpu.h"
+#include "kernels/cuda/driver.h"
+
+namespace meshwright {
+namespace {
+
+// PyTorch keeps pinned memory for good, so a large tensor, which seldom moves twice, does without.
+constexpr size_t kLargestPinned = size_t{128} << 20;
+constexpr std::chrono::microseconds kBetweenLooks{20};
+
+void set_math(const MathMode& math) {
+  at::Context& context = at::globalContext();
+  context.setAllowTF32CuBLAS(math.tf32_matmuls);
+  context.setAllowTF32CuDNN(math.tf32_convolutions);
+  context.setAllowFP16ReductionCuBLAS(math.narrow_half_sums);
+  context.setAllowBF16ReductionCuBLAS(math.narrow_bfloat_sums);
+  context.setBenchmarkCuDNN(math.times_convolutions);
+  context.setDeterministicCuDNN(math.deterministic);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const wire::ConfigureT& settings, std::unique_ptr<Rendezvous> rendezvous)
+      : gpu_(settings.gpu),
+        target_{settings.tuned_kernels, &gpu_},
+        streams_(gpu_),
+        downloads_(streams_.open()),
+        rendezvous_(std::move(rendezvous)),
+        queues_(open_nccl_queues(streams_, *rendezvous_)) {
+    watcher_.post([index = settings.gpu] { cudaSetDevice(index); });
+  }
+
+  Target target() override { return target_; }
+  Queues& queues() override { return *queues_; }
+  Pool& pool() override { return gpu_.pool(); }
+  c10::DataPtr adopt(void* block) const override { return adopt_on_gpu(block); }
+  void trim() override { gpu_.pool().trim(); }
+
+  at::Tensor staging_for(const at::Tensor& tensor) override {
+    return at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).pinned_memory(tensor.nbytes() <= kLargestPinned));
+  }
+
+  // If that is refused, the copies are only slower.
+  void pin(std::span<std::byte> memory) override {
+    cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault);
+    cudaGetLastError();
+  }
+
+  at::Tensor download(const at::Tensor& tensor, const Mark& made) override {
+    const at::Tensor copy = staging_for(tensor);
+    const auto stream = static_cast<cudaStream_t>(downloads_->handle());
+    downloads_->await(made ? made : streams_.compute().mark());
+    check_cuda(
+        cudaMemcpyAsync(copy.data_ptr(), tensor.const_data_ptr(), tensor.nbytes(), cudaMemcpyDeviceToHost, stream),
+        "read a tensor");
+    check_cuda(cudaStreamSynchronize(stream), "finish its work");
+    queues_->check();
+    return copy;
+  }
+
+  void begin_run(const MathMode& math) override {
+    set_math(math);
+    gpu_.trim_tables();
+    start_ = std::make_shared<CudaEvent>(compute_stream(), true);
+  }
+
+  void end_run(Ending ending) override {
+    watcher_.post([this, start = std::move(start_), end = std::make_shared<CudaEvent>(compute_stream(), true),
+                   ending = std::move(ending)] {
+      try {
+        await(*end);
+        ending.done(end->seconds_since(*start));
+      } catch (const std::exception& error) {
+        ending.failed(error.what());
+      }
+    });
+  }
+
+  void finish() override {
+    check_cuda(cudaStreamSynchronize(compute_stream()), "finish its work");
+    queues_->check();
+  }
+
+ private:
+  cudaStream_t compute_stream() const { return static_cast<cudaStream_t>(gpu_.stream()); }
+
+  // An aborted transfer lets the work behind it pass, so the last look is at the transfers.
+  void await(const Event& event) const {
+    for (; !event.has_passed(); std::this_thread::sleep_for(kBetweenLooks)) queues_->check();
+    queues_->check();
+  }
+
+  CudaGpu gpu_;
+  Target target_;
+  CudaStreams streams_;
+  std::unique_ptr<Stream> downloads_;  // So that a read need not wait for the rest of its run.
+  std::unique_ptr<Rendezvous> rendezvous_;
+  std::unique_ptr<Queues> queues_;
+  std::shared_ptr<CudaEvent> start_;
+  TaskThread watcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_cuda(int rank, const wire::ConfigureT& settings) {
+  // Streams that share one of the GPU's own queues hold each other up, and by default it has only eight.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+  std::unique_ptr<Rendezvous> rendezvous = meet_at_daemons(settings.ranks);
+  require(rendezvous->rank() == rank, "PMIx made this worker rank ", rendezvous->rank());
+  return std::make_unique<CudaBackend>(settings, std::move(rendezvous));
+}
+
+}  // namespace meshwright

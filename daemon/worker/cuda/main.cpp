@@ -1,0 +1,3 @@
+#include "daemon/worker/serve.h"
+
+int main() { return meshwright::serve(meshwright::open_cuda); }

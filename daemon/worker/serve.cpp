@@ -1,0 +1,60 @@
+#include "daemon/worker/serve.h"
+
+#include <c10/core/InferenceMode.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <iostream>
+#include <thread>
+
+#include "daemon/worker/worker.h"
+
+namespace meshwright {
+namespace {
+
+using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
+
+// After a failure the worker stays until its daemon ends it, or its peers would fail in turn and hide the cause.
+[[noreturn]] void serve_daemon(const WorkerLink& link, Open open) {
+  const c10::InferenceMode no_autograd;
+  std::optional<Worker> worker;
+  std::optional<Message> message;
+  int rank = -1;
+  wire::FailureT failure;
+  try {
+    auto allocate = [&](const Message& head, size_t size) {
+      return worker ? worker->allocate_payload(head, size) : Blob::allocate(size);
+    };
+    while ((message = link.receive(allocate))) {
+      if (const auto* settings = message->as<wire::ConfigureT>()) {
+        rank = message->rank();
+        worker.emplace(link, open(rank, *settings), rank, *settings);
+      } else {
+        worker.value().handle(*message);
+      }
+      message.reset();
+    }
+    std::_Exit(0);
+  } catch (const OpError& error) {
+    failure = failure_of(error.what());
+    if (const auto* run = message->as<wire::RunT>())
+      std::tie(failure.run, failure.origin) = std::pair(run->run, error.origin);
+  } catch (const std::exception& error) {
+    failure = failure_of(text_of(error));
+    std::this_thread::sleep_for(Worker::kNewsOfPeers);
+  }
+  link.send(Message(failure, rank));
+  for (;;) pause();
+}
+
+}  // namespace
+
+int serve(Open open) {
+  if (fcntl(kWorkerDescriptor, F_SETFD, FD_CLOEXEC) != 0) {
+    std::cerr << "a worker is started by meshwrightd, not by hand\n";
+    return 2;
+  }
+  serve_daemon(WorkerLink(Descriptor(kWorkerDescriptor)), open);
+}
+
+}  // namespace meshwright

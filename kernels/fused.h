@@ -1,0 +1,28 @@
+#pragma once
+
+#include "kernels/kernel.h"
+#include "kernels/pointwise.h"
+
+// What the CPU's and the GPU's fused kernels share.
+namespace meshwright {
+
+// The operands of a fused op that has sums.
+struct FusedSums {
+  FusedSums(const Op& op, std::span<const at::Tensor> operands, Scalars scalars);
+
+  std::span<const at::Tensor> inputs;
+  std::span<const at::Tensor> sums;
+  std::span<const at::Tensor> outputs;  // The others.
+  std::vector<double> numbers;
+  const Ints& dims;
+};
+
+// Its dimensions as it stores them, from the outermost inwards.
+Ints order_of(const at::Tensor& tensor);
+
+// The tensors, broadcast to `shape`, as the inputs of a walk through those dimensions in `order`.
+Pointwise::Operands walk_of(std::span<const at::Tensor> tensors, at::IntArrayRef shape, const Ints& order);
+
+std::vector<double> numbers_of(std::span<const Arg> args, Scalars scalars);
+
+}  // namespace meshwright
