@@ -22,13 +22,17 @@ def main() -> None:
     parser.add_argument("--model", choices=WORKLOADS, default="llama")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--tokens", type=int)
+    parser.add_argument("--autocast", action="store_true", help="to bfloat16")
+    parser.add_argument("--tuned", action="store_true", help="with a fused optimizer and channels-last")
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--on-device", action="store_true", help="build the model on the mesh")
     parser.add_argument("--peer", nargs=4, metavar=("NAME", "RANK", "RANKS", "RENDEZVOUS_FILE"))
     args = parser.parse_args()
 
     torch.manual_seed(0)
     with torch.device("mesh") if args.on_device else contextlib.nullcontext():
-        workload = WORKLOADS[args.model](**({"rows": args.rows} if args.rows else {}))
+        workload = WORKLOADS[args.model](**{size: vars(args)[size] for size in ("rows", "tokens") if vars(args)[size]})
     model = workload.model
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
     rank, ranks, device = 0, 1, torch.device("cpu")
@@ -40,14 +44,18 @@ def main() -> None:
     else:
         device = torch.accelerator.current_accelerator(check_available=True) or device
         model.to(device)
-    optimizer = workload.optimizer(model.parameters())
+    if args.tuned:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = workload.optimizer(model.parameters(), fused=args.tuned or None)
+    forward = torch.compile(model) if args.compile else model
 
     steps = []
     for batch in [workload.batch() for _ in range(args.steps)]:
         start = time.perf_counter()
         inputs = [tensor.chunk(ranks)[rank].to(device) for tensor in batch]
         optimizer.zero_grad()
-        loss = workload.loss(model, *inputs)
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.autocast):
+            loss = workload.loss(forward, *inputs)
         loss.backward()
         optimizer.step()
         issued = time.perf_counter()
@@ -60,6 +68,7 @@ def main() -> None:
                 "ended_at": time.time(),
                 "weight_bytes": weight_bytes,
                 "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+                "peak_device_bytes": torch.cuda.max_memory_allocated() if device.type == "cuda" else 0,
             }
         )
     args.output.write_text(json.dumps(steps))

@@ -1,6 +1,6 @@
 """The models that the benchmarks train, with their batches and optimizers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,7 @@ class Workload:
     model: nn.Module
     batch: Callable[[], tuple[Tensor, ...]]
     loss: Callable[..., Tensor]
-    optimizer: Callable[[Iterator[nn.Parameter]], torch.optim.Optimizer]
+    optimizer: Callable[..., torch.optim.Optimizer]
 
 
 def language_model(model: nn.Module, vocabulary: int, rows: int, tokens: int) -> Workload:

@@ -7,13 +7,13 @@ from torch.utils._pytree import tree_map
 class Maker:
     """Gives the same tensors on whichever device."""
 
-    def __init__(self, device, seed=0):
-        self.device, self.leaves = device, []
+    def __init__(self, device, seed=0, dtype=torch.float64):
+        self.device, self.dtype, self.leaves = device, dtype, []
         self.generator = torch.Generator().manual_seed(seed)
 
-    def __call__(self, *shape, low=-2.0, high=2.0, dtype=torch.float64, grad=True):
+    def __call__(self, *shape, low=-2.0, high=2.0, dtype=None, grad=True):
         values = torch.rand(shape, generator=self.generator, dtype=torch.float64) * (high - low) + low
-        tensor = values.to(self.device, dtype)
+        tensor = values.to(self.device, dtype or self.dtype)
         if grad:
             self.leaves.append(tensor.requires_grad_())
         return tensor

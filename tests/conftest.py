@@ -6,12 +6,18 @@ import pytest
 from jobs import Daemon
 
 
-@pytest.fixture(autouse=True)
-def private_folders(tmp_path_factory, monkeypatch):
+@pytest.fixture(autouse=True, scope="session")
+def private_folders(tmp_path_factory):
     """The default secret and the clusters' measurements are kept in folders of the test run's own."""
-    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.getbasetemp() / "config")
+
+
+@pytest.fixture(autouse=True)
+def hidden_gpus(monkeypatch):
+    """Workers run on CPUs whatever the machine has, except in tests/gpu."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture

@@ -66,10 +66,10 @@ def words_of(*words):
     return [str(word) for word in words]
 
 
-def launch(*args, prefix=(), verb="launch", **options):
+def launch(*args, prefix=(), verb="launch", commands=COMMANDS, **options):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        command = words_of(*prefix, COMMANDS / "meshwright", verb, "--report", report, *args)
+        command = words_of(*prefix, commands / "meshwright", verb, "--report", report, *args)
         done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, **options)
         return Outcome(
             done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None
@@ -86,6 +86,12 @@ def running(*args, **options):
             yield launcher
         finally:
             launcher.kill()
+
+
+def assert_conforms(done):
+    """The conformance suite stops at its first failure, and a lost peer is its last case."""
+    assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+    assert "passed: a lost peer" in done.stdout
 
 
 def descendants(process, name=None):

@@ -13,6 +13,7 @@
 #include <iostream>
 
 #include "autoparallel/signature.h"
+#include "comm/collectives/polled_queues.h"
 #include "comm/control/channel.h"
 #include "comm/control/message_parts.h"
 #include "daemon/worker/executor.h"
@@ -113,7 +114,7 @@ class Checker {
     std::vector<Tensors> results(outputs.size());
     for (int rank = 0; rank < ranks; ++rank) {
       try {
-        const Tensors pieces = Executor(shared, rank, true, queues_).run(arguments[rank], scalars);
+        const Tensors pieces = Executor(shared, rank, {}, queues_).run(arguments[rank], scalars);
         for (size_t index = 0; index < outputs.size(); ++index) results[index].push_back(pieces[index]);
       } catch (const Error& error) {
         fail(what, ": ", error.what());
@@ -128,7 +129,7 @@ class Checker {
   }
 
   NoTransport transport_;
-  Queues queues_{transport_};
+  PolledQueues queues_{transport_};
 };
 
 class StandIn {

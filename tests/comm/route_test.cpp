@@ -18,15 +18,13 @@ namespace {
 // All ranks in one thread. The same routes run over MPI in the tests that launch jobs.
 using Boxes = std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>>;
 
-class Post : public Transport {
+class Post {
  public:
   Post(Boxes& boxes, int rank) : boxes_(boxes), rank_(rank) {}
 
-  int rank() const override { return rank_; }
-  std::unique_ptr<Exchange> begin(int, const std::vector<Send>& sends, const std::vector<Receive>& receives) override {
-    for (const Send& send : sends) boxes_[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
-    receives_ = receives;
-    return nullptr;
+  void begin(const Route::Batch& batch) {
+    for (const Send& send : batch.sends) boxes_[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
+    receives_ = batch.receives;
   }
   void collect() {
     for (const Receive& receive : std::exchange(receives_, {})) {
@@ -68,6 +66,7 @@ Values whole_piece(const Buffer& buffer, int rank) {
 
 void run_everywhere(const Plan& plan, const Boxing& boxing, Pieces& pieces) {
   Boxes boxes;
+  HostMover mover;
   std::vector<Route> routes;
   std::vector<Route::Memory> memories;
   std::deque<std::vector<std::byte>> scratches;
@@ -83,12 +82,13 @@ void run_everywhere(const Plan& plan, const Boxing& boxing, Pieces& pieces) {
       memory.results.push_back(bytes_of(pieces[{to, rank}]));
     }
     posts.emplace_back(boxes, rank);
-    if (!communicates(boxing.kind)) route.run_locally(memory);
+    if (!communicates(boxing.kind)) route.run_locally(memory, mover);
   }
   for (int phase = 0; phase < Route::kPhases && communicates(boxing.kind); ++phase) {
-    for (size_t rank = 0; rank < routes.size(); ++rank) routes[rank].begin(phase, memories[rank], posts[rank], 0);
+    for (size_t rank = 0; rank < routes.size(); ++rank)
+      posts[rank].begin(routes[rank].begin(phase, memories[rank], mover));
     for (Post& post : posts) post.collect();
-    for (size_t rank = 0; rank < routes.size(); ++rank) routes[rank].end(phase, memories[rank]);
+    for (size_t rank = 0; rank < routes.size(); ++rank) routes[rank].end(phase, memories[rank], mover);
   }
   for (const auto& entry : boxes) EXPECT_TRUE(entry.second.empty());
 }

@@ -17,7 +17,7 @@ class JobFile : public testing::Test {
   JobConfig read(const std::string& text) const {
     std::ofstream(folder / "job.yaml", std::ios::binary) << text;
     JobConfig config = read_job_file(folder / "job.yaml");
-    validate(config);
+    validate(config, config.nodes * config.devices_per_node.value_or(1));
     return config;
   }
   void expect_error(const std::string& text, const std::string& message) const {

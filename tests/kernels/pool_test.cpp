@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kMiB = size_t{1} << 20;
 
 TEST(Pool, FreedNeighboursServeALargerBlock) {
-  Pool pool(64 * kMiB);
+  Pool pool(reserve_host_memory(64 * kMiB));
   const std::vector<void*> blocks = {pool.allocate(2 * kMiB), pool.allocate(2 * kMiB), pool.allocate(2 * kMiB)};
   for (const int index : {0, 2, 1}) pool.release(blocks[index]);
   EXPECT_EQ(pool.allocate(6 * kMiB), blocks[0]);
@@ -19,7 +19,7 @@ TEST(Pool, FreedNeighboursServeALargerBlock) {
 }
 
 TEST(Pool, LiveBlocksAreAlignedAndNeverOverlap) {
-  Pool pool(64 * kMiB);
+  Pool pool(reserve_host_memory(64 * kMiB));
   std::mt19937 random(1);
   std::vector<std::span<char>> blocks(50);
   for (int turn = 0; turn < 5000; ++turn) {
@@ -36,13 +36,13 @@ TEST(Pool, LiveBlocksAreAlignedAndNeverOverlap) {
 }
 
 TEST(Pool, RunningOutIsAnErrorThatGivesTheSizes) {
-  Pool pool(8 * kMiB);
+  Pool pool(reserve_host_memory(8 * kMiB));
   pool.allocate(4 * kMiB);
   EXPECT_THAT([&] { pool.allocate(6 * kMiB); }, fails_with("a tensor needs 6 MiB, with 4 MiB in use"));
 }
 
 TEST(Pool, ForgettingThePeakGivesBackTheUnusedEnd) {
-  Pool pool(size_t{64} << 20);
+  Pool pool(reserve_host_memory(size_t{64} << 20));
   pool.allocate(100);
   pool.release(pool.allocate(size_t{32} << 20));
   pool.set_peak(0);
@@ -53,7 +53,7 @@ TEST(Pool, ForgettingThePeakGivesBackTheUnusedEnd) {
 }
 
 TEST(Pool, TheLimitIsNeverPassed) {
-  Pool pool(64 * kMiB);
+  Pool pool(reserve_host_memory(64 * kMiB));
   pool.set_limit(5 * kMiB);
   pool.allocate(4 * kMiB);
   EXPECT_THROW(pool.allocate(kMiB + 1), OutOfMemory);
@@ -62,7 +62,7 @@ TEST(Pool, TheLimitIsNeverPassed) {
 }
 
 TEST(Pool, WhatIsSplitFromAnArenaSlidesOutOfTheNextOnesWay) {
-  Pool pool(64 * kMiB);
+  Pool pool(reserve_host_memory(64 * kMiB));
   char* const fixed = static_cast<char*>(pool.allocate(2 * kMiB));
   char* const arena = static_cast<char*>(pool.allocate(12 * kMiB));
   std::vector<char*> parts = {arena + 3 * kMiB, arena + 9 * kMiB};

@@ -88,6 +88,24 @@ def test_a_chain_reads_operands_of_any_strides_and_types():
     assert_same_as_eager(chain)
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 8, 4096), (3000, 3, 8), (1, 70, 1)])
+def test_sums_of_a_chain_along_any_dimensions(shape):
+    def sums(make):
+        x, y = make(*shape), make(*shape[::-1]).permute(2, 1, 0)
+        return [(x * y + turn).tanh().sum(dims) for turn, dims in enumerate([0, 1, 2, (0, 2), (1, 2), (0, 1, 2)])]
+
+    assert_same_as_eager(sums)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_sum_of_16_bit_terms_is_rounded_only_once(dtype):
+    def sums(device):
+        terms = (Maker(device).ints(3, 520, 24).to(dtype) + 1).abs()
+        return on_host([terms.sum(0), terms.sum(1), terms.sum(dtype=torch.float32)])
+
+    torch.testing.assert_close(sums("mesh"), sums("cpu"), rtol=torch.finfo(dtype).eps, atol=0)
+
+
 def test_each_op_of_a_16_bit_chain_rounds_its_own_result():
     def chain(device):
         x = Maker(device).data(3000, dtype=torch.bfloat16)

@@ -14,8 +14,12 @@ class Recording : public testing::Test {
   Recording() { call.operands.assign(2, {geometry, geometry}); }
 
   void start(int64_t activation_bytes) {
-    tape.emplace([this](const Cut& cut) { segments.push_back(cut.segment); },
-                 [=](int64_t, bool) { return activation_bytes; });
+    tape.emplace(
+        [this](const Cut& cut) {
+          segments.push_back(cut.segment);
+          modes.push_back(cut.math);
+        },
+        [=](int64_t, bool) { return activation_bytes; });
   }
   Tensor input() const {
     auto tensor = std::make_unique<Cell>();
@@ -31,6 +35,7 @@ class Recording : public testing::Test {
     const auto node = std::make_shared<Node>();
     node->call = CallPtr(CallPtr(), &call);
     node->scope = scope;
+    node->math = math;
     node->inputs = {a->value(), b->value()};
     target->assign(std::make_shared<Value>(geometry), geometry);
     tape->append(node, {target->value()});
@@ -44,8 +49,10 @@ class Recording : public testing::Test {
   const Geometry* geometry = intern(Geometry::row_major({DType::kFloat32, {100}}));
   Call call;
   Scope scope;
+  MathMode math;
   std::optional<Tape> tape;
   std::vector<Segment> segments;
+  std::vector<MathMode> modes;
 };
 
 TEST_F(Recording, OnlyHeldValuesAreOutputsAndDroppedWorkIsNotRun) {
@@ -71,6 +78,24 @@ TEST_F(Recording, AnUpdatedWeightMayBeOverwrittenAndStepsRepeat) {
   EXPECT_FALSE(segments[0].inputs[0].kept);
   EXPECT_EQ(segments[0].inputs[0].successor, 0);
   EXPECT_EQ(segments[0], segments[1]);
+}
+
+TEST_F(Recording, ARunIsAsPreciseAsItsStrictestOpAndNoStricter) {
+  constexpr MathMode kLoose{.tf32_matmuls = true};
+  constexpr MathMode kStrict{
+      .tf32_convolutions = false, .narrow_half_sums = false, .narrow_bfloat_sums = false, .deterministic = true};
+  start(0);
+  const Tensor w = weight();
+  for (const MathMode& in_the_middle : {kStrict, kLoose}) {
+    for (const MathMode& each : {kLoose, in_the_middle, kLoose}) {
+      math = each;
+      write(w, w, w);
+    }
+    math = kStrict;
+    op(w, w);
+    tape->flush();
+  }
+  EXPECT_EQ(modes, (std::vector{kStrict, kLoose}));
 }
 
 TEST_F(Recording, AReadKeepsActivationsThatFit) {

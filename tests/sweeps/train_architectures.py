@@ -9,9 +9,8 @@ from architectures import ARCHITECTURES, SINGLE_PRECISION
 from comparing import Maker, on_host
 
 
-def train(model, loss_of, device):
-    make = Maker(device)
-    optimizer = torch.optim.SGD(model.to(device).parameters(), 0.01, momentum=0.9)
+def train(model, loss_of, make):
+    optimizer = torch.optim.SGD(model.to(make.device).parameters(), 0.01, momentum=0.9)
     losses = []
     for _ in range(2):
         optimizer.zero_grad()
@@ -36,8 +35,8 @@ def compare(name):
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout) or type(module).__name__ == "StochasticDepth":
             module.p = 0.0
-    got = train(copy.deepcopy(model), loss_of, "mesh")
-    expected = train(model, loss_of, "cpu")
+    got = train(copy.deepcopy(model), loss_of, Maker("mesh"))
+    expected = train(model, loss_of, Maker("cpu"))
     return {part: distance(got[part], expected[part]) for part in expected if expected[part]}
 
 

@@ -1,0 +1,35 @@
+add_library(conformance_suite STATIC conformance/processes.cpp conformance/suite.cpp)
+target_link_libraries(conformance_suite PUBLIC meshwright_collectives meshwright_daemon)
+add_executable(conformance conformance/on_cpu.cpp)
+target_link_libraries(conformance PRIVATE conformance_suite meshwright_native)
+
+if(VERBS_FOUND)
+  add_executable(verbs_tests verbs/device_test.cpp)
+  target_link_libraries(verbs_tests PRIVATE meshwright_collectives PkgConfig::VERBS GTest::gmock_main)
+  target_link_options(verbs_tests PRIVATE -Wl,--wrap=ibv_reg_mr,--wrap=ibv_reg_mr_iova2)
+  add_executable(verbs_replay verbs/replay.cpp)
+  target_link_libraries(verbs_replay PRIVATE meshwright_daemon)
+endif()
+
+if(NOT MESHWRIGHT_HAS_CUDA)
+  return()
+endif()
+
+add_executable(cuda_conformance conformance/on_gpu.cpp)
+target_link_libraries(cuda_conformance PRIVATE conformance_suite meshwright_cuda_worker)
+
+# The code that several threads share is compiled again, for ThreadSanitizer.
+set(watched comm/collectives/communicators.cpp comm/collectives/mover.cpp comm/collectives/nccl_library.cpp
+            comm/collectives/nccl_queues.cpp comm/collectives/polled_queues.cpp comm/collectives/reduce.cpp
+            comm/collectives/route.cpp daemon/worker/executor.cpp daemon/worker/slot.cpp ir/region.cpp)
+list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
+add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp
+                            nccl_test.cpp ../daemon/executor_test.cpp)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/daemon/worker/slot.cpp PROPERTIES COMPILE_DEFINITIONS
+                            compute_into=unwatched_compute_into)
+target_compile_options(thread_tests PRIVATE -fsanitize=thread -O1 -g1)
+target_link_options(thread_tests PRIVATE -fsanitize=thread)
+target_link_libraries(thread_tests PRIVATE meshwright_planner meshwright_kernels meshwright_cuda_headers
+                                           GTest::gmock_main ${CMAKE_DL_LIBS})
+# The back end looks NCCL's functions up by name, and must find the double's.
+set_target_properties(thread_tests PROPERTIES ENABLE_EXPORTS ON)

@@ -1,0 +1,60 @@
+"""In the types and sizes for which a GPU has fused kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comparing import Maker, on_host
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def results_of(attend, operands):
+    result = attend(*operands)
+    weights = Maker(result.device, 1).data(*result.shape, dtype=torch.bfloat16).to(result.dtype)
+    return [tensor.double() for tensor in on_host([result, *torch.autograd.grad(result, operands, weights)])]
+
+
+def assert_near(got, expected, dtype):
+    for ours, theirs in zip(got, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCES[dtype] * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("rows", "keys", "groups", "width", "masking"),
+    [
+        (40, 40, 4, 32, "causal"),
+        (40, 40, 2, 64, None),
+        (7, 21, 4, 16, "mask"),
+        (9, 33, 1, 8, "causal"),
+        (1, 5, 4, 6, None),
+    ],
+)
+def test_masks_groups_and_odd_sizes(dtype, rows, keys, groups, width, masking):
+    def run(device, held_as):
+        make = Maker(device)
+        shapes = (3, rows, 4, width), (3, keys, groups, width), (3, keys, groups, width)
+        operands = [make.data(*shape, dtype=dtype).to(held_as).transpose(1, 2).requires_grad_() for shape in shapes]
+        mask = make.flags(3, 1, 1, keys) | (torch.arange(keys).to(device) == 0) if masking == "mask" else None
+        settings = dict(attn_mask=mask, is_causal=masking == "causal", enable_gqa=True)
+        return results_of(lambda *parts: F.scaled_dot_product_attention(*parts, **settings), operands)
+
+    assert_near(run("mesh", dtype), run("cpu", torch.float64), dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_both_passes_drop_the_same_weights(dtype):
+    make = Maker("mesh")
+    query, key = (make.data(3, 6, 32, 32, low=-1, high=1, dtype=dtype) for _ in range(2))
+    operands = [
+        part.requires_grad_() for part in (query, key, torch.eye(32, dtype=dtype).repeat(3, 6, 1, 1).to("mesh"))
+    ]
+    got = results_of(lambda *parts: F.scaled_dot_product_attention(*parts, dropout_p=0.25), operands)
+    kept = got[0] > 0
+
+    def written_out(query, key, value):
+        return ((query @ key.mT / 32**0.5).softmax(-1) * kept / 0.75) @ value
+
+    assert kept.double().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert len(kept.flatten(0, 1).unique(dim=0)) == 3 * 6
+    assert_near(got, results_of(written_out, [part.double().requires_grad_() for part in on_host(operands)]), dtype)

@@ -1,0 +1,27 @@
+"""In single precision, in which a plan for GPUs keeps images channels-last."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comparing import assert_same_as_eager
+
+FOLLOWERS = {
+    "pools": lambda y: (F.max_pool2d(y, 3, 2, 1), F.avg_pool2d(y, 2), F.adaptive_avg_pool2d(y, 3)),
+    "resizing": lambda y: [F.interpolate(y, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")],
+    "norms": lambda y: (F.batch_norm(y, None, None, training=True), F.group_norm(y, 2), F.instance_norm(y)),
+    "views": lambda y: (y.flatten(1).tanh(), y[:, 1:5, ::2] * 2, torch.cat([y, y.sin()], 1), F.pixel_shuffle(y, 2)),
+}
+
+
+@pytest.mark.parametrize("follower", FOLLOWERS)
+def test_what_follows_a_convolution(follower):
+    def network(make):
+        x, first, bias, second, third = (
+            make(*shape, low=-0.4, high=0.4, dtype=torch.float32)
+            for shape in [(5, 3, 11, 9), (8, 3, 3, 3), (8,), (8, 1, 3, 3), (8, 8, 2, 2)]
+        )
+        y = F.conv2d(F.conv2d(x, first, bias, padding=1).tanh(), second, stride=2, groups=8)
+        return FOLLOWERS[follower](F.conv_transpose2d(y, third, stride=2))
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_as_eager(network, 1e-3)
