@@ -6,8 +6,8 @@
 namespace meshwright {
 
 void register_autocast() {
-  // PyTorch's lists spell these without a namespace, and its macros register with `m`.
-  using at::IntArrayRef, at::Scalar, at::ScalarType, at::Tensor;
+  // PyTorch's lists spell its types without a namespace, and its macros register with `m`.
+  using namespace at;
   torch::Library& m = new_library("aten", c10::DispatchKey::AutocastPrivateUse1);
 
 #define LOWER_PRECISION(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
