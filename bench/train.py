@@ -45,7 +45,7 @@ def main() -> None:
         device = torch.accelerator.current_accelerator(check_available=True) or device
         model.to(device)
     if args.tuned:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     optimizer = workload.optimizer(model.parameters(), fused=args.tuned or None)
     forward = torch.compile(model) if args.compile else model
 

@@ -13,9 +13,9 @@ pytestmark = [
 
 TRAINING = """
 import torch
-layers = torch.nn.Linear(40, 300), torch.nn.Tanh(), torch.nn.Linear(300, 3)
+layers = torch.nn.Linear(40, 300), torch.nn.ReLU(), torch.nn.Linear(300, 3)
 model = torch.nn.Sequential(*layers).to("mesh")
-optimizer = torch.optim.Adam(model.parameters())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 for _ in range(4):
     optimizer.zero_grad()
     loss = model(torch.randn(33, 40).to("mesh")).square().mean()
@@ -24,7 +24,8 @@ for _ in range(4):
     loss.item()
 [weight.cpu() for weight in model.parameters()]
 """
-# The emulated processor lacks this one's newer instructions, and other kernels would round in other ways.
+# The emulated processor lacks this one's newer instructions, and other kernels would round in other ways. The
+# training also has no root or tanh: MKL begins those with an estimate that each processor makes in its own way.
 SAME_KERNELS = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
 
 

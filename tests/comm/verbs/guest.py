@@ -21,7 +21,7 @@ LIMIT_S = 900
 # Each comes after those that it needs.
 MODULES = (
     *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio_pci"),
-    *("netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "dummy", "veth"),
+    *("netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "overlay", "dummy", "veth"),
     *("crc32_generic", "udp_tunnel", "ip6_udp_tunnel", "ib_core", "ib_uverbs", "rdma_rxe"),
 )
 
@@ -30,6 +30,11 @@ INIT = """#!/busybox sh
 export PATH=/bin:/usr/bin:/sbin:/usr/sbin
 for module in /modules/*; do insmod $module; done
 mount -t 9p -o trans=virtio,msize=512000,cache=loose,ro host /host
+# GoogleTest's death tests write to /tmp, whatever TMPDIR says.
+mkdir /scratch
+mount -t tmpfs scratch /scratch
+mkdir -m 1777 /scratch/upper /scratch/work
+mount -t overlay -o lowerdir=/host/tmp,upperdir=/scratch/upper,workdir=/scratch/work tmp /host/tmp
 mount -t 9p -o trans=virtio,msize=512000 results /host{folder}
 mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
