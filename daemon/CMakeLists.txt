@@ -2,9 +2,8 @@ meshwright_library(daemon
   SOURCES daemon.cpp gpus.cpp hosted_job.cpp machine.cpp planning_service.cpp pmix_server.cpp rdma_ports.cpp
   USES ir planner control
   PRIVATE PkgConfig::PMIX spdlog::spdlog ${CMAKE_DL_LIBS})
-set_source_files_properties(gpus.cpp PROPERTIES COMPILE_DEFINITIONS
-                            MESHWRIGHT_CUDA_MAJOR=$<IF:$<BOOL:${MESHWRIGHT_HAS_CUDA}>,${TORCH_CUDA_MAJOR},0>)
-set_source_files_properties(rdma_ports.cpp PROPERTIES COMPILE_DEFINITIONS MESHWRIGHT_HAS_VERBS=$<BOOL:${VERBS_FOUND}>)
+target_compile_definitions(meshwright_daemon PRIVATE MESHWRIGHT_HAS_VERBS=$<BOOL:${VERBS_FOUND}>
+                           MESHWRIGHT_CUDA_MAJOR=$<IF:$<BOOL:${MESHWRIGHT_HAS_CUDA}>,${TORCH_CUDA_MAJOR},0>)
 
 add_executable(meshwrightd main.cpp)
 target_link_libraries(meshwrightd PRIVATE meshwright_daemon CLI11::CLI11 spdlog::spdlog)

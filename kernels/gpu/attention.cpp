@@ -72,7 +72,7 @@ class GpuAttention {
   at::Tensor own_rows(const at::Tensor& all) const {
     Shape shape = all.sizes().vec();
     shape[2] = shape_of(piece_)[2];
-    const at::Tensor own = at::empty(shape, all.options());
+    at::Tensor own = at::empty(shape, all.options());
     for_each_run(piece_[2], [&](int64_t position, Run rows) {
       own.narrow(2, position, rows.length).copy_(all.narrow(2, rows.start, rows.length));
     });

@@ -3,13 +3,11 @@
 
 #include "shim/recorder/registration.h"
 
-namespace meshwright {
+// PyTorch's lists spell its types without a namespace, and its macros register with `m`.
+namespace at::autocast {
+namespace {
 
-void register_autocast() {
-  // PyTorch's lists spell its types without a namespace, and its macros register with `m`.
-  using namespace at;
-  torch::Library& m = new_library("aten", c10::DispatchKey::AutocastPrivateUse1);
-
+void register_cudas_lists(torch::Library& m) {
 #define LOWER_PRECISION(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
 #define SINGLE_PRECISION(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32)
 #define SINGLE_PRECISION_RESULT(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)
@@ -21,7 +19,15 @@ void register_autocast() {
   AT_FORALL_PROMOTE(WIDEST_INPUT)
   // CUDA refuses this one, and the CPU runs it so.
   SINGLE_PRECISION(binary_cross_entropy)
+}
 
+}  // namespace
+}  // namespace at::autocast
+
+namespace meshwright {
+
+void register_autocast() {
+  at::autocast::register_cudas_lists(new_library("aten", c10::DispatchKey::AutocastPrivateUse1));
   new_library("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
 }
 

@@ -42,6 +42,8 @@ namespace {
 class ThreadTransport final : public Transport {
  public:
   struct Letter {
+    explicit Letter(std::span<const std::byte> bytes) : bytes(bytes) {}
+
     std::span<const std::byte> bytes;
     std::atomic<bool> taken = false;
   };

@@ -56,7 +56,7 @@ class CudaBackend final : public Backend {
   }
 
   at::Tensor download(const at::Tensor& tensor, const Mark& made) override {
-    const at::Tensor copy = staging_for(tensor);
+    at::Tensor copy = staging_for(tensor);
     const auto stream = static_cast<cudaStream_t>(downloads_->handle());
     downloads_->await(made ? made : streams_.compute().mark());
     check_cuda(

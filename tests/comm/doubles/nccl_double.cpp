@@ -234,10 +234,8 @@ std::vector<std::string> take_nccl_violations() {
   return std::exchange(world.violations, {});
 }
 
-}  // namespace meshwright
-
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-using namespace meshwright;
+extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
   *version = NCCL_VERSION_CODE;
@@ -325,4 +323,8 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDat
   if (reduction != ncclSum) return ncclInvalidArgument;
   return enqueue(comm, call_of(Verb::kReduceScatter, from, to, count, type), on);
 }
+
+}  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace meshwright
