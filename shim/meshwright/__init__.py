@@ -3,13 +3,28 @@
 import os
 
 # PyTorch imports this package from within its own import, so nothing here may import PyTorch.
+from meshwright._checkpoint import load, save
 from meshwright._init import init
+from meshwright._manifest import CheckpointError
 from meshwright._mock_cuda import mock_cuda
 from meshwright._options import ModuleOptions, options
 from meshwright._pin import Broadcast, Split, pin
 from meshwright._plan import Plan, last_plan
 
-__all__ = ["Broadcast", "ModuleOptions", "Plan", "Split", "init", "last_plan", "mock_cuda", "options", "pin"]
+__all__ = [
+    "Broadcast",
+    "CheckpointError",
+    "ModuleOptions",
+    "Plan",
+    "Split",
+    "init",
+    "last_plan",
+    "load",
+    "mock_cuda",
+    "options",
+    "pin",
+    "save",
+]
 
 
 def _autoload() -> None:

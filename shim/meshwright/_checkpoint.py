@@ -1,0 +1,34 @@
+"""Checkpoints that hold whole tensors, and so load under any layout, and without Meshwright."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import TypeVar
+
+State = TypeVar("State")
+
+
+def save(state: object, folder: str | os.PathLike[str]) -> None:
+    """Writes `state` into `folder`. An earlier checkpoint there stays whole until this one is.
+
+    `state` is any nesting of dicts, lists and tuples, with tensors, plain values, and objects that have a `state_dict`.
+    """
+    import torch
+
+    from meshwright import _shards, _state_tree
+
+    tensors: dict[str, torch.Tensor] = {}
+    _shards.write(Path(folder), _state_tree.flatten(state, tensors), tensors)
+
+
+def load(state: State, folder: str | os.PathLike[str]) -> State:
+    """Fills `state` from the checkpoint in `folder`, and returns it. An empty dict gets everything, on the CPU.
+
+    Tensors are overwritten in place, and objects get `load_state_dict`. If a shard is damaged, or a name or shape does
+    not fit, it raises CheckpointError and changes nothing.
+    """
+    from meshwright import _filling, _shards
+
+    with _shards.locked(Path(folder), fcntl.LOCK_SH):
+        _filling.Filling(_shards.Reader(Path(folder)), state).apply()
+    return state
