@@ -25,6 +25,15 @@ struct ModulePin {
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class TransportKind : uint8_t { kMpi, kNccl, kRdma };
 
+// Times are in seconds.
+struct RecoveryConfig {
+  double timeout = 15;
+  std::optional<double> stall_timeout;
+  std::optional<double> snapshot_every;
+  int max_restarts = 3;
+  int64_t journal_limit = int64_t{4} << 30;
+};
+
 // A job as the user described it. An empty optional is `auto`. docs/reference.md explains each key.
 struct JobConfig {
   std::filesystem::path script;
@@ -32,7 +41,11 @@ struct JobConfig {
   std::map<std::string, std::string> env;
 
   int nodes = 1;
-  std::vector<std::string> hosts;  // Empty for daemons that the launcher starts itself.
+  std::vector<std::string> hosts;        // Empty for a count of nodes.
+  std::vector<std::string> slurm_hosts;  // Where those then lie. Empty for this machine.
+  std::vector<std::string> ssh = {"ssh"};
+  std::optional<std::string> daemon_command;
+  std::optional<std::string> state_dir;
   std::optional<int> devices_per_node;
   std::optional<DeviceKind> device;
   std::optional<TransportKind> transport;
@@ -45,6 +58,7 @@ struct JobConfig {
   std::optional<int64_t> saved_activation_bytes;
   bool tuned_kernels = true;
   int64_t cached_ops = 100'000;
+  RecoveryConfig recovery;
 
   // Where each key was last set, such as "job.yaml:7" or "--set", for later errors to point at.
   std::map<std::string, std::string> origins;

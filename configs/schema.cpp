@@ -1,6 +1,7 @@
 #include "configs/schema.h"
 
 #include <algorithm>
+#include <iterator>
 #include <regex>
 #include <utility>
 
@@ -24,10 +25,22 @@ void set_nodes(JobConfig& config, const Reading& value) {
     for (std::string name; names >> name;) config.hosts.push_back(name);
   }
   require(!config.hosts.empty(), "cluster.nodes names no host");
+  require(config.hosts.size() <= kLargestCount, "cluster.nodes names more than ", kLargestCount, " hosts");
   for (const std::string& host : config.hosts) {
+    check_host(host);
     require(std::ranges::count(config.hosts, host) == 1, "cluster.nodes names ", host, " twice");
   }
   config.nodes = static_cast<int>(config.hosts.size());
+}
+
+void set_ssh(JobConfig& config, const Reading& value) {
+  std::istringstream words(value.is_list() ? "" : value.text());
+  config.ssh = value.is_list() ? value.list() : std::vector<std::string>(std::istream_iterator<std::string>(words), {});
+  require(!config.ssh.empty(), "cluster.ssh names no program");
+}
+
+void set_journal_limit(JobConfig& config, const Reading& value) {
+  config.recovery.journal_limit = value.capacity_or_auto().value_or(RecoveryConfig().journal_limit);
 }
 
 void set_schedule(JobConfig& config, const Reading& value) {
@@ -75,6 +88,9 @@ const std::map<std::string, Setter>& setters() {
       {"cluster.interface", [](C& c, R& value) { c.interface = value.text_or_auto(); }},
       {"cluster.op_libraries", [](C& c, R& value) { c.op_libraries = value.list(); }},
       {"cluster.transport", set_transport},
+      {"cluster.ssh", set_ssh},
+      {"cluster.daemon_command", [](C& c, R& value) { c.daemon_command = value.text_or_auto(); }},
+      {"cluster.state_dir", [](C& c, R& value) { c.state_dir = value.text_or_auto(); }},
       {"parallel.data", [](C& c, R& value) { c.pins.data = value.count_or_auto(); }},
       {"parallel.tensor", [](C& c, R& value) { c.pins.tensor = value.count_or_auto(); }},
       {"parallel.pipeline", [](C& c, R& value) { c.pins.pipeline = value.count_or_auto(); }},
@@ -87,6 +103,12 @@ const std::map<std::string, Setter>& setters() {
       {"memory.saved_activations", [](C& c, R& value) { c.saved_activation_bytes = value.bytes_or_auto(); }},
       {"plans.cached_ops", [](C& c, R& value) { c.cached_ops = value.integer(0, INT32_MAX); }},
       {"kernels.tuned", [](C& c, R& value) { c.tuned_kernels = value.flag(); }},
+      {"recovery.timeout", [](C& c, R& value) { c.recovery.timeout = value.duration(1); }},
+      {"recovery.stall_timeout", [](C& c, R& value) { c.recovery.stall_timeout = value.duration_or_auto(1); }},
+      {"recovery.snapshot_every", [](C& c, R& value) { c.recovery.snapshot_every = value.duration_or_auto(0.001); }},
+      {"recovery.max_restarts",
+       [](C& c, R& value) { c.recovery.max_restarts = static_cast<int>(value.integer(0, INT32_MAX - 1)); }},
+      {"recovery.journal_limit", set_journal_limit},
   };
   return table;
 }
@@ -177,6 +199,16 @@ std::string ModulePin::describe() const {
   return concat(origin, ": modules.\"", glob, stage < 0 ? "\".recompute" : "\".stage");
 }
 
+void check_host(const std::string& host) {
+  auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("._-:[]%@").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  require(!host.empty() && host.size() < 300 && std::ranges::all_of(host, is_plain) && !host.starts_with('-') &&
+              host.find("@-") == std::string::npos,
+          "'", host, "' is not HOST, HOST:PORT or [IPV6]:PORT");
+}
+
 bool is_section(const std::string& key) {
   return key == "env" || key == "modules" ||
          std::ranges::any_of(setters(), [&](auto& entry) { return entry.first.starts_with(key + "."); });
@@ -218,7 +250,10 @@ StageLimit stage_limit(const JobConfig& config, int ranks) {
 void validate(const JobConfig& config, std::optional<int> ranks) {
   if (!ranks) ranks = config.ranks();
   if (config.pins.random_plan) validate_random_plan(config);
-  require(config.op_libraries.empty() || config.hosts.empty(), config.place_of("cluster.op_libraries"),
+  // Where a host has no port, that depends on whether a daemon answers.
+  auto has_port = [](const std::string& host) { return host.find(':') != std::string::npos && !host.ends_with(']'); };
+  require(config.op_libraries.empty() || std::ranges::none_of(config.hosts, has_port),
+          config.place_of("cluster.op_libraries"),
           "cluster.op_libraries is for daemons that the launcher starts. Give running ones --op-library.");
   require(
       !config.transport || (config.transport == TransportKind::kNccl) == (config.wanted_device() == DeviceKind::kCuda),

@@ -15,4 +15,7 @@ bool is_module_key(const std::string& key);
 void check_key(const std::string& key);
 void apply(JobConfig& config, const std::string& key, const Setting& value, const std::string& origin);
 
+// Throws unless it is [USER@]HOST[:PORT], in letters that mean nothing to a shell or to ssh.
+void check_host(const std::string& host);
+
 }  // namespace meshwright

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <map>
 #include <numeric>
 #include <regex>
 #include <utility>
@@ -63,6 +64,20 @@ void Reading::one_of(const std::vector<std::string>& choices) const {
   require(std::ranges::count(choices, text()) > 0, key_, " is '", text(), "', but must be ", join(choices, " or "));
 }
 
+double Reading::duration(double least_seconds) const {
+  constexpr double kMostSeconds = 7 * 24 * 3600;
+  static const std::map<std::string, double> units = {{"", 1},   {"ms", 1e-3}, {"s", 1},
+                                                      {"m", 60}, {"min", 60},  {"h", 3600}};
+  const size_t end = std::min(text().find_first_not_of("0123456789."), text().size());
+  const std::optional<double> count = parse<double>(text().substr(0, end));
+  const auto unit = units.find(text().substr(std::min(text().find_first_not_of(' ', end), text().size())));
+  require(count && unit != units.end(), key_, " is '", text(), "', but must be a duration like 500ms, 15s, 2min or 1h");
+  const double seconds = *count * unit->second;
+  require(seconds >= least_seconds && seconds <= kMostSeconds, key_, " is '", text(), "', but must be from ",
+          least_seconds, "s to a week");
+  return seconds;
+}
+
 bool Reading::flag() const {
   static const std::regex yes("true|yes|on", std::regex::icase);
   static const std::regex no("false|no|off", std::regex::icase);
@@ -74,8 +89,9 @@ bool Reading::flag() const {
 int64_t Reading::size(const char* alternative) const {
   static const std::regex form(R"((\d{1,15}(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?)", std::regex::icase);
   std::smatch parts;
-  require(std::regex_match(text(), parts, form), key_, " is '", text(), "', but must be ", alternative,
-          "a size like 512MiB");
+  // The matcher recurses for each letter.
+  require(text().size() < 100 && std::regex_match(text(), parts, form), key_, " is '", text(), "', but must be ",
+          alternative, "a size like 512MiB");
   double bytes = std::stod(parts[1]);
   const size_t power =
       parts[2].matched ? std::string_view("KMGT").find(static_cast<char>(std::toupper(*parts[2].first))) + 1 : 0;

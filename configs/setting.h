@@ -25,6 +25,8 @@ class Reading {
   int count() const { return static_cast<int>(integer(1, kLargestCount)); }
   double number(double least, double most) const;
   int64_t bytes() const { return size(""); }
+  // A number of seconds, or one with a unit, from ms to h.
+  double duration(double least_seconds) const;
   bool flag() const;
   void one_of(const std::vector<std::string>& choices) const;
 
@@ -35,6 +37,9 @@ class Reading {
   }
   std::optional<int64_t> bytes_or_auto() const {
     return text_or_auto() ? std::optional(size("auto or ")) : std::nullopt;
+  }
+  std::optional<double> duration_or_auto(double least_seconds) const {
+    return text_or_auto() ? std::optional(duration(least_seconds)) : std::nullopt;
   }
   // A size that has a unit, and is not 0.
   std::optional<int64_t> capacity_or_auto() const;

@@ -1,5 +1,6 @@
 meshwright_library(daemon
-  SOURCES daemon.cpp gpus.cpp hosted_job.cpp machine.cpp planning_service.cpp pmix_server.cpp rdma_ports.cpp
+  SOURCES daemon.cpp gpus.cpp hosted_job.cpp job_log.cpp job_planner.cpp leases.cpp machine.cpp planning_service.cpp
+          pmix_server.cpp prober.cpp rdma_ports.cpp snapshot_shelf.cpp state_folder.cpp worker_group.cpp
   USES ir planner control
   PRIVATE PkgConfig::PMIX spdlog::spdlog ${CMAKE_DL_LIBS})
 target_compile_definitions(meshwright_daemon PRIVATE MESHWRIGHT_HAS_VERBS=$<BOOL:${VERBS_FOUND}>
@@ -8,3 +9,4 @@ target_compile_definitions(meshwright_daemon PRIVATE MESHWRIGHT_HAS_VERBS=$<BOOL
 add_executable(meshwrightd main.cpp)
 target_link_libraries(meshwrightd PRIVATE meshwright_daemon CLI11::CLI11 spdlog::spdlog)
 install(TARGETS meshwrightd DESTINATION meshwright/bin)
+install(FILES meshwrightd.service DESTINATION meshwright)

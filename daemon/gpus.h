@@ -10,6 +10,7 @@ class Gpus {
  public:
   Gpus();
 
+  int count() const { return static_cast<int>(gpus_.size()); }
   // With the memory that is free now.
   void describe(wire::WelcomeT& facts) const;
 

@@ -1,220 +1,251 @@
 #include "daemon/hosted_job.h"
 
-#include <spdlog/spdlog.h>
-#include <unistd.h>
-
 #include "comm/control/message_parts.h"
-#include "comm/control/worker_link.h"
 #include "daemon/machine.h"
 
 namespace meshwright {
+namespace {
 
-HostedJob::HostedJob(const Services& services, const wire::StartJobT& spec, std::shared_ptr<Channel> launcher)
-    : services_(services),
-      spec_(spec),
-      launcher_(std::move(launcher)),
-      world_(services.pmix, spec.job, {spec.node, spec.nodes, spec.devices_per_node, spec.loopback}) {
-  require(spec.interface.empty() || has_interface(spec.interface), "cluster.interface is '", spec.interface,
+constexpr int kMostWorkers = 1 << 15;
+constexpr size_t kLongestTitle = 200;
+constexpr std::chrono::milliseconds kBetweenReapings{2};
+
+void check_description(const wire::StartJobT& spec) {
+  auto is_count = [](int count) { return count > 0 && count <= kMostWorkers; };
+  require(spec.node >= 0 && spec.node < spec.nodes && is_count(spec.nodes) && is_count(spec.devices_per_node) &&
+              spec.threads > 0 && spec.pins && (spec.gpus.empty() || std::ssize(spec.gpus) == spec.devices_per_node),
+          "the job's description is malformed");
+}
+
+}  // namespace
+
+std::string tensor_interface(const std::string& chosen, const std::string& address, bool all_on_loopback) {
+  require(chosen.empty() || has_interface(chosen), "cluster.interface is '", chosen,
           "', but this node has no such network interface");
-  wire::JobStartedT started;
-  for (int device = 0; device < spec.devices_per_node && !spec.described; ++device) {
-    start_worker(spec.node * spec.devices_per_node + device);
-    started.pids.push_back(workers_.back().process->pid());
-  }
-  launcher_->send(Message(std::move(started)));
-  if (spec.described) launcher_->send(Message(wire::WorkersReadyT()));
-  spdlog::info("job {} started with {} workers", spec.job, workers_.size());
-}
-
-HostedJob::~HostedJob() {
-  for (const Worker& worker : workers_) worker.process->signal(SIGKILL);
-  spdlog::info("job {} ended", spec_.job);
-}
-
-// The one by which the launcher reached this node, unless no other node can.
-std::string HostedJob::tensor_interface() const {
-  if (!spec_.interface.empty()) return spec_.interface;
-  if (spec_.loopback) return "lo";
-  const std::string interface = interface_with(launcher_->local_address());
+  if (!chosen.empty()) return chosen;
+  if (all_on_loopback) return "lo";
+  const std::string interface = interface_with(address);
   return interface == "lo" ? "" : interface;
 }
 
-Environment HostedJob::worker_environment() const {
-  Environment environment = current_environment();
-  // Whatever started this daemon is not the workers' process manager.
-  std::erase_if(environment, [](const auto& entry) {
-    const std::string& name = entry.first;
-    return name.starts_with("SLURM_") || name.starts_with("PMI") || name.starts_with("OMPI_COMM_") ||
-           name.starts_with("OMPI_MCA_orte") || name.starts_with("OMPI_MCA_ess");
-  });
-  for (const std::string& setting : spec_.environment) {
-    environment[setting.substr(0, setting.find('='))] = setting.substr(setting.find('=') + 1);
-  }
-  environment["OMP_NUM_THREADS"] = std::to_string(spec_.threads);
-  environment.try_emplace("OMPI_MCA_pml", "ob1");
-  environment.try_emplace("OMPI_MCA_btl", spec_.nodes == 1 ? "self,vader" : "self,vader,tcp");
-  environment.try_emplace("OMPI_MCA_osc", "^ucx");
-
-  const std::string interface = tensor_interface();
-  if (interface.empty()) return environment;
-  if (!environment.contains("OMPI_MCA_btl_tcp_if_exclude"))
-    environment.try_emplace("OMPI_MCA_btl_tcp_if_include", interface);
-  environment.try_emplace("NCCL_SOCKET_IFNAME", '=' + interface);
-  return environment;
+HostedJob::HostedJob(const Services& services, const wire::ReserveT& request, std::shared_ptr<Channel> launcher)
+    : services_(services), log_(request.job), launcher_(std::move(launcher)) {
+  const Secret key = Secret::from_bytes(request.key, request.job);
+  admission_ = services.listener.admit(key);
+  shelf_ = std::make_shared<SnapshotShelf>(services.loop, services.disk, services.folder / request.job, key);
+  facts_.job = request.job;
+  facts_.title = request.title.substr(0, kLongestTitle);
+  // It is shown on other users' terminals.
+  std::ranges::replace_if(
+      facts_.title, [](unsigned char letter) { return std::iscntrl(letter) != 0; }, '?');
+  facts_.submitted = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  log_.note("submitted: " + facts_.title);
 }
 
-void HostedJob::start_worker(int rank) {
-  auto [ours, theirs] = Descriptor::socket_pair();
-  Command command{{sibling_program(spec_.gpus.empty() ? "meshwright-worker" : "meshwright-cuda-worker")},
-                  worker_environment()};
-  command.descriptors = {{kWorkerDescriptor, theirs.get()}, {STDOUT_FILENO, STDERR_FILENO}};
-  command.detached = true;
-  world_.admit(rank, command.environment);
-  auto process = std::make_unique<Process>(command);
-  workers_.push_back({std::move(process), OwnedChannel(adopt_socket(services_.loop, std::move(ours)))});
+void HostedJob::grant(Lease lease) {
+  log_.note("holds " + join(lease.names()));
+  lease_ = std::move(lease);
+  tell_launcher(Message(wire::GrantedT()));
+}
 
-  workers_.back().channel->start([this](Message message) { from_worker(std::move(message)); },
-                                 [this, rank](const std::string&) {
-                                   Process& lost = *worker(rank)->process;
-                                   const std::string how = lost.wait(std::chrono::seconds(1)).describe();
-                                   fail_job(failure_of(concat("its worker (pid ", lost.pid(), ") ", how)), rank);
-                                 });
-  wire::ConfigureT configure;
-  configure.ranks = spec_.nodes * spec_.devices_per_node;
-  configure.threads = spec_.threads;
-  configure.tuned_kernels = spec_.tuned_kernels;
+void HostedJob::from_launcher(const Message& message) {
+  if (const auto* spec = message.as<wire::StartJobT>()) {
+    start(*spec);
+  } else if (message.kind() == wire::Body::Halt) {
+    halt([this] { tell_launcher(Message(wire::HaltedT())); });
+  } else if (const auto* notice = message.as<wire::NoticeT>()) {
+    log_.note(notice->text);
+  } else if (const auto* hardware = message.as<wire::HardwareT>()) {
+    spec_.hardware = std::make_unique<wire::HardwareT>(*hardware);
+    if (planner_) planner_->use_hardware(from_wire(*hardware));
+  } else if (message.kind() == wire::Body::Fence) {
+    if (is_running()) workers_->leave_fence(message.payload);
+  } else if (const auto* order = message.as<wire::MeasureT>()) {
+    for (int device = 0; is_running() && device < spec_.devices_per_node; ++device)
+      workers_->send(Message(*order, spec_.node * spec_.devices_per_node + device));
+  } else {
+    fail("a daemon takes no ", message.name(), " on this connection");
+  }
+}
+
+void HostedJob::start(const wire::StartJobT& spec) {
+  check_description(spec);
+  require(lease_ && !workers_, "the job cannot start workers now");
+  WorkerGroup::Setting setting{concat(facts_.job, '-', spec.attempt)};
+  for (const int gpu : spec.gpus) setting.gpus.push_back(lease_->gpus.at(gpu));
+  wire::ConfigureT& configure = setting.configure;
+  configure.ranks = spec.nodes * spec.devices_per_node;
+  configure.threads = spec.threads;
+  configure.tuned_kernels = spec.tuned_kernels;
   configure.op_libraries = services_.op_libraries;
-  configure.gpu = spec_.gpus.empty() ? -1 : spec_.gpus[rank % spec_.devices_per_node];
-  configure.transport = spec_.transport;
-  configure.interface = tensor_interface();
-  workers_.back().channel->send(Message(configure, rank));
+  configure.transport = spec.transport;
+  configure.interface = tensor_interface(spec.interface, launcher_->local_address(), spec.loopback);
+  configure.folder = shelf_->folder();
+  configure.traces = spec.traces;
+  if (spec.nodes != spec_.nodes) planner_.reset();
+  spec_ = wire::StartJobT(spec);
+  ready_workers_ = 0;
+  for (auto& entry : totals_) entry.second.note_new_worker();
+  workers_ = std::make_unique<WorkerGroup>(services_.loop, services_.pmix, spec, std::move(setting), log_,
+                                           [this](Message message) { from_worker(std::move(message)); });
+  if (planner_) planner_->note_new_workers();
+  if (planner_ && spec.hardware) planner_->use_hardware(from_wire(*spec.hardware));
+  wire::JobStartedT started;
+  started.pids = workers_->pids();
+  log_.note(concat("started as node ", spec.node, " of ", spec.nodes, ", with the workers [", join(started.pids), ']'));
+  tell_launcher(Message(std::move(started)));
+  if (spec.described) tell_launcher(Message(wire::WorkersReadyT()));
 }
 
-HostedJob::Worker* HostedJob::worker(int rank) {
-  const int device = rank - spec_.node * spec_.devices_per_node;
-  return device >= 0 && device < std::ssize(workers_) ? &workers_[device] : nullptr;
+void HostedJob::halt(std::function<void()> done) {
+  script_ = {};
+  saves_.clear();
+  shelf_->stop_replicating();
+  if (workers_) workers_->kill();
+  halting_ = services_.loop.every(kBetweenReapings, [this, done = std::move(done)] {
+    if (workers_ && !workers_->are_gone()) return;
+    workers_.reset();
+    halting_.reset();
+    done();
+  });
 }
 
-void HostedJob::attach(std::shared_ptr<Channel> script) {
+void HostedJob::end(const std::string& state, std::function<void()> done) {
+  log_.note(ending_state_ = state);
+  admission_.reset();
+  planner_.reset();
+  halt(std::move(done));
+}
+
+void HostedJob::enter_fence(const std::string& world, Bytes part, PmixServer::Release release) {
+  if (!is_running() || world != workers_->name()) return;
+  workers_->enter_fence(std::move(release));
+  tell_launcher(Message(wire::FenceT(), -1, Blob::of(std::move(part))));
+}
+
+void HostedJob::from_guest(const std::shared_ptr<Channel>& channel, const Message& message) {
+  if (const auto* request = message.as<wire::AttachT>()) return attach(channel, *request);
+  const auto* place = message.as<wire::ReplicaT>();
+  require(place != nullptr, "a job's key does not allow ", message.name());
+  shelf_->store(*place, message.payload, [channel](Message answer) { channel->send(std::move(answer)); });
+}
+
+void HostedJob::attach(const std::shared_ptr<Channel>& script, const wire::AttachT& request) {
+  // The launcher is about to tell the script of newer workers.
+  if (!is_running() || request.attempt != spec_.attempt) return script->close();
   require(!script_, "another process is already using this job's device");
-  script_ = OwnedChannel(std::move(script));
-  // A script that leaves does not end the job. The launcher sees it go, and knows its exit code.
-  script_->start([this](Message message) { from_script(std::move(message)); },
-                 [](const std::string& reason) { spdlog::debug("the script's connection ended: {}", reason); });
-  if (failure_) tell_script(Message(failure_->first, failure_->second));
-}
-
-void HostedJob::enter_fence(Bytes part, PmixServer::Release release) {
-  fences_.push_back(std::move(release));
-  launcher_->send(Message(wire::FenceT(), -1, Blob::of(std::move(part))));
-}
-
-void HostedJob::leave_fence(const Blob& all_parts) {
-  require(!fences_.empty(), "the launcher ended a fence that had not begun");
-  fences_.front()({all_parts.bytes.begin(), all_parts.bytes.end()});
-  fences_.pop_front();
-}
-
-void HostedJob::measure(const wire::MeasureT& order) {
-  for (const Worker& each : workers_) each.channel->send(Message(order));
-}
-
-PlanningService::AskWorker HostedJob::way_to_worker() {
-  return [job = weak_from_this(), loop = &services_.loop](Message order) {
-    auto promise = std::make_shared<std::promise<wire::GaugedT>>();
-    std::future<wire::GaugedT> answer = promise->get_future();
-    loop->post([job, promise = std::move(promise), order = std::make_shared<Message>(std::move(order))] {
-      const auto self = job.lock();
-      if (!self || self->failure_) return;
-      self->gauged_ = promise;
-      self->workers_.at(0).channel->send(std::move(*order));
-    });
-    // A daemon that is ending may never run what has been posted.
-    while (answer.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
-      if (job.expired()) throw std::future_error(std::future_errc::broken_promise);
+  if (request.first_plan >= 0 && spec_.node == 0) {
+    JobPlanner::Outlets outlets{[this](Message message) { tell_launcher(std::move(message)); },
+                                [this](Message message) { tell_script(std::move(message)); }};
+    if (!spec_.described) {
+      outlets.worker = [this](Message message) {
+        message.envelope.rank = 0;
+        if (is_running()) workers_->send(std::move(message));
+      };
     }
-    return answer.get();
+    const PlanningService::Options options{request.first_plan, spec_.plans_only, spec_.frees_stages,
+                                           !services_.op_libraries.empty()};
+    planner_ = std::make_shared<JobPlanner>(services_.loop, services_.planning, from_wire(*spec_.pins), options,
+                                            std::move(outlets));
+    if (spec_.hardware) planner_->use_hardware(from_wire(*spec_.hardware));
+  }
+  script_ = OwnedChannel(script);
+  script_->set_patience(2 * spec_.timeout);
+  auto hear = [this](Message message) {
+    try {
+      from_script(std::move(message));
+    } catch (const std::exception& error) {
+      fail_job(error.what());
+    }
   };
-}
-
-void HostedJob::use_hardware(const wire::HardwareT& hardware) {
-  planner_ = std::make_shared<PlanningService>(from_wire(hardware), from_wire(*spec_.pins), spec_.plans_only,
-                                               spec_.described ? PlanningService::AskWorker() : way_to_worker());
-  if (first_request_) plan(*std::exchange(first_request_, std::nullopt));
-}
-
-void HostedJob::from_worker(Message message) {
-  if (message.kind() == wire::Body::Measured) return launcher_->send(std::move(message));
-  if (const auto* gauged = message.as<wire::GaugedT>()) {
-    if (gauged_) std::exchange(gauged_, nullptr)->set_value(*gauged);
-    return;
-  }
-  if (const auto* failure = message.as<wire::FailureT>()) return fail_job(*failure, message.rank());
-  if (message.kind() == wire::Body::WorkerReady) {
-    if (++ready_workers_ == spec_.devices_per_node) launcher_->send(Message(wire::WorkersReadyT()));
-    return;
-  }
-  if (const auto* done = message.as<wire::DoneT>()) launcher_->send(Message(*done, message.rank()));
-  tell_script(std::move(message));
+  // A script that leaves does not end the job. The launcher sees it go, and knows its exit code.
+  script_->start(hear, [](const std::string&) {});
 }
 
 void HostedJob::from_script(Message message) {
-  if (PlanningService::takes(message)) return plan(std::move(message));
-  if (message.kind() == wire::Body::HostOp) return launcher_->send(std::move(message));
-  Worker* addressee = worker(message.rank());
-  require(addressee != nullptr, "rank ", message.rank(), " is not on this node");
-  addressee->channel->send(std::move(message));
-}
-
-void HostedJob::plan(Message request) {
-  if (!planner_ && spec_.hardware) use_hardware(*spec_.hardware);
-  if (!planner_) {  // The script now waits, so the measurements have the machine to themselves.
-    first_request_ = std::move(request);
-    return launcher_->send(Message(wire::NeedHardwareT()));
+  if (PlanningService::takes(message)) {
+    require(planner_ != nullptr, "this node does not plan");
+    return planner_->ask(std::move(message));
   }
-  services_.planning.post([job = weak_from_this(), planner = planner_, loop = &services_.loop,
-                           asked = std::make_shared<Message>(std::move(request))] {
-    std::function<void(HostedJob&)> conclude;
-    try {
-      conclude = [answer = std::make_shared<PlanningService::Answer>(planner->answer(*asked))](HostedJob& self) {
-        self.deliver(*answer);
-      };
-    } catch (const std::future_error&) {
-      return;  // The job has failed or ended meanwhile.
-    } catch (const std::exception& error) {
-      conclude = [text = concat("planning failed: ", error.what())](HostedJob& self) {
-        self.fail_job(failure_of(text), -1);
-      };
-    }
-    loop->post([job, conclude] {
-      if (const auto self = job.lock()) conclude(*self);
+  if (const auto* kept = message.as<wire::KeepT>()) return shelf_->keep(kept->snapshot);
+  if (const auto* wanted = message.as<wire::RecallT>()) {
+    return shelf_->recall(*wanted, message.rank(), [this, attempt = spec_.attempt](Message answer) {
+      if (const auto* failure = answer.as<wire::FailureT>())
+        return fail_job("it cannot read its snapshot: " + failure->text);
+      if (attempt == spec_.attempt) tell_script(std::move(answer));
     });
-  });
+  }
+  // It would name libraries to load, and a folder to write to.
+  require(message.kind() != wire::Body::Configure, "only the daemon configures a worker");
+  if (const auto* order = message.as<wire::SaveT>()) saves_[message.rank()] = *order;
+  workers_->send(std::move(message));
 }
 
-// Other nodes' plans go by way of the script, so that daemons need not reach each other.
-void HostedJob::deliver(PlanningService::Answer& answer) {
-  for (Message& facts : answer.for_launcher) launcher_->send(std::move(facts));
-  for (Message& load : answer.for_workers) {
-    if (Worker* local = worker(load.rank())) {
-      local->channel->send(std::move(load));
-    } else {
-      tell_script(std::move(load));
+void HostedJob::from_worker(Message message) {
+  if (message.kind() == wire::Body::Measured || message.kind() == wire::Body::Spans) {
+    tell_launcher(std::move(message));
+  } else if (const auto* gauged = message.as<wire::GaugedT>()) {
+    if (planner_) planner_->take(*gauged);
+  } else if (const auto* failure = message.as<wire::FailureT>()) {
+    if (failure->origin >= 0) tell_script(message);  // Only the script can name the line.
+    tell_launcher(std::move(message));
+  } else if (message.kind() == wire::Body::WorkerReady) {
+    if (++ready_workers_ == spec_.devices_per_node) tell_launcher(Message(wire::WorkersReadyT()));
+  } else if (const auto* saved = message.as<wire::SavedT>()) {
+    conclude_save(*saved, message.rank());
+  } else {
+    if (const auto* done = message.as<wire::DoneT>()) {
+      totals_[message.rank() % spec_.devices_per_node].add(*done);
+      tell_launcher(message);
     }
+    tell_script(std::move(message));
   }
-  tell_script(std::move(answer.for_script));
+}
+
+void HostedJob::conclude_save(wire::SavedT saved, int rank) {
+  const wire::SaveT order = std::exchange(saves_[rank], {});
+  if (!saved.written || order.replicated_bytes <= 0) return tell_script(Message(std::move(saved), rank));
+  shelf_->replicate(order, rank, spec_.timeout,
+                    [this, saved, rank, buddy = order.buddy,
+                     start = std::chrono::steady_clock::now()](const std::string& problem) mutable {
+                      saved.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+                      if (!problem.empty()) saved.problem = concat("it cannot be copied to ", buddy, ": ", problem);
+                      tell_script(Message(saved, rank));
+                    });
+}
+
+void HostedJob::tell_launcher(Message message) {
+  if (const auto* failure = message.as<wire::FailureT>())
+    log_.note(concat(message.rank() < 0 ? "" : concat("rank ", message.rank(), ": "), failure->text));
+  launcher_->send(std::move(message));
 }
 
 void HostedJob::tell_script(Message message) {
   if (script_) script_->send(std::move(message));
 }
 
-void HostedJob::fail_job(const wire::FailureT& failure, int rank) {
-  spdlog::info("job {} failed at rank {}: {}", spec_.job, rank, failure.text);
-  if (!failure_) failure_ = {failure, rank};
-  gauged_.reset();
-  launcher_->send(Message(failure, rank));
-  tell_script(Message(failure, rank));
+void HostedJob::fail_job(const std::string& text) { tell_launcher(Message(failure_of(text))); }
+
+void HostedJob::report(wire::PulseT& pulse) const {
+  if (is_running()) workers_->report(pulse);
+}
+
+wire::JobFactsT HostedJob::facts() const {
+  wire::JobFactsT facts = facts_;
+  facts.state = is_ending() ? ending_state_ : (lease_ ? "running" : "queued");
+  if (lease_) facts.devices = lease_->names();
+  if (is_running()) facts.pids = workers_->pids();
+  facts.steps = totals_.empty() ? 0 : totals_.begin()->second.steps;
+  facts.restarts = spec_.attempt;
+  facts.log = log_.text();
+  return facts;
+}
+
+void HostedJob::publish(Metrics& metrics) const {
+  metrics.add("job_restarts_total", "Times that the job has had new workers.", spec_.attempt,
+              {{"job_id", facts_.job}, {"title", facts_.title}});
+  for (const auto& [device, totals] : totals_)
+    totals.publish(metrics, {{"job_id", facts_.job}, {"rank", concat(spec_.node * spec_.devices_per_node + device)}});
 }
 
 }  // namespace meshwright

@@ -1,71 +1,80 @@
 #pragma once
 
-#include <deque>
-#include <future>
-#include <memory>
-
-#include "comm/control/channel.h"
-#include "comm/control/task_thread.h"
-#include "daemon/planning_service.h"
-#include "daemon/pmix_server.h"
+#include "comm/control/metrics.h"
+#include "daemon/job_planner.h"
+#include "daemon/leases.h"
+#include "daemon/snapshot_shelf.h"
+#include "daemon/worker_group.h"
 
 namespace meshwright {
 
-// This node's part of one job: its workers, and the traffic between them, the launcher and the script.
-// It lives on the event loop's thread, and its workers end with it.
-class HostedJob : public std::enable_shared_from_this<HostedJob> {
+// The interface for tensors: the chosen one, or else that of `address`, by which the launcher reached this node, unless
+// no other node can. Empty if any will do.
+std::string tensor_interface(const std::string& chosen, const std::string& address, bool all_on_loopback);
+
+// This node's part of one job, from its place in the queue to its end, and the traffic between its workers, the
+// launcher and the script. It lives on the event loop's thread.
+class HostedJob {
  public:
   // What a daemon's jobs share.
   struct Services {
     EventLoop& loop;
     PmixServer& pmix;
     TaskThread& planning;
+    TaskThread& disk;
+    Listener& listener;
     const std::vector<std::string>& op_libraries;
+    const std::filesystem::path& folder;
   };
 
-  HostedJob(const Services& services, const wire::StartJobT& spec, std::shared_ptr<Channel> launcher);
+  HostedJob(const Services& services, const wire::ReserveT& request, std::shared_ptr<Channel> launcher);
   HostedJob(const HostedJob&) = delete;
   HostedJob& operator=(const HostedJob&) = delete;
-  ~HostedJob();
 
-  void attach(std::shared_ptr<Channel> script);
-  // Sends this node's part of a fence to the launcher, which answers with all parts.
-  void enter_fence(Bytes part, PmixServer::Release release);
-  void leave_fence(const Blob& all_parts);
-  void measure(const wire::MeasureT& order);
-  // Lets the lead begin to plan.
-  void use_hardware(const wire::HardwareT& hardware);
+  const std::optional<Lease>& lease() const { return lease_; }
+  void grant(Lease lease);
+  void from_launcher(const Message& message);
+  // The first message on a connection with the job's key.
+  void from_guest(const std::shared_ptr<Channel>& channel, const Message& message);
+  void enter_fence(const std::string& world, Bytes part, PmixServer::Release release);
+  void fail_job(const std::string& text);
+  // `done` is called later, once the workers are gone, and may destroy the job.
+  void end(const std::string& state, std::function<void()> done);
+  bool is_ending() const { return !ending_state_.empty(); }
+
+  void report(wire::PulseT& pulse) const;
+  wire::JobFactsT facts() const;
+  void publish(Metrics& metrics) const;
 
  private:
-  struct Worker {
-    std::unique_ptr<Process> process;
-    OwnedChannel channel;
-  };
-
-  std::string tensor_interface() const;
-  Environment worker_environment() const;
-  void start_worker(int rank);
-  Worker* worker(int rank);
+  void start(const wire::StartJobT& spec);
+  void halt(std::function<void()> done);
+  void attach(const std::shared_ptr<Channel>& script, const wire::AttachT& request);
   void from_worker(Message message);
   void from_script(Message message);
-  PlanningService::AskWorker way_to_worker();
-  void plan(Message request);
-  void deliver(PlanningService::Answer& answer);
+  void conclude_save(wire::SavedT saved, int rank);
+  void tell_launcher(Message message);
   void tell_script(Message message);
-  void fail_job(const wire::FailureT& failure, int rank);
+  bool is_running() const { return workers_ && !halting_; }
 
   Services services_;
-  const wire::StartJobT spec_;
+  wire::JobFactsT facts_;
+  JobLog log_;
   std::shared_ptr<Channel> launcher_;
-  OwnedChannel script_;
-  PmixWorld world_;
-  std::vector<Worker> workers_;
+  Subscription admission_;
+  std::optional<Lease> lease_;
+  std::shared_ptr<SnapshotShelf> shelf_;
+  std::shared_ptr<JobPlanner> planner_;
+  std::map<int, RankTotals> totals_;  // By device.
+  std::string ending_state_;
+
+  // Of the latest attempt.
+  wire::StartJobT spec_;
+  std::unique_ptr<WorkerGroup> workers_;
   int ready_workers_ = 0;
-  std::deque<PmixServer::Release> fences_;
-  std::shared_ptr<PlanningService> planner_;               // Null until the hardware is known.
-  std::shared_ptr<std::promise<wire::GaugedT>> gauged_;    // The planning thread waits for it, or for its end.
-  std::optional<Message> first_request_;                   // Which waits for that.
-  std::optional<std::pair<wire::FailureT, int>> failure_;  // The first, and its rank, for a script that comes late.
+  OwnedChannel script_;
+  std::map<int, wire::SaveT> saves_;  // By rank.
+  Subscription halting_;
 };
 
 }  // namespace meshwright

@@ -15,6 +15,9 @@
 #include <memory>
 #include <vector>
 
+#include "comm/control/descriptor.h"
+#include "ir/error.h"
+
 namespace meshwright {
 namespace {
 
@@ -27,6 +30,24 @@ std::vector<std::filesystem::path> cgroups() {
     for (const auto& name : std::filesystem::path(line.substr(4))) folders.push_back(folders.back() / name);
   }
   return folders;
+}
+
+std::string address_text(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+std::vector<std::pair<std::string, std::string>> interface_addresses() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return {};
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> all;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == AF_INET)
+      all.emplace_back(entry->ifa_name, address_text(entry->ifa_addr, sizeof(sockaddr_in)));
+  }
+  return all;
 }
 
 }  // namespace
@@ -61,28 +82,46 @@ std::string machine_id() {
   return id;
 }
 
-std::string processor_name() {
+std::string host_name() {
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), HOST_NAME_MAX);
+  return host.data();
+}
+
+std::string processor_name() {
   std::ifstream info("/proc/cpuinfo");
   std::string line;
   while (std::getline(info, line) && !line.starts_with("model name") && !line.starts_with("CPU part")) continue;
-  return std::string(host.data()) + line.substr(std::min(line.find(':'), line.size()));
+  return host_name() + line.substr(std::min(line.find(':'), line.size()));
 }
 
 bool has_interface(const std::string& name) { return if_nametoindex(name.c_str()) != 0; }
 
 std::string interface_with(const std::string& address) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    std::array<char, NI_MAXHOST> text{};
-    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
-    getnameinfo(entry->ifa_addr, sizeof(sockaddr_in), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-    if (address == text.data()) return entry->ifa_name;
+  for (const auto& [name, own] : interface_addresses()) {
+    if (own == address) return name;
   }
   return {};
+}
+
+std::string address_of_interface(const std::string& name) {
+  for (const auto& [own, address] : interface_addresses()) {
+    if (own == name) return address;
+  }
+  fail("its network interface ", name, has_interface(name) ? " has no IPv4 address" : " does not exist");
+}
+
+std::string address_towards(const std::string& peer) {
+  addrinfo* found = nullptr;
+  require(getaddrinfo(peer.c_str(), "9", nullptr, &found) == 0, "the name '", peer, "' is unknown");
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  const Descriptor unbound(socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_storage storage{};
+  auto* own = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  require(connect(unbound.get(), found->ai_addr, found->ai_addrlen) == 0 && getsockname(unbound.get(), own, &size) == 0,
+          "there is no route to ", peer);
+  return address_text(own, size);
 }
 
 }  // namespace meshwright

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "comm/control/message_parts.h"
+#include "ir/allowed_ops.h"
 
 namespace meshwright {
 namespace {
@@ -81,9 +82,19 @@ Gauge gauge_by(PlanningService::AskWorker ask_worker) {
 
 }  // namespace
 
-PlanningService::PlanningService(const Hardware& hardware, const Pins& pins, bool plans_only, AskWorker ask_worker)
-    : planner_(hardware, pins, gauge_by(std::move(ask_worker))), plans_only_(plans_only) {
-  if (plans_only && !pins.memory_limit) planner_.tolerate_shortage();
+PlanningService::PlanningService(const Hardware& hardware, const Pins& pins, const Options& options,
+                                 AskWorker ask_worker)
+    : planner_(hardware, pins, gauge_by(std::move(ask_worker))), options_(options) {
+  planner_.number_plans_from(options.first_plan);
+  if (options.plans_only && !pins.memory_limit) planner_.tolerate_shortage();
+}
+
+// Only a worker can tell which ops its libraries have, and it checks each plan again.
+Graph PlanningService::read_graph(const Blob& bytes) const {
+  Graph graph = decode_graph(bytes.bytes);
+  for (const Op& op : graph.ops) require_allowed(op, [this](const std::string&) { return options_.has_op_libraries; });
+  for (Module& module : graph.modules) module.stage = options_.frees_stages ? -1 : module.stage;
+  return graph;
 }
 
 Message PlanningService::ready(const Planned* planned) const {
@@ -106,7 +117,7 @@ bool PlanningService::takes(const Message& message) {
 
 Message PlanningService::reply_to(const Message& request) {
   if (const auto* asked = request.as<wire::PlanRequestT>()) {
-    if (!request.payload.bytes.empty()) planner_.add_segment(asked->segment, decode_graph(request.payload.bytes));
+    if (!request.payload.bytes.empty()) planner_.add_segment(asked->segment, read_graph(request.payload));
     return ready(&planner_.plan(asked->segment, from_wire(asked->inputs), asked->held_bytes));
   }
   if (const auto* moves = request.as<wire::MoveRequestT>()) return ready(&planner_.plan_moves(from_wire(*moves)));
@@ -117,8 +128,10 @@ Message PlanningService::reply_to(const Message& request) {
     return Message(std::move(unload));
   }
   wire::DescriptionT description;
-  description.summary = planner_.summary(request.as<wire::DescribeT>()->plan);
-  description.details = planner_.details(request.as<wire::DescribeT>()->plan);
+  const wire::DescribeT& wanted = *request.as<wire::DescribeT>();
+  description.summary = planner_.summary(wanted.plan);
+  description.details = planner_.details(wanted.plan);
+  if (wanted.page) description.page = planner_.page(wanted.plan);
   return Message(std::move(description));
 }
 
@@ -133,10 +146,9 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
     wire::LoadT load;
     load.plan = planned.id;
     load.memory_limit = planner_.memory_limit();
-    for (size_t stage = 0; stage < plan.stages.size() && !plans_only_; ++stage) {
-      const Blob bytes = Blob::of(encode(plan, stage));
-      const Mesh& mesh = plan.stages[stage].mesh;
-      for (int rank = mesh.first; mesh.contains(rank); ++rank) answer.for_workers.emplace_back(load, rank, bytes);
+    for (size_t stage = 0; stage < plan.stages.size() && !options_.plans_only; ++stage) {
+      load.ranks = plan.stages[stage].mesh.ranks();
+      answer.loads.emplace_back(load, plan.stages[stage].mesh.first, Blob::of(encode(plan, stage)));
     }
     wire::PlannedT facts = facts_of(planned);
     if (id == first_new)

@@ -9,7 +9,7 @@ namespace meshwright {
 class PlanningService {
  public:
   struct Answer {
-    std::vector<Message> for_workers;   // A Load of each new plan for each rank.
+    std::vector<Message> loads;         // For each stage of each new plan.
     std::vector<Message> for_launcher;  // A Planned for each new plan, or an Unload.
     Message for_script;
   };
@@ -17,18 +17,26 @@ class PlanningService {
   // Sends a Gauge to a worker, and waits for its answer.
   using AskWorker = std::function<wire::GaugedT(Message)>;
 
+  struct Options {
+    int first_plan = 0;
+    bool plans_only = false;
+    bool frees_stages = false;
+    bool has_op_libraries = false;
+  };
+
   // `ask_worker` is empty for a described cluster.
-  PlanningService(const Hardware& hardware, const Pins& pins, bool plans_only, AskWorker ask_worker);
+  PlanningService(const Hardware& hardware, const Pins& pins, const Options& options, AskWorker ask_worker);
 
   static bool takes(const Message& message);
   Answer answer(const Message& request);
 
  private:
   Message reply_to(const Message& request);
+  Graph read_graph(const Blob& bytes) const;
   Message ready(const Planned* planned) const;
 
   Planner planner_;
-  bool plans_only_;
+  Options options_;
 };
 
 }  // namespace meshwright

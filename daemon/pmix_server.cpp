@@ -69,16 +69,11 @@ pmix_proc_t process_name(const std::string& job, int rank) {
 }
 
 // Shared memory is the better home for the files, as OpenMPI maps some of them.
-fs::path make_folder() {
-  const fs::path parent = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path();
-  std::string name = parent / "meshwright-XXXXXX";
-  if (mkdtemp(name.data()) == nullptr) fail("cannot make a folder in ", parent.string(), ": ", std::strerror(errno));
-  return name;
-}
+fs::path shared_memory_folder() { return access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path(); }
 
 }  // namespace
 
-PmixServer::PmixServer(OnFence on_fence) : folder_(make_folder()) {
+PmixServer::PmixServer(OnFence on_fence) : folder_(shared_memory_folder()) {
   fence_handler = std::move(on_fence);
   // The default store shares memory and locks with the workers, and one that is killed could leave them held.
   setenv("PMIX_MCA_gds", "hash", 1);
@@ -88,18 +83,12 @@ PmixServer::PmixServer(OnFence on_fence) : folder_(make_folder()) {
     return callbacks;
   }();
   InfoList info;
-  info.add(PMIX_SERVER_TMPDIR, folder_.string());
-  info.add(PMIX_SYSTEM_TMPDIR, folder_.string());
-  const pmix_status_t status = PMIx_server_init(&module, info.data(), info.size());
-  if (status != PMIX_SUCCESS) fs::remove_all(folder_);
-  check(status, "start its server");
+  info.add(PMIX_SERVER_TMPDIR, folder().string());
+  info.add(PMIX_SYSTEM_TMPDIR, folder().string());
+  check(PMIx_server_init(&module, info.data(), info.size()), "start its server");
 }
 
-PmixServer::~PmixServer() {
-  PMIx_server_finalize();
-  std::error_code ignored;
-  fs::remove_all(folder_, ignored);
-}
+PmixServer::~PmixServer() { PMIx_server_finalize(); }
 
 PmixWorld::PmixWorld(const PmixServer& server, std::string job, const Shape& shape)
     : job_(std::move(job)), folder_(server.folder() / job_) {

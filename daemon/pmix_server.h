@@ -5,6 +5,7 @@
 #include <string>
 
 #include "comm/control/process.h"
+#include "daemon/state_folder.h"
 #include "ir/wire.h"
 
 namespace meshwright {
@@ -23,10 +24,10 @@ class PmixServer {
   ~PmixServer();
 
   // Holds the files of PMIx and MPI, and is removed with the server.
-  const std::filesystem::path& folder() const { return folder_; }
+  const std::filesystem::path& folder() const { return folder_.path(); }
 
  private:
-  std::filesystem::path folder_;
+  StateFolder folder_;
 };
 
 // One job's ranks, known to the server for as long as this lives.

@@ -202,6 +202,9 @@ Bytes finish(Builder& builder, flatbuffers::Offset<Root> root) {
 template <class Root>
 const Root& open(std::span<const std::byte> bytes, const char* what) {
   constexpr int kMaxDepth = 16;
+  constexpr size_t kLargest = size_t{1} << 30;
+  require(bytes.size() <= kLargest, "the ", what, " takes ", bytes.size() >> 20, " MiB, and the limit is ",
+          kLargest >> 20);
   flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), kMaxDepth,
                                  std::numeric_limits<int32_t>::max());
   require(verifier.VerifyBuffer<Root>(nullptr), "the encoded ", what, " is damaged");

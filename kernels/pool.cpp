@@ -62,7 +62,8 @@ void Pool::split(void* block, std::span<const Run> parts) {
   }
 }
 
-void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable) {
+void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable,
+                     const std::function<void(const void*)>& before_move) {
   const std::lock_guard lock(mutex_);
   if (gaps_by_size_.empty() || gaps_by_size_.rbegin()->first >= bytes) return;
   const Movable movable = list_movable();
@@ -87,6 +88,7 @@ void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable)
   }
   for (auto block = blocks_.lower_bound(first); block != blocks_.end();) {
     auto entry = blocks_.extract(block++);
+    if (before_move) before_move(base_ + entry.key());
     backing_->move_down(base_ + first, base_ + entry.key(), entry.mapped());
     movable.at(base_ + entry.key())(base_ + first);
     entry.key() = std::exchange(first, first + entry.mapped());

@@ -39,8 +39,9 @@ class Pool {
   // Blocks that may move, each with the function that is told its new address.
   using Movable = std::map<const void*, std::function<void(void*)>>;
   // Slides as few blocks as it can towards the start, so that a block of `bytes` makes the pool grow as little as
-  // possible. No other thread may be using those blocks.
-  void make_room(size_t bytes, const std::function<Movable()>& list_movable);
+  // possible. No other thread may be using a block once `before_move` has returned for it.
+  void make_room(size_t bytes, const std::function<Movable()>& list_movable,
+                 const std::function<void(const void*)>& before_move = {});
 
   struct Usage {
     size_t live = 0;

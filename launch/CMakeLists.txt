@@ -1,7 +1,13 @@
+meshwright_library(client
+  SOURCES client/dispatcher.cpp client/history.cpp client/holdings.cpp client/journal.cpp client/order.cpp client/pieces.cpp
+          client/session.cpp client/snapshot.cpp client/uplink.cpp roster.cpp ticket.cpp
+  USES ir control)
+
 meshwright_library(launch
-  SOURCES calibration.cpp connections.cpp crew.cpp holder.cpp holdings.cpp job.cpp keeper.cpp launch.cpp ledger.cpp
-          local_daemons.cpp script_environment.cpp session.cpp ticket.cpp watch.cpp
-  USES ir control configs
+  SOURCES admin.cpp attempt.cpp calibration.cpp crew.cpp daemon_commands.cpp daemons.cpp doctor.cpp fleet.cpp holder.cpp job.cpp
+          keeper.cpp launch.cpp ledger.cpp links.cpp progress.cpp reservation.cpp script_environment.cpp script_link.cpp
+          slurm.cpp stall_watch.cpp trace_file.cpp watch.cpp
+  USES ir control configs client
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(meshwright main.cpp)

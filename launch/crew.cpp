@@ -137,7 +137,7 @@ Crew choose_crew(const JobConfig& config, const std::vector<Host>& hosts) {
   const int64_t ranks = std::ssize(hosts) * crew.devices_per_node;
   // CPU workers that the launcher starts here have no choice worth a line.
   const bool chose = ranks > 1 ? !config.transport : !config.wanted_device();
-  if (chose && (crew.has_gpus() || (ranks > 1 && !config.hosts.empty()))) {
+  if (chose && (crew.has_gpus() || (ranks > 1 && !(config.hosts.empty() && config.slurm_hosts.empty())))) {
     crew.notices.push_back(concat(counted(ranks, "worker"), " on ", crew.has_gpus() ? crew.gpu.name : "cpu",
                                   ranks > 1 ? concat(", with the transport ", crew.transport_name()) : ""));
   }

@@ -1,65 +1,83 @@
 #pragma once
 
-#include <deque>
-
-#include "comm/control/channel.h"
-#include "launch/calibration.h"
+#include "launch/attempt.h"
 #include "launch/crew.h"
+#include "launch/daemons.h"
 #include "launch/launch.h"
 #include "launch/ledger.h"
-#include "launch/ticket.h"
+#include "launch/script_link.h"
+#include "launch/stall_watch.h"
 
 namespace meshwright {
 
-// Owns a job on its nodes, which end it when these connections close. Its event loop must keep running, as the
-// workers' start-up passes through here.
+// Owns a job on its nodes, which end it when these connections close or fall silent. Its event loop must keep running.
+// It alone decides whether a failure ends the job, or only its present workers.
 class Job {
  public:
   struct Problem {
     std::string text;
     bool in_op = false;  // The script hears of it too, and can name the line.
   };
+  using Overhear = std::function<void(const Message&)>;
 
   // Returns once every node has started its workers, which then take a moment to become ready.
-  Job(EventLoop& loop, const LaunchRequest& request, const std::vector<Endpoint>& nodes,
-      const std::filesystem::path& secret_file, Ledger& ledger);
+  Job(EventLoop& loop, const LaunchRequest& request, const Daemons& daemons, Ledger& ledger, Overhear overhear);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
 
   const Ticket& ticket() const { return ticket_; }
-  // The nodes whose workers have not yet joined the others.
-  std::vector<Endpoint> unready_nodes() const;
+  int devices_per_node() const { return crew_.devices_per_node; }
+  bool is_ready() const { return attempt_ && attempt_->unready_nodes().empty(); }
   // Any one of them means that the job has failed.
   const std::vector<Problem>& problems() const { return problems_; }
+  bool needs_recovery() const { return setback_ && problems_.empty(); }
+  // Replaces the workers, running the loop meanwhile. The script then brings them up to date.
+  void recover(const Fleet::Abandon& abandon);
   // Stops the workers, and hears what the nodes still had to say.
-  void end();
+  void end(bool script_failed);
 
  private:
-  struct Node {
-    OwnedChannel channel;
-    std::optional<wire::WelcomeT> facts;
-    std::deque<Blob> fences;
-    bool started = false;
-    bool ready = false;
-    bool ended = false;
+  using Clock = std::chrono::steady_clock;
+  struct Setback {
+    int node = -1;  // If one is to blame.
+    std::string text;
+    bool suspects_links = false;
   };
 
-  void await(bool (*done)(const Node&), const char* what);
-  void choose_crew(const LaunchRequest& request);
-  wire::StartJobT describe(const LaunchRequest& request, size_t node) const;
-  int64_t ranks_beside(const Node& node) const;
-  void receive(size_t node, Message message);
-  void finish_fence();
-  void measure();
-  void take_measurement(const Node& node, int rank, const wire::MeasuredT& measured);
+  void choose_crew();
+  void write_ticket(bool has_local_daemons);
+  wire::StartJobT describe(const Roster& roster, size_t place) const;
+  std::optional<Calibration> calibration_for(const Roster& roster) const;
+  void start_workers(const Fleet::Abandon& abandon);
+  void shed_unreachable(const Fleet::Abandon& abandon);
+  void relax_pins(int ranks);
+  void from_node(int node, Message message);
+  void from_script(const Message& message);
+  void tick();
+  void note_setback(Setback setback);
+  void note_problem(Problem problem);
 
-  EventLoop& loop_;
+  JobConfig config_;
+  const LaunchRequest& request_;
   Ledger& ledger_;
+  Overhear overhear_;
+  Secret key_ = Secret::random(random_hex(6));
+  Fleet fleet_;
+  ScriptLink link_;
   Ticket ticket_;
-  std::vector<Node> nodes_;
   Crew crew_;
+  Roster first_roster_;
+  Roster roster_;
+  std::optional<Hardware> hardware_;
+  std::optional<Attempt> attempt_;  // None while the workers are being replaced.
+  StallWatch stall_watch_;
+  int64_t starting_ticks_ = 0;
+  std::optional<int64_t> first_start_ticks_;
+  std::optional<Setback> setback_;
+  int restarts_in_a_row_ = 0;
   std::vector<Problem> problems_;
-  std::optional<Calibration> calibration_;
-  std::chrono::steady_clock::time_point measuring_since_;
   bool ending_ = false;
+  Subscription ticks_;
 };
 
 }  // namespace meshwright

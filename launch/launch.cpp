@@ -1,19 +1,22 @@
 #include "launch/launch.h"
 
+#include <unistd.h>
+
 #include <iostream>
 
 #include "launch/holder.h"
 #include "launch/job.h"
 #include "launch/keeper.h"
-#include "launch/local_daemons.h"
+#include "launch/progress.h"
 #include "launch/script_environment.h"
+#include "launch/trace_file.h"
 #include "launch/watch.h"
 
 namespace meshwright {
 namespace {
 
-KeptScript start_script(const LaunchRequest& request, const Ticket& ticket) {
-  Environment environment = script_environment(request, ticket);
+KeptScript start_script(const LaunchRequest& request, const Job& job) {
+  Environment environment = script_environment(request, job.ticket(), job.devices_per_node());
   const auto python = environment.extract("MESHWRIGHT_PYTHON");
   // The script is run by plain Python. PyTorch loads the device when it is imported, through an entry point.
   environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "1";
@@ -40,7 +43,7 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
     signals.push_back(SIGCHLD);
     const auto caught = std::make_shared<std::vector<int>>();
     loop.on_signals(signals, [caught](int signal) { caught->push_back(signal); });
-    KeptScript script = start_script(request, job.ticket());
+    KeptScript script = start_script(request, job);
     auto ended = [&] {
       for (const int signal : std::exchange(*caught, {})) {
         if (signal != SIGCHLD) script.relay(signal);
@@ -48,21 +51,30 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
       code = script.poll();
       return code.has_value();
     };
-    watch.await_workers(ended);
     if (!watch.await_end(ended)) std::cerr << "meshwright: stopping the script, as its job has failed\n";
   }
-  return !watch.finish() && code.value_or(0) == 0 ? 1 : code.value_or(1);
+  return !watch.finish(code != 0) && code.value_or(0) == 0 ? 1 : code.value_or(1);
 }
 
 int run_job(EventLoop& loop, const LaunchRequest& request, Ledger& ledger) {
-  const JobConfig& config = request.config;
-  std::vector<Endpoint> nodes;
-  for (const std::string& host : config.hosts) nodes.push_back(Endpoint::parse(host));
-  if (request.cluster) nodes.clear();  // One daemon here does the planning.
-  const auto secret_file = request.secret_file.empty() ? default_secret_file() : request.secret_file;
-  Secret::read(secret_file);  // A bad file is reported here once, and not by each daemon.
-  const LocalDaemons local(request.cluster ? 1 : (nodes.empty() ? config.nodes : 0), secret_file, config);
-  Job job(loop, request, nodes.empty() ? local.endpoints() : nodes, secret_file, ledger);
+  std::optional<TraceFile> trace;
+  if (!request.trace_file.empty()) trace.emplace(request.trace_file, ledger);
+  Progress progress(loop, ledger, isatty(STDERR_FILENO) != 0 && !request.held ? &std::cerr : nullptr);
+  Subscription metrics;
+  if (std::optional<Endpoint> endpoint = request.metrics) {
+    metrics = serve_metrics(loop, *endpoint, [&](Metrics& figures) { ledger.publish(figures); });
+    ledger.notice(concat("metrics on ", *endpoint));
+  }
+  JobConfig config = request.config;
+  if (request.cluster) {  // One daemon here does the planning.
+    config.hosts.clear();
+    config.nodes = 1;
+  }
+  const Daemons daemons(loop, config, request.secret_file);
+  Job job(loop, request, daemons, ledger, [&](const Message& message) {
+    progress.hear(message);
+    if (trace) trace->hear(message);
+  });
   return request.held ? hold(loop, request, job) : supervise(loop, request, job);
 }
 

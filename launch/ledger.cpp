@@ -1,8 +1,11 @@
 #include "launch/ledger.h"
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
+
+#include "launch/figures.h"
 
 namespace meshwright {
 namespace {
@@ -13,25 +16,70 @@ constexpr size_t kMostUnloadedPlans = 10'000;
 
 }  // namespace
 
-void Ledger::add_rank(int rank, const std::string& node, int pid) { ranks_[rank] = {node, pid}; }
+void Ledger::note_attempt(const std::vector<Worker>& workers) {
+  std::vector<RankEntry> earlier = std::exchange(ranks_, {});
+  for (const Worker& worker : workers) {
+    RankEntry& entry = ranks_.emplace_back(RankEntry{worker});
+    const auto before = std::ranges::find(earlier, worker.node, [](const RankEntry& each) { return each.worker.node; });
+    if (before == earlier.end()) continue;
+    entry.totals = before->totals;
+    entry.totals.note_new_worker();
+    earlier.erase(before);
+  }
+}
 
-bool Ledger::record(const Message& message) {
+std::vector<RankTotals> Ledger::totals() const {
+  std::vector<RankTotals> all;
+  for (const RankEntry& entry : ranks_) all.push_back(entry.totals);
+  return all;
+}
+
+void Ledger::begin_recovery(const std::string& node, const std::string& cause) {
+  recoveries_.push_back({node, cause, std::chrono::steady_clock::now()});
+  out_ << concat("meshwright: ", cause, "\nmeshwright: recovering...\n");
+}
+
+void Ledger::note_loss(const std::string& node, const std::string& cause) {
+  out_ << concat("meshwright: ", cause, '\n');
+  Recovery& latest = recoveries_.back();
+  latest.node = node;
+  latest.cause += '\n' + cause;
+}
+
+void Ledger::note_restored() {
+  for (Recovery& each : recoveries_) {
+    if (!each.seconds) each.restore_seconds = each.age();
+  }
+}
+
+void Ledger::end_recovery() {
+  const auto first = std::ranges::find_if(recoveries_, [](const Recovery& each) { return !each.seconds; });
+  if (first == recoveries_.end()) return;
+  for (auto each = first; each != recoveries_.end(); ++each) each->seconds = each->age();
+  out_ << concat("meshwright: recovered in ", seconds_text(*first->seconds), ", on ", ranks_.size(),
+                 ranks_.size() == 1 ? " rank\n" : " ranks\n");
+}
+
+void Ledger::record(const Message& message) {
   if (const auto* planned = message.as<wire::PlannedT>()) {
     record_plan(*planned);
   } else if (const auto* unload = message.as<wire::UnloadT>()) {
     record_unload(*unload);
   } else if (const auto* done = message.as<wire::DoneT>()) {
-    ranks_.at(message.rank()).latest = *done;
+    ranks_.at(message.rank()).totals.add(*done);
+    longest_run_ = std::max(longest_run_, done->seconds);
     if (message.rank() == 0) record_run(*done);
   } else if (const auto* op = message.as<wire::HostOpT>()) {
     ++host_ops_[op->name];
     notice(
         op->name + " runs in the script's process, as no worker can run it. Its operands travel both ways." +
         (op->name.starts_with("aten::") ? "" : " If it is compiled code, name its library in cluster.op_libraries."));
-  } else {
-    return false;
+  } else if (const auto* news = message.as<wire::NoticeT>()) {
+    notice(news->text);
+  } else if (const auto* taken = message.as<wire::SnapshottedT>()) {
+    snapshots_ = {snapshots_.count + 1, snapshots_.seconds + taken->seconds, taken->bytes,
+                  std::max(snapshots_.most_journal_bytes, taken->journal_bytes)};
   }
-  return true;
 }
 
 void Ledger::Totals::add(const PlanEntry& plan) {
@@ -43,7 +91,7 @@ void Ledger::Totals::add(const PlanEntry& plan) {
 void Ledger::record_unload(const wire::UnloadT& unload) {
   unloaded_.insert(unloaded_.end(), unload.plans.begin(), unload.plans.end());
   for (; unloaded_.size() > kMostUnloadedPlans; unloaded_.pop_front()) {
-    const PlanEntry& plan = plans_.at(unloaded_.front());
+    const PlanEntry& plan = plans_[unloaded_.front()];
     unlisted_totals_.add(plan);
     unlisted_plans_ += plan.facts.is_move ? 0 : 1;
     plans_.erase(unloaded_.front());
@@ -52,6 +100,7 @@ void Ledger::record_unload(const wire::UnloadT& unload) {
 
 void Ledger::record_plan(const wire::PlannedT& planned) {
   plans_[planned.plan].facts = planned;
+  longest_run_ = std::max(longest_run_, planned.predicted_seconds);
   for (const std::string& text : planned.notices) notice(text);
   for (const auto& op : planned.unsplit_ops) notice(op->name + " has no sharding rule, so every rank runs it whole.");
 }
@@ -66,20 +115,28 @@ void Ledger::notice(const std::string& text) {
   if (said_.insert(text).second) out_ << concat("meshwright: ", text, '\n');
 }
 
+void Ledger::publish(Metrics& metrics) const {
+  metrics.add("recoveries_total", "Failures that the job has tried to recover from.",
+              static_cast<double>(recoveries_.size()));
+  metrics.add("snapshots_total", "Whole snapshots.", static_cast<double>(snapshots_.count));
+  for (size_t rank = 0; rank < ranks_.size(); ++rank)
+    ranks_[rank].totals.publish(metrics, {{"node", ranks_[rank].worker.node}, {"rank", concat(rank)}});
+}
+
 void Ledger::write_report(const std::filesystem::path& file) const {
   using Json = nlohmann::ordered_json;
   Json ranks = Json::array();
-  for (const auto& [rank, entry] : ranks_) {
-    ranks.push_back({{"rank", rank},
-                     {"node", entry.node},
+  for (const RankEntry& entry : ranks_) {
+    ranks.push_back({{"rank", ranks.size()},
+                     {"node", entry.worker.node},
                      {"device", device_},
-                     {"pid", entry.pid},
-                     {"flops", entry.latest.flops},
-                     {"sent_bytes", entry.latest.sent_bytes},
-                     {"weight_bytes", entry.latest.weight_bytes},
-                     {"peak_bytes", entry.latest.peak_bytes},
-                     {"reserved_bytes", entry.latest.reserved_bytes},
-                     {"peak_rss_bytes", entry.latest.peak_rss_bytes}});
+                     {"pid", entry.worker.pid},
+                     {"flops", entry.totals.flops},
+                     {"sent_bytes", entry.totals.sent_bytes},
+                     {"weight_bytes", entry.totals.weight_bytes},
+                     {"peak_bytes", entry.totals.peak_bytes},
+                     {"reserved_bytes", entry.totals.reserved_bytes},
+                     {"peak_rss_bytes", entry.totals.peak_rss_bytes}});
   }
   Json plans = Json::array();
   Totals totals = unlisted_totals_;
@@ -107,6 +164,17 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"predicted_peak_bytes", plan.facts.predicted_peak_bytes},
                      {"arena_bytes", plan.facts.arena_bytes}});
   }
+  Json recoveries = Json::array();
+  for (const Recovery& each : recoveries_) {
+    recoveries.push_back({{"node", each.node},
+                          {"cause", each.cause},
+                          {"seconds", each.seconds.value_or(each.age())},
+                          {"restore_seconds", each.restore_seconds}});
+  }
+  const Json snapshots = {{"count", snapshots_.count},
+                          {"seconds", snapshots_.seconds},
+                          {"bytes", snapshots_.bytes},
+                          {"most_journal_bytes", snapshots_.most_journal_bytes}};
   const Json report = {{"version", kReportVersion},
                        {"ranks", ranks},
                        {"transport", transport_},
@@ -117,9 +185,10 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                        {"unsplit_ops", totals.unsplit_ops},
                        {"moves", totals.moves},
                        {"calibration_seconds", calibration_seconds_},
-                       {"recoveries", Json::array()}};
+                       {"snapshots", snapshots},
+                       {"recoveries", recoveries}};
   std::ofstream stream(file);
-  stream << report.dump(2) << std::endl;
+  stream << report.dump(2, ' ', false, Json::error_handler_t::replace) << std::endl;
   if (!stream) fail("cannot write the report ", file.string(), ": ", std::strerror(errno));
 }
 

@@ -1,12 +1,16 @@
 #include <CLI/CLI.hpp>
+#include <fstream>
 #include <iostream>
 
 #include "comm/control/message.h"
 #include "comm/control/process.h"
 #include "configs/cluster_file.h"
+#include "configs/hostfile.h"
+#include "launch/admin.h"
 #include "launch/holder.h"
 #include "launch/keeper.h"
 #include "launch/launch.h"
+#include "launch/slurm.h"
 
 namespace meshwright {
 namespace {
@@ -63,13 +67,109 @@ void list_options(LaunchRequest& request, const std::filesystem::path& job_file,
   if (request.show_plan) request.options.emplace_back("--show-plan", "");
 }
 
+// The flags that say which nodes to use, and how.
+struct ClusterFlags {
+  std::string nodes;
+  std::string devices;
+  std::filesystem::path hostfile;
+  Words settings;
+
+  void add_nodes(CLI::App& command, const char* help, std::filesystem::path& secret_file) {
+    command.add_option("--nodes", nodes, help)->type_name("N|HOST[:PORT],...");
+    command.add_option("--hostfile", hostfile, "Lines of `HOST [slots=N]`, in place of --nodes")
+        ->type_name("FILE")
+        ->excludes("--nodes");
+    command.add_option("--secret-file", secret_file, "Default: ~/.config/meshwright/secret, made on first use")
+        ->type_name("FILE");
+  }
+
+  void add_all(CLI::App& command, std::filesystem::path& secret_file) {
+    add_nodes(command,
+              "How many daemons to start, here (default 1) or on Slurm's nodes (default all), or the hosts to use",
+              secret_file);
+    command
+        .add_option("--devices-per-node,--nproc-per-node", devices,
+                    "Workers on each node (default: one for each GPU, or one on the CPU)")
+        ->type_name("N");
+    command.add_option("--set", settings, "Set a job file key, dotted. Repeatable; wins over the file")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+  }
+
+  void apply(const CLI::App& command, JobConfig& config, bool for_init, bool needs_devices = true) const {
+    auto origin = [&](const char* flag) { return for_init ? "mw.init" : flag; };
+    const bool has_devices = needs_devices && command.count("--devices-per-node") > 0;
+    if (command.count("--nodes") > 0) set_key(config, "cluster.nodes", nodes, origin("--nodes"));
+    if (command.count("--hostfile") > 0) {
+      std::ifstream text(hostfile);
+      require(text.good() && !std::filesystem::is_directory(hostfile), "cannot read the hostfile ", hostfile.string());
+      read_hostfile(config, text, hostfile, has_devices || !needs_devices);
+    }
+    if (has_devices) set_key(config, "cluster.devices_per_node", devices, origin("--devices-per-node"));
+    for (const std::string& setting : settings) {
+      const size_t equals = setting.find('=');
+      require(equals != std::string::npos, "--set takes KEY=VALUE, not '", setting, "'");
+      set_key(config, setting.substr(0, equals), setting.substr(equals + 1), origin("--set"));
+    }
+  }
+};
+
+// `status`, `logs`, `cancel` and `doctor`.
+class AdminCommands {
+ public:
+  explicit AdminCommands(CLI::App& app) {
+    add(app, "status", "List the jobs of standing daemons", show_status);
+    add(app, "logs", "Print what the nodes have logged of a job", show_logs)
+        .add_option("JOB", request_.job, "Its id, or the start of that. Default: the newest");
+    add(app, "cancel", "End a job that runs or waits", cancel_job)
+        .add_option("JOB", request_.job, "Its id, or the start of that")
+        ->required();
+    add(app, "doctor", "Check the nodes' versions and devices, and time every link", examine_cluster);
+  }
+
+  // Nothing if the command line has none of them.
+  std::optional<int> run() {
+    const auto chosen = std::ranges::find_if(commands_, [](const auto& entry) { return entry.first->parsed(); });
+    if (chosen == commands_.end()) return std::nullopt;
+    const bool starts_daemons = chosen->second == examine_cluster;
+    try {
+      flags_.apply(*chosen->first, request_.config, false, starts_daemons);
+      if (starts_daemons) adopt_slurm_allocation(request_.config);
+      require(starts_daemons || flags_.nodes.empty() || !request_.config.hosts.empty(),
+              "--nodes takes the daemons' hosts here, not a count");
+    } catch (const Error& error) {
+      std::cerr << "meshwright: " << error.what() << '\n';
+      return kUsageError;
+    }
+    return chosen->second(request_);
+  }
+
+ private:
+  using Action = int (*)(const AdminRequest&);
+
+  CLI::App& add(CLI::App& app, const char* name, const char* help, Action action) {
+    CLI::App& command = *app.add_subcommand(name, help);
+    if (action == examine_cluster) {
+      flags_.add_all(command, request_.secret_file);
+    } else {
+      flags_.add_nodes(command, "The daemons' hosts (default 127.0.0.1)", request_.secret_file);
+    }
+    command.add_flag("--json", request_.json, "Print JSON");
+    commands_.emplace_back(&command, action);
+    return command;
+  }
+
+  AdminRequest request_;
+  ClusterFlags flags_;
+  std::vector<std::pair<CLI::App*, Action>> commands_;
+};
+
 int run(const Words& words) {
   if (!words.empty() && words[0] == kKeeperWord) return keep({words.begin() + 1, words.end()});
 
   LaunchRequest request;
-  std::string nodes;
-  std::string devices;
-  Words settings;
+  ClusterFlags flags;
+  std::string metrics;
   CLI::App app("Trains a single-device PyTorch script on many devices.", "meshwright");
   app.set_version_flag("--version", build_name());
   app.require_subcommand(1);
@@ -79,19 +179,15 @@ int run(const Words& words) {
       *app.add_subcommand("plan", "As launch, but print the plan of the script's step and compute nothing");
   CLI::App& holding = *app.add_subcommand(kHolderWord)->group("");
   for (CLI::App* each : {&launching, &planning, &holding}) {
-    each->add_option("--nodes", nodes, "How many daemons to start here (default 1), or the running ones to use")
-        ->type_name("N|HOST[:PORT],...");
-    each->add_option("--devices-per-node,--nproc-per-node", devices,
-                     "Workers on each node (default: one for each GPU, or one on the CPU)")
-        ->type_name("N");
-    each->add_option("--set", settings, "Set a job file key, dotted. Repeatable; wins over the file")
-        ->type_name("KEY=VALUE")
-        ->allow_extra_args(false);
-    each->add_option("--secret-file", request.secret_file, "Default: ~/.config/meshwright/secret, made on first use")
-        ->type_name("FILE");
+    flags.add_all(*each, request.secret_file);
     each->add_option("--report", request.report_file, "Write the job's figures there, as JSON")->type_name("FILE");
   }
   launching.add_flag("--show-plan", request.show_plan, "Describe each plan that repeats, in a few lines");
+  launching
+      .add_option("--trace", request.trace_file, "Write each rank's compute and communication there, for Perfetto")
+      ->type_name("FILE");
+  launching.add_option("--metrics", metrics, "Serve Prometheus metrics there, to anyone who asks")
+      ->type_name("ADDRESS:PORT");
   holding.add_flag("--show-plan", request.show_plan);
   std::filesystem::path job_file;
   holding.add_option("--config", job_file);
@@ -101,6 +197,10 @@ int run(const Words& words) {
       .add_option("--cluster", cluster_file, "Plan for a described cluster. --nodes and --devices-per-node resize it")
       ->type_name("FILE");
   planning.add_flag("--details", details, "Also list each op under its module, with its SBP and ranks");
+  planning.add_option("--html", request.page_file, "Also draw the plan there, as one page")->type_name("FILE");
+  planning.add_option("--trace", request.trace_file, "As for launch. Nothing runs, so it stays empty")
+      ->type_name("FILE");
+  AdminCommands admin(app);
 
   const bool plans = !words.empty() && words[0] == "plan";
   request.held = !words.empty() && words[0] == kHolderWord;
@@ -113,31 +213,26 @@ int run(const Words& words) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
 
+  if (const std::optional<int> code = admin.run()) return *code;
+
   JobConfig& config = request.config;
   try {
     Words script_words(target, words.end());
     if (!request.held) read_target(request, job_file, script_words);
     if (!job_file.empty()) config = read_job_file(job_file);
-    auto origin = [&](const char* flag) { return request.held ? "mw.init" : flag; };
-    if (command.count("--nodes") > 0) set_key(config, "cluster.nodes", nodes, origin("--nodes"));
-    if (command.count("--devices-per-node") > 0) {
-      set_key(config, "cluster.devices_per_node", devices, origin("--devices-per-node"));
-    }
-    for (const std::string& setting : settings) {
-      const size_t equals = setting.find('=');
-      require(equals != std::string::npos, "--set takes KEY=VALUE, not '", setting, "'");
-      set_key(config, setting.substr(0, equals), setting.substr(equals + 1), origin("--set"));
-    }
+    flags.apply(command, config, request.held);
+    if (!metrics.empty()) request.metrics = Endpoint::parse(metrics);
     config.args.insert(config.args.end(), script_words.begin(), script_words.end());
     if (plans) request.purpose = details ? Ticket::Purpose::kPrintDetails : Ticket::Purpose::kPrintSummary;
     if (plans && command.count("--cluster") > 0) {
       Hardware& cluster = request.cluster.emplace(read_cluster_file(find_cluster_file(cluster_file)));
-      if (command.count("--nodes") > 0) cluster.nodes = config.nodes;
+      if (command.count("--nodes") + command.count("--hostfile") > 0) cluster.nodes = config.nodes;
       if (command.count("--devices-per-node") > 0)
         cluster.devices_per_node = config.devices_per_node.value_or(cluster.devices_per_node);
       require(cluster.ranks() <= kMostDescribedRanks, "the described cluster has ", cluster.ranks(),
               " devices, but at most ", kMostDescribedRanks, " can be planned for");
     }
+    if (!request.cluster) adopt_slurm_allocation(config);
     validate(config, request.cluster ? std::optional(request.cluster->ranks()) : std::nullopt);
     if (!request.held && request.module.empty()) {
       require(!config.script.empty(), *target, ": the job has no script. Add a line such as `script: train.py`.");
@@ -147,7 +242,7 @@ int run(const Words& words) {
     std::cerr << "meshwright: " << error.what() << '\n';
     return kUsageError;
   }
-  list_options(request, job_file, settings);
+  list_options(request, job_file, flags.settings);
   if (request.held) follow_parent();
   return launch(request);
 }

@@ -36,14 +36,14 @@ std::string module_pins_text(const JobConfig& config, int ranks) {
 
 }  // namespace
 
-Environment script_environment(const LaunchRequest& request, const Ticket& ticket) {
+Environment script_environment(const LaunchRequest& request, const Ticket& ticket, int devices_per_node) {
   Environment environment = current_environment();
   std::erase_if(environment, [](const auto& entry) { return is_rank_variable(entry.first); });
   for (const auto& [name, value] : request.config.env) environment[name] = value;
   environment[kTicketVariable] = ticket.text();
-  environment["MESHWRIGHT_MODULES"] = module_pins_text(request.config, ticket.ranks());
+  environment["MESHWRIGHT_MODULES"] = module_pins_text(request.config, ticket.ranks);
   auto options = request.options;
-  options.emplace_back("--devices-per-node", concat(ticket.devices_per_node));
+  options.emplace_back("--devices-per-node", concat(devices_per_node));
   environment["MESHWRIGHT_OPTIONS"] = json_text(options);
   return environment;
 }

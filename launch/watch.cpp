@@ -7,7 +7,6 @@
 namespace meshwright {
 namespace {
 
-constexpr std::chrono::seconds kStartLimit{180};
 // After a failure, the script has this long to meet the error and end by itself.
 constexpr std::chrono::seconds kGrace{10};
 
@@ -20,16 +19,18 @@ bool Watch::has_failed() {
   return told_ > 0;
 }
 
+void Watch::run_until(const UserEnded& ended, bool or_ready) {
+  auto is_over = [&] { return has_failed() || ended() || (or_ready && job_.is_ready()); };
+  while (loop_.run_until([&] { return is_over() || job_.needs_recovery(); }) && !is_over()) job_.recover(ended);
+}
+
 bool Watch::await_workers(const UserEnded& ended) {
-  auto is_over = [&] { return has_failed() || ended(); };
-  const bool in_time = loop_.run_until([&] { return is_over() || job_.unready_nodes().empty(); }, kStartLimit);
-  require(in_time, "the workers on ", join(job_.unready_nodes()), " did not join the others within ",
-          kStartLimit.count(), " s. Can the nodes reach each other?");
-  return !is_over();
+  run_until(ended, true);
+  return !has_failed() && !ended();
 }
 
 bool Watch::await_end(const UserEnded& ended) {
-  loop_.run_until([&] { return has_failed() || ended(); });
+  run_until(ended, false);
   return loop_.run_until(
       [&] {
         has_failed();
@@ -38,8 +39,8 @@ bool Watch::await_end(const UserEnded& ended) {
       kGrace);
 }
 
-bool Watch::finish() {
-  job_.end();
+bool Watch::finish(bool script_failed) {
+  job_.end(script_failed);
   return !has_failed();
 }
 

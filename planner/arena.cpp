@@ -35,6 +35,7 @@ Footprint lay_out_arena(Plan& plan, Stage& stage, const BlockHints& hints, const
   for (size_t block = 0; block < tenants.size(); ++block) stage.blocks[block].offset = packing.offsets[block];
   stage.arena_bytes = packing.height;
   footprint.own += packing.height;
+  footprint.in_arena = std::move(live);
   return footprint;
 }
 

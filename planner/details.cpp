@@ -6,7 +6,7 @@
 
 namespace meshwright {
 
-std::string describe_by_module(const SegmentPlan& segment, const std::vector<Module>& modules) {
+std::vector<ModuleOps> list_by_module(const SegmentPlan& segment, const std::vector<Module>& modules) {
   const Plan& plan = segment.plan;
   auto states = [&](BufferId id) {
     const Buffer& buffer = plan.buffers[id];
@@ -39,13 +39,19 @@ std::string describe_by_module(const SegmentPlan& segment, const std::vector<Mod
       }
     }
   }
-  std::vector<std::string> texts;
+  std::vector<ModuleOps> list;
   for (size_t index = 0; index < sections.size(); ++index) {
     const std::string ops = sections[index].str();
     if (ops.empty()) continue;
     const std::string title = index == modules.size() ? "(outside any module)" : modules[index].path;
-    texts.push_back((title.empty() ? "(the outermost module)" : title) + ops);
+    list.push_back({title.empty() ? "(the outermost module)" : title, ops.substr(1)});
   }
+  return list;
+}
+
+std::string describe_by_module(const SegmentPlan& segment, const std::vector<Module>& modules) {
+  std::vector<std::string> texts;
+  for (const auto& [title, lines] : list_by_module(segment, modules)) texts.push_back(concat(title, '\n', lines));
   return join(texts, "\n");
 }
 

@@ -43,6 +43,7 @@ class Player {
     bool moved = false;
     for (; !at_.done(); at_.advance(), moved = true) {
       const Price& price = prices_[at_.position()];
+      const double start = clock_;
       if (const auto* wait = std::get_if<Wait>(&at_.instruction().action)) {
         if (!await(wait->instruction, arrivals)) break;
       } else if (const auto* boxing = std::get_if<Boxing>(&at_.instruction().action)) {
@@ -51,14 +52,29 @@ class Player {
         clock_ += price.busy;
         time.computing += price.busy;
       }
+      if (spells != nullptr && clock_ > start) note_spell(start);
     }
     return moved;
   }
 
   TimeSpent time;
   Forecast::OfStage figures;
+  std::vector<Spell>* spells = nullptr;
 
  private:
+  void note_spell(double start) {
+    const auto& action = at_.instruction().action;
+    const auto* wait = std::get_if<Wait>(&action);
+    if (wait != nullptr && std::get<Boxing>(stage_.instructions[wait->instruction].action).joins_stages()) return;
+    Spell spell{Spell::Kind::kCommunicating, at_.turn(), start, clock_};
+    if (const auto* compute = std::get_if<Compute>(&action))
+      spell.kind = compute->op.backward ? Spell::Kind::kBackward : Spell::Kind::kForward;
+    Spell* last = spells->empty() ? nullptr : &spells->back();
+    if (last == nullptr || last->kind != spell.kind || last->turn != spell.turn || last->end < start)
+      return spells->push_back(spell);
+    last->end = clock_;
+  }
+
   std::pair<int, int> key(int number, const Boxing& boxing) const {
     return {number, plan_.buffers[boxing.conversions[0].to].turn ? at_.turn() : -1};
   }
@@ -112,9 +128,12 @@ class Player {
 
 }  // namespace
 
-std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs) {
+std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs, std::vector<std::vector<Spell>>* spells) {
   std::vector<Player> players;
   for (const Stage& stage : plan.stages) players.emplace_back(plan, stage, costs);
+  if (spells != nullptr) spells->assign(players.size(), {});
+  for (size_t stage = 0; spells != nullptr && stage < players.size(); ++stage)
+    players[stage].spells = &(*spells)[stage];
   Arrivals arrivals;
   while (!std::ranges::all_of(players, &Player::done)) {
     bool moved = false;

@@ -25,7 +25,19 @@ struct Forecast {
   std::vector<OfStage> stages;  // For the rank with the largest share.
 };
 
+// A stretch of time in which a stage does one kind of thing, for one turn.
+struct Spell {
+  enum class Kind : uint8_t { kForward, kBackward, kCommunicating };
+
+  Kind kind = Kind::kForward;
+  int turn = 0;
+  double start = 0;
+  double end = 0;
+};
+
 // Plays a plan through, with a clock for each stage, lane and link. Nothing if its stages would wait for each other.
-std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs);
+// `spells` gets those of each stage.
+std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs,
+                                 std::vector<std::vector<Spell>>* spells = nullptr);
 
 }  // namespace meshwright

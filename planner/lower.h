@@ -22,9 +22,10 @@ struct Conditions {
 
 // What one stage's ranks hold while a segment runs.
 struct Footprint {
-  int64_t own = 0;            // The inputs, the arena and the kernels' scratch.
-  int64_t others = 0;         // What the script and the step's other segments hold meanwhile.
-  std::vector<bool> at_peak;  // By block: it is in use when the arena is fullest.
+  int64_t own = 0;                // The inputs, the arena and the kernels' scratch.
+  int64_t others = 0;             // What the script and the step's other segments hold meanwhile.
+  std::vector<bool> at_peak;      // By block: it is in use when the arena is fullest.
+  std::vector<int64_t> in_arena;  // By instruction: the bytes in use.
 
   int64_t total() const { return own + others; }
 };

@@ -7,6 +7,7 @@
 #include "ir/ops.h"
 #include "planner/details.h"
 #include "planner/order.h"
+#include "planner/page.h"
 #include "planner/rewrite.h"
 #include "planner/shortage.h"
 #include "planner/summary.h"
@@ -298,6 +299,14 @@ std::string Planner::details(int plan) const {
     texts.push_back(describe_by_module(plans_.at(id).segment, plans_.at(id).modules));
   }
   return join(texts, "\n");
+}
+
+std::string Planner::page(int plan) const {
+  std::vector<const SegmentPlan*> segments;
+  for (const int id : plans_.at(plan).step) {
+    if (plans_.contains(id)) segments.push_back(&plans_.at(id).segment);
+  }
+  return draw_page(summary(plan), segments, plans_.at(plan).modules, hardware_);
 }
 
 }  // namespace meshwright

@@ -46,6 +46,9 @@ class Planner {
   // From then on a step that does not fit gets its smallest plan and a notice, instead of an error.
   void tolerate_shortage() { tolerates_shortage_ = true; }
 
+  // Before the first plan. They count up from 0 otherwise.
+  void number_plans_from(int first) { plans_made_ = first; }
+
   void add_segment(int64_t segment, const Graph& graph);
   // `placements` say where the inputs lie. Those that the plan needs elsewhere must be moved before it runs.
   // `held_bytes` are as in Conditions. Throws if no plan fits.
@@ -58,11 +61,12 @@ class Planner {
   // Drops the segments and the plans of moves. Returns all the plans that are gone with them.
   std::vector<int> forget(const std::vector<int64_t>& segments, std::vector<int> moves);
 
-  // By id. Ids count up from 0.
+  // By id.
   const std::map<int, Planned>& plans() const { return plans_; }
   int plans_made() const { return plans_made_; }
   std::string summary(int plan) const;
   std::string details(int plan) const;
+  std::string page(int plan) const;
 
  private:
   struct Segment {

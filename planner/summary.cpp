@@ -17,9 +17,6 @@ constexpr double kLeastComputing = 0.3;
 std::string rounded(double number) {
   return concat(std::fixed, std::setprecision(number >= 99.95 ? 0 : number >= 9.995 ? 1 : 2), number);
 }
-std::string spell_seconds(double seconds) {
-  return seconds < 1 ? rounded(seconds * 1e3) + " ms" : rounded(seconds) + " s";
-}
 std::string percent(double part, double whole) {
   return concat(std::fixed, std::setprecision(0), 100 * part / whole, '%');
 }
@@ -179,6 +176,10 @@ std::string scaling_warning(const Choice& choice, const Hardware& hardware) {
 }
 
 }  // namespace
+
+std::string spell_seconds(double seconds) {
+  return seconds < 1 ? rounded(seconds * 1e3) + " ms" : rounded(seconds) + " s";
+}
 
 std::string spell_bytes(double bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};

@@ -17,5 +17,6 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
 
 // 1.5 MiB, 12 GiB
 std::string spell_bytes(double bytes);
+std::string spell_seconds(double seconds);
 
 }  // namespace meshwright

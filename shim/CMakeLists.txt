@@ -2,7 +2,7 @@
 meshwright_library(tape
   SOURCES recorder/cut.cpp recorder/runner.cpp recorder/segment.cpp recorder/steps.cpp recorder/tape.cpp recorder/value.cpp
           recorder/block.cpp recorder/module_log.cpp recorder/plan_cache.cpp recorder/views.cpp
-  USES ir launch)
+  USES ir client)
 
 python_add_library(_recorder MODULE WITH_SOABI
   recorder/attention.cpp recorder/autocast.cpp recorder/autograd_threads.cpp recorder/block_module.cpp

@@ -7,14 +7,19 @@ add_executable(unit_tests
   kernels/pool_test.cpp planner/planner_test.cpp planner/schedule_test.cpp planner/verify_test.cpp
   configs/cluster_file_test.cpp shim/steps_test.cpp shim/tape_test.cpp ir/strides_test.cpp
   planner/memory_test.cpp planner/packing_test.cpp planner/precedent_test.cpp shim/plan_cache_test.cpp
-  comm/verbs/ports_test.cpp comm/shared_inputs_test.cpp launch/crew_test.cpp planner/gpu_passes_test.cpp)
+  comm/verbs/ports_test.cpp comm/shared_inputs_test.cpp launch/crew_test.cpp planner/gpu_passes_test.cpp
+  launch/recovery_test.cpp daemon/leases_test.cpp configs/hostfile_test.cpp ir/allowed_ops_test.cpp)
 target_link_libraries(unit_tests PRIVATE meshwright_planner meshwright_collectives meshwright_native meshwright_tape
-                                         GTest::gmock_main)
+                                         meshwright_launch meshwright_daemon GTest::gmock_main)
 target_compile_definitions(unit_tests PRIVATE MESHWRIGHT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST)
 
 add_executable(rule_checker autoparallel/rule_checker.cpp)
-target_link_libraries(rule_checker PRIVATE meshwright_planner meshwright_worker)
+target_link_libraries(rule_checker PRIVATE meshwright_planner meshwright_worker meshwright_client)
+
+# tests/fuzz/test_fuzzers.py builds it again, with Clang's libFuzzer.
+add_library(fuzz_targets OBJECT fuzz/targets.cpp)
+target_link_libraries(fuzz_targets PRIVATE meshwright_control meshwright_configs)
 
 add_subdirectory(comm)
 add_subdirectory(gpu)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from jobs import Daemon
+from network import Network
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,6 +13,9 @@ def private_folders(tmp_path_factory):
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.getbasetemp() / "config")
+    # Tests that run inside an allocation keep off its nodes.
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        del os.environ[name]
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +33,13 @@ def script(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def network():
+    """Makes so many hosts, and removes them with the test."""
+    with contextlib.ExitStack() as made:
+        yield lambda count: made.enter_context(Network(count))
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("MESHWRIGHT_BUILD_DIR", ROOT / "build" / "release"))
 COMMANDS = Path(sys.executable).parent
 LIMIT_S = 600
+LONG = "MESHWRIGHT_LONG_TESTS" in os.environ
 
 # Trains until it is stopped, and says when it has begun.
 ENDLESS_TRAINING = """
@@ -86,6 +87,14 @@ def running(*args, **options):
             yield launcher
         finally:
             launcher.kill()
+
+
+def own_package_lists(folder):
+    """Options for apt. They need no privilege, and the machine's lists may name versions that are gone."""
+    (folder / "lists").mkdir(exist_ok=True)
+    own = "-o", f"Dir::State::Lists={folder / 'lists'}", "-o", f"Dir::Cache={folder}"
+    subprocess.run(["apt-get", *own, "-qq", "-o", "Acquire::Languages=none", "update"], check=True, timeout=LIMIT_S)
+    return own
 
 
 def assert_conforms(done):

@@ -2,6 +2,8 @@
 
 #include "ir/error.h"
 
+#include "comm/collectives/link_error.h"
+
 namespace meshwright {
 namespace {
 
@@ -24,10 +26,12 @@ Communicators::~Communicators() {
 }
 
 void Communicators::expect(ncclResult_t result) const {
-  if (!is_sound(result)) fail("NCCL failed: ", nccl_.error_string(result), ". ", nccl_.last_error(nullptr));
+  if (!is_sound(result)) fail_link("NCCL failed: ", nccl_.error_string(result), ". ", nccl_.last_error(nullptr));
 }
 
-void Communicators::check() const { require(!failed_, failed_ ? failure_.c_str() : ""); }
+void Communicators::check() const {
+  if (failed_) fail_link(failure_);
+}
 
 ncclUniqueId Communicators::make_id() const {
   ncclUniqueId id{};
@@ -77,8 +81,9 @@ void Communicators::await(ncclComm_t communicator) {
       const std::lock_guard lock(mutex_);
       check();
       if (state_of(communicator) == ncclSuccess) return;
-      require(waited < kLongestConnect, "NCCL did not reach its peers within ", kLongestConnect.count(),
-              " s. Check cluster.interface, and set NCCL_DEBUG=INFO in the job's env.");
+      if (waited >= kLongestConnect)
+        fail_link("NCCL did not reach its peers within ", kLongestConnect.count(),
+                  " s. Check cluster.interface, and set NCCL_DEBUG=INFO in the job's env.");
     } catch (const std::exception& error) {
       const std::lock_guard lock(mutex_);
       abort_all(error.what());

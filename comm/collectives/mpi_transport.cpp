@@ -9,6 +9,8 @@
 #include "comm/collectives/transport.h"
 #include "ir/error.h"
 
+#include "comm/collectives/link_error.h"
+
 namespace meshwright {
 namespace {
 
@@ -26,7 +28,7 @@ void check(int code, const char* what) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
-  fail("MPI could not ", what, ": ", text.data());
+  fail_link("MPI could not ", what, ": ", text.data());
 }
 
 class MpiExchange final : public Exchange {
@@ -57,8 +59,8 @@ class MpiExchange final : public Exchange {
       if (done == 0) awaited.insert(peers_[index]);
     }
     for (const int peer : awaited) {
-      require(!neighbours_.has_ended(peer) || ended_.insert(peer).second, "rank ", peer,
-              " is lost: its process has ended");
+      if (neighbours_.has_ended(peer) && !ended_.insert(peer).second)
+        fail_link("rank ", peer, " is lost: its process has ended");
     }
     next_roll_call_ = std::chrono::steady_clock::now() + kBetweenRollCalls;
   }

@@ -92,6 +92,7 @@ void PolledQueues::progress() {
       first.route->end(lane.phase, first.memory, mover_);
       if (++lane.phase < Route::kPhases) continue;
       lane.phase = 0;
+      if (first.on_end) first.on_end();
       lane.transfers.pop_front();
       ++lane.finished;
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "comm/collectives/route.h"
 #include "comm/collectives/streams.h"
 
@@ -13,7 +15,8 @@ class Queues {
   struct Transfer {
     std::shared_ptr<const Route> route;
     Route::Memory memory;
-    std::shared_ptr<void> owner;  // Of that memory. It is dropped once the compute queue may use the memory again.
+    std::shared_ptr<void> owner;   // Of that memory. It is dropped once the compute queue may use the memory again.
+    std::function<void()> on_end;  // Optional. Queues that know when it ends call it then, on any thread.
   };
   // Names a transfer by its lane, and by how many that lane has been given.
   using Receipt = std::pair<int, int64_t>;

@@ -27,7 +27,11 @@ class Channel {
   // No callback runs afterwards.
   virtual void close() = 0;
   // The IP address of this end.
-  virtual std::string local_address() const = 0;
+  virtual std::string local_address() const { return {}; }
+  // The job whose key the other end has proved, or nothing for the daemon's own secret.
+  virtual std::string job() const { return {}; }
+  // How long the network may be down before the channel closes. At first that is 15 s.
+  virtual void set_patience(double /*seconds*/) {}
 };
 
 // Closes a channel when it goes, so that no callback outlives its owner.
@@ -54,13 +58,27 @@ class OwnedChannel {
 // For a socket shared with a child process, which needs no TLS.
 std::shared_ptr<Channel> adopt_socket(EventLoop& loop, Descriptor socket);
 
+// Only the same user's processes on this machine can reach it, and it leaves no file behind.
+Subscription listen_locally(EventLoop& loop, const std::string& name,
+                            std::function<void(std::shared_ptr<Channel>)> on_accept);
+// Throws if nothing listens under that name.
+std::shared_ptr<Channel> connect_locally(EventLoop& loop, const std::string& name);
+
+struct Refusal {
+  std::string text;
+  bool answered = false;  // Something listens there.
+};
+
 // Opens a TLS 1.3 connection keyed by the secret. Within seconds, `done` gets a channel or else what went wrong.
 void connect(EventLoop& loop, const Endpoint& endpoint, const Secret& secret,
-             std::function<void(std::shared_ptr<Channel>, const std::string& problem)> done);
+             std::function<void(std::shared_ptr<Channel>, const Refusal&)> done);
 
 // Accepts the connections that know the secret, on one address.
 class Listener {
  public:
+  // Another handshake ends the oldest, so that strangers cannot keep the door shut by holding it.
+  static constexpr size_t kMostHandshakes = 256;
+
   using OnAccept = std::function<void(std::shared_ptr<Channel>)>;
   using OnRefuse = std::function<void(const std::string& who_and_why)>;
 
@@ -71,6 +89,8 @@ class Listener {
 
   // With the port that the system chose, if 0 was asked for.
   Endpoint endpoint() const;
+  // Accepts a job's key too, for as long as the result is held.
+  Subscription admit(const Secret& of_job);
 
  private:
   struct State;

@@ -39,4 +39,20 @@ bool Descriptor::read_all(std::span<std::byte> bytes) const {
   return true;
 }
 
+void Descriptor::write_at(int64_t offset, std::span<const std::byte> bytes) const {
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t written = pwrite(number_, &bytes[done], bytes.size() - done, offset + static_cast<off_t>(done));
+    if (written < 0 && errno != EINTR) fail(std::strerror(errno));
+    if (written > 0) done += written;
+  }
+}
+
+void Descriptor::read_at(int64_t offset, std::span<std::byte> bytes) const {
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t got = pread(number_, &bytes[done], bytes.size() - done, offset + static_cast<off_t>(done));
+    if (got == 0 || (got < 0 && errno != EINTR)) fail(got == 0 ? "the file is too short" : std::strerror(errno));
+    if (got > 0) done += got;
+  }
+}
+
 }  // namespace meshwright

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <utility>
 
@@ -27,6 +28,9 @@ class Descriptor {
   // Blocking. Reading returns false if the other end closes first.
   void write_all(std::span<const std::byte> bytes) const;
   bool read_all(std::span<std::byte> bytes) const;
+  // For a file. Both throw with the system's reason.
+  void write_at(int64_t offset, std::span<const std::byte> bytes) const;
+  void read_at(int64_t offset, std::span<std::byte> bytes) const;
 
  private:
   int number_;

@@ -39,8 +39,6 @@ class FramedChannel : public Channel, public std::enable_shared_from_this<Framed
     stream_.lowest_layer().close(ignored);
   }
 
-  std::string local_address() const override { return {}; }
-
  private:
   struct Frame {
     Bytes head;

@@ -14,10 +14,17 @@ Blob Blob::of(Bytes bytes) {
   return {owner, *owner};
 }
 
-wire::FailureT failure_of(std::string text) {
+wire::FailureT failure_of(std::string text, wire::Fault fault) {
   wire::FailureT failure;
   failure.text = std::move(text);
+  failure.fault = fault;
   return failure;
+}
+
+Message hello() {
+  wire::HelloT greeting;
+  greeting.protocol = kProtocol;
+  return Message(greeting);
 }
 
 Bytes encode_head(const Message& message) {
@@ -33,7 +40,9 @@ Bytes encode_head(const Message& message) {
 
 FrameHeader decode_header(FrameHeader raw) {
   const FrameHeader header{flatbuffers::EndianScalar(raw.envelope_size), flatbuffers::EndianScalar(raw.payload_size)};
-  require(header.envelope_size < FLATBUFFERS_MAX_BUFFER_SIZE, "a message has a damaged header");
+  require(header.envelope_size <= kLargestEnvelope && header.payload_size <= kLargestPayload, "a message of ",
+          header.envelope_size, " bytes with ", header.payload_size, " of data is over the limits of ",
+          kLargestEnvelope >> 20, " MiB and ", kLargestPayload >> 30, " GiB");
   return header;
 }
 

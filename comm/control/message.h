@@ -9,6 +9,10 @@
 
 namespace meshwright {
 
+constexpr int kProtocol = 2;
+constexpr uint64_t kLargestEnvelope = uint64_t{1} << 28;
+constexpr uint64_t kLargestPayload = uint64_t{1} << 38;
+
 // Bytes that whoever holds the blob keeps alive.
 struct Blob {
   std::shared_ptr<const void> owner;
@@ -42,7 +46,8 @@ struct Message {
   }
 };
 
-wire::FailureT failure_of(std::string text);
+wire::FailureT failure_of(std::string text, wire::Fault fault = wire::Fault::Fatal);
+Message hello();
 
 // A frame is this header, then the envelope, then the payload. Sizes are little-endian.
 struct FrameHeader {

@@ -5,6 +5,7 @@
 #include <openssl/rand.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <iomanip>
@@ -41,10 +42,22 @@ void create_secret(const fs::path& file) {
 Secret Secret::read(const fs::path& file) {
   std::ifstream stream(file, std::ios::binary);
   require(stream.good() && !fs::is_directory(file), "cannot read the secret file ", file.string());
-  std::string text(std::istreambuf_iterator<char>(stream), {});
+  return of(std::string(std::istreambuf_iterator<char>(stream), {}), file.string());
+}
+
+Secret Secret::random(std::string job) { return {of(random_hex(32), "memory").key, std::move(job)}; }
+
+Secret Secret::from_bytes(const std::vector<uint8_t>& bytes, std::string job) {
+  Secret secret{{}, std::move(job)};
+  require(bytes.size() == secret.key.size(), "a key has the wrong length");
+  std::ranges::copy(bytes, secret.key.begin());
+  return secret;
+}
+
+Secret Secret::of(std::string text, const std::string& source) {
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   text.erase(text.find_last_not_of(" \t\r\n") + 1).erase(0, text.find_first_not_of(" \t\r\n"));
-  require(text.size() >= kMinimumLength, "the secret in ", file.string(), " has ", text.size(),
+  require(text.size() >= kMinimumLength, "the secret in ", source, " has ", text.size(),
           " characters, but needs at least ", kMinimumLength, ". `openssl rand -hex 32` makes a good one.");
   Secret secret;
   require(EVP_Digest(text.data(), text.size(), secret.key.data(), nullptr, EVP_sha256(), nullptr) == 1,

@@ -3,14 +3,21 @@
 #include <array>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 namespace meshwright {
 
-// The pre-shared TLS key: the SHA-256 of a secret file's text, without the white space around it.
+// A pre-shared TLS key.
 struct Secret {
   std::array<unsigned char, 32> key{};
+  std::string job;  // If it opens only that one.
 
+  // The SHA-256 of the text, without the white space around it.
+  static Secret of(std::string text, const std::string& source);
   static Secret read(const std::filesystem::path& file);
+  static Secret random(std::string job = {});
+  static Secret from_bytes(const std::vector<uint8_t>& bytes, std::string job = {});
+  std::vector<uint8_t> bytes() const { return {key.begin(), key.end()}; }
 };
 
 // $XDG_CONFIG_HOME/meshwright/secret, which is made, readable by its owner alone, if it is missing.

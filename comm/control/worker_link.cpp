@@ -1,6 +1,28 @@
 #include "comm/control/worker_link.h"
 
+#include <algorithm>
+#include <array>
+
 namespace meshwright {
+
+bool is_tuning_variable(std::string_view name) {
+  constexpr std::array kPrefixes = {"ATEN_CPU_CAPABILITY",
+                                    "CUBLAS",
+                                    "CUDA_DEVICE_MAX_CONNECTIONS",
+                                    "CUDA_LAUNCH_BLOCKING",
+                                    "CUDA_MODULE_LOADING",
+                                    "CUDNN_",
+                                    "DNNL_",
+                                    "GOMP_",
+                                    "MKL_",
+                                    "NCCL_",
+                                    "NVIDIA_TF32_OVERRIDE",
+                                    "OMPI_MCA_",
+                                    "OMP_",
+                                    "ONEDNN_",
+                                    "UCX_"};
+  return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
+}
 
 void WorkerLink::send(const Message& message) const {
   const std::lock_guard lock(sending_);

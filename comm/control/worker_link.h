@@ -12,6 +12,9 @@ namespace meshwright {
 // The descriptor on which a worker finds its daemon.
 constexpr int kWorkerDescriptor = 100;
 
+// Whether a variable of a job's `env` reaches the workers too.
+bool is_tuning_variable(std::string_view name);
+
 // The worker's end of its channel. It blocks, as a worker does one thing at a time.
 class WorkerLink {
  public:

@@ -1,5 +1,6 @@
 meshwright_library(worker
-  SOURCES calibration.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp serve.cpp slot.cpp store.cpp worker.cpp
+  SOURCES activity.cpp calibration.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp saver.cpp serve.cpp slot.cpp
+          store.cpp tracer.cpp worker.cpp
   USES ir control collectives kernels)
 
 add_executable(meshwright-worker main.cpp)

@@ -15,9 +15,12 @@ class Backend {
  public:
   // Either may be called on another thread, and runs end in the order in which they began.
   struct Ending {
-    std::function<void(double seconds)> done;
-    std::function<void(const std::string& reason)> failed;
+    std::function<void(double seconds, double idle_seconds_before)> done;
+    std::function<void(const std::exception&)> failed;
   };
+  // Gives the seconds from the start of the run, once that has ended.
+  using Stamp = std::function<double()>;
+  using Sink = std::function<void(std::span<const std::byte>)>;
 
   virtual ~Backend() = default;
 
@@ -38,7 +41,12 @@ class Backend {
   // In host memory. It was complete at `made`, or else will be after the work so far.
   virtual at::Tensor download(const at::Tensor& tensor, const Mark& made) = 0;
 
+  // Passes the device's memory to `sink`, in order, as it was at `made`. One other thread may call this.
+  virtual void read_out(std::span<const std::byte> memory, const Mark& /*made*/, const Sink& sink) { sink(memory); }
+
   virtual void begin_run(const MathMode& math) = 0;
+  // For the moment at which the device gets this far.
+  virtual Stamp stamp() = 0;
   virtual void end_run(Ending ending) = 0;
   // Waits for the work so far.
   virtual void finish() = 0;

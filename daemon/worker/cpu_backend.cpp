@@ -39,18 +39,27 @@ class CpuBackend final : public Backend {
   at::Tensor staging_for(const at::Tensor& tensor) override { return tensor; }
   at::Tensor download(const at::Tensor& tensor, const Mark&) override { return tensor; }
 
-  void begin_run(const MathMode&) override { start_ = std::chrono::steady_clock::now(); }
+  void begin_run(const MathMode&) override { start_ = Clock::now(); }
+  Stamp stamp() override {
+    return [seconds = Seconds(Clock::now() - start_).count()] { return seconds; };
+  }
   void end_run(Ending ending) override {
-    ending.done(std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count());
+    const Seconds idle = start_ - end_.value_or(start_);
+    end_ = Clock::now();
+    ending.done(Seconds(*end_ - start_).count(), idle.count());
   }
   void finish() override {}
 
  private:
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+
   Pool& pool_;
   Target target_;
   std::unique_ptr<Transport> transport_;
   PolledQueues queues_;
-  std::chrono::steady_clock::time_point start_;
+  Clock::time_point start_;
+  std::optional<Clock::time_point> end_;
 };
 
 }  // namespace

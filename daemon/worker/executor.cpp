@@ -52,6 +52,25 @@ Executor::Executor(Plan plan, int rank, Target target, Queues& queues)
     if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
   }
   for (Cursor at(stage_, plan_.turns); !at.done(); at.advance()) steps_.push_back(prepare(at.position(), at.turn()));
+  find_claims();
+}
+
+// A kernel may work in place on an operand that dies in it, wherever its result belongs.
+void Executor::find_claims() {
+  std::vector<bool> claimed(plan_.inputs.size());
+  for (Step& step : steps_) {
+    const Instruction& instruction = stage_.instructions[step.position];
+    const auto* compute = std::get_if<Compute>(&instruction.action);
+    if (compute != nullptr && compute->view) continue;
+    for (const std::vector<BufferId>& buffers : {instruction.writes(), instruction.dying}) {
+      for (const BufferId id : buffers) {
+        const int input = holds(id) && block_of(id) != nullptr ? block_of(id)->input : -1;
+        if (input < 0 || plan_.inputs.at(input).kept || claimed[input]) continue;
+        claimed[input] = true;
+        step.claims.push_back(input);
+      }
+    }
+  }
 }
 
 bool Executor::joins_stages() const {
@@ -86,7 +105,7 @@ void Executor::await(std::optional<Queues::Receipt>& receipt) {
 
 Executor::Step Executor::prepare(int position, int turn) {
   const Instruction& instruction = stage_.instructions[position];
-  Step step;
+  Step step{.position = position, .turn = turn};
   for (const BufferId id : instruction.dying) {
     if (holds(id) && (plan_.buffers[id].turn || turn == plan_.turns - 1)) step.dying.push_back(slot(id, turn));
   }
@@ -184,7 +203,8 @@ std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int positio
       memory.results.push_back(to == nullptr ? nullptr : hold(to->make()));
     }
     if (!communicates(boxing.kind)) return route->run_locally(memory, queues_.mover());
-    running = queues_.submit({route, std::move(memory), held}, !awaited_next);
+    running = queues_.submit(
+        {route, std::move(memory), held, onlooker_ == nullptr ? nullptr : onlooker_->on_transfer_end()}, !awaited_next);
   };
 }
 
@@ -203,10 +223,11 @@ at::Tensor Executor::take_output(BufferId buffer, const Tensors& inputs) {
   return block->input < 0 ? tensor : tensor_in(inputs[block->input].storage(), tensor.sizes(), tensor.scalar_type());
 }
 
-Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena) {
+Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, Onlooker* onlooker) {
   require(inputs.size() == plan_.inputs.size(), "a run has the wrong number of inputs");
   if (!std::exchange(has_run_, true)) queues_.connect(routes_);
   arena_ = arena;
+  onlooker_ = onlooker;
   for (size_t index = 0; index < inputs.size(); ++index) {
     const Binding& input = plan_.inputs[index];
     Slot* home = slot(input.buffer, 0);
@@ -217,11 +238,19 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena) {
     if (!input.kept && home->has_place()) home->make();
   }
   for (const Step& step : steps_) {
+    if (onlooker != nullptr) {
+      onlooker->begin(&stage_.instructions[step.position], step.position, step.turn);
+      for (const int input : step.claims) onlooker->claim(input_memory_[input]);
+    }
     step.run(scalars);
     for (Mark* mark : step.marks) *mark = queues_.mark();
     for (Slot* gone : step.dying) gone->tensor.reset();
   }
+  if (onlooker != nullptr) onlooker->begin(nullptr, 0, 0);
   queues_.drain();
+  for (size_t index = 0; onlooker != nullptr && index < inputs.size(); ++index) {
+    if (!plan_.inputs[index].kept) onlooker->claim(input_memory_[index]);
+  }
   Tensors outputs;
   for (const Binding& output : plan_.outputs) {
     outputs.push_back(holds(output.buffer) ? take_output(output.buffer, inputs) : at::Tensor());

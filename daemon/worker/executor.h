@@ -17,6 +17,19 @@ class OpError : public Error {
 // Without PyTorch's backtrace.
 std::string text_of(const std::exception& error);
 
+// Follows a run, on the thread that makes it.
+class Onlooker {
+ public:
+  virtual ~Onlooker() = default;
+
+  // Null for the wait for all transfers, which ends a run.
+  virtual void begin(const Instruction* instruction, int position, int turn) = 0;
+  // For the Boxing that has just begun. It may be empty.
+  virtual std::function<void()> on_transfer_end() = 0;
+  // The input that lies there is about to be overwritten or freed.
+  virtual void claim(const void* input) = 0;
+};
+
 // Runs one rank's part of a plan, on its queues.
 class Executor {
  public:
@@ -37,7 +50,7 @@ class Executor {
   //
   // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
   // puts in the arena only points into it, and any other owns its memory.
-  Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr);
+  Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr, Onlooker* onlooker = nullptr);
   // For an output that is one number, such as a loss: where the last run had made it. It may be null.
   Mark take_mark(BufferId output);
 
@@ -47,6 +60,9 @@ class Executor {
     std::function<void(Scalars)> run;
     std::vector<Slot*> dying;
     std::vector<Mark*> marks;
+    std::vector<int> claims;  // The inputs that it is the first to overwrite, if it does.
+    int position = 0;
+    int turn = 0;
   };
   // The turns share one where they can, so that many turns take little memory.
   struct Work {
@@ -55,6 +71,7 @@ class Executor {
     Kernel kernel;  // It is made in the first run, where a failure can be traced to the script's line.
   };
 
+  void find_claims();
   Work& work_for(const Compute& compute, Seat seat);
   Step prepare(int position, int turn);
   std::function<void(Scalars)> prepare(const Compute& compute, const std::vector<Slot*>& dying, int turn);
@@ -71,6 +88,7 @@ class Executor {
   Target target_;
   Queues& queues_;
   std::byte* arena_ = nullptr;
+  Onlooker* onlooker_ = nullptr;
   std::vector<std::byte*> input_memory_;
   std::map<std::pair<BufferId, int>, Slot> slots_;
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and turn.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,11 +14,13 @@ class OpLibraries {
  public:
   explicit OpLibraries(std::vector<std::string> files) : unloaded_(std::move(files)) {}
 
-  // Whether the op, named with its overload, has a kernel here. Throws if a library cannot be loaded.
+  // Whether one of them has a kernel for the op, which is named with its overload. Throws if a library cannot be
+  // loaded.
   bool provide(const std::string& name, Target target);
 
  private:
   std::vector<std::string> unloaded_;
+  std::set<std::string> ops_;  // Theirs.
 };
 
 }  // namespace meshwright

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <iostream>
-#include <thread>
 
 #include "daemon/worker/worker.h"
 
@@ -17,6 +16,7 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
 // After a failure the worker stays until its daemon ends it, or its peers would fail in turn and hide the cause.
 [[noreturn]] void serve_daemon(const WorkerLink& link, Open open) {
   const c10::InferenceMode no_autograd;
+  Activity activity(link);
   std::optional<Worker> worker;
   std::optional<Message> message;
   int rank = -1;
@@ -26,13 +26,15 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
       return worker ? worker->allocate_payload(head, size) : Blob::allocate(size);
     };
     while ((message = link.receive(allocate))) {
+      activity.take(message->kind());
       if (const auto* settings = message->as<wire::ConfigureT>()) {
         rank = message->rank();
-        worker.emplace(link, open(rank, *settings), rank, *settings);
+        worker.emplace(link, activity, open(rank, *settings), rank, *settings);
       } else {
         worker.value().handle(*message);
       }
       message.reset();
+      activity.take(wire::Body::NONE);
     }
     std::_Exit(0);
   } catch (const OpError& error) {
@@ -40,8 +42,7 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
     if (const auto* run = message->as<wire::RunT>())
       std::tie(failure.run, failure.origin) = std::pair(run->run, error.origin);
   } catch (const std::exception& error) {
-    failure = failure_of(text_of(error));
-    std::this_thread::sleep_for(Worker::kNewsOfPeers);
+    failure = failure_after_news(error);
   }
   link.send(Message(failure, rank));
   for (;;) pause();

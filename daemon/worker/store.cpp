@@ -20,6 +20,15 @@ at::Tensor Store::download(int64_t handle) {
   return backend_.download(held.tensor, held.made);
 }
 
+std::span<const std::byte> Store::bytes_of(int64_t handle) {
+  const at::Tensor& tensor = find(handle).tensor;
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
+void Store::release(int64_t handle) {
+  if (const auto held = values_.extract(handle)) saver_.await(held.mapped().tensor.const_data_ptr());
+}
+
 int64_t Store::weight_bytes() const {
   int64_t bytes = 0;
   for (const auto& [handle, held] : values_) bytes += held.weight ? static_cast<int64_t>(held.tensor.nbytes()) : 0;
@@ -30,7 +39,7 @@ void Store::make_room(int64_t bytes, const Tensors& also) {
   if (static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_) {
     for (auto& [handle, held] : values_) held.cast.reset();
   }
-  pool_.make_room(bytes, [&] {
+  auto list_movable = [&] {
     Pool::Movable movable;
     auto offer = [&](const at::Tensor& tensor) {
       if (!tensor.defined()) return;
@@ -45,7 +54,8 @@ void Store::make_room(int64_t bytes, const Tensors& also) {
     }
     std::ranges::for_each(also, offer);
     return movable;
-  });
+  };
+  pool_.make_room(bytes, list_movable, [this](const void* block) { saver_.await(block); });
 }
 
 void Store::shrink() {
@@ -98,13 +108,13 @@ void Store::adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_byte
 }
 
 void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs,
-                Scalars scalars) {
+                Scalars scalars, Onlooker& onlooker) {
   const Stage& stage = executor.stage();
   Tensors operands = take_inputs(executor, inputs);
   make_room(stage.arena_bytes + stage.scratch_bytes, operands);
   auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
   backend_.note_arena();
-  Tensors results = executor.run(std::move(operands), scalars, arena);
+  Tensors results = executor.run(std::move(operands), scalars, arena, &onlooker);
   if (arena != nullptr) adopt_outputs(results, arena, stage.arena_bytes);
   for (size_t index = 0; index < results.size(); ++index) {
     const Binding& binding = executor.plan().outputs[index];

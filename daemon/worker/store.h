@@ -4,6 +4,7 @@
 
 #include "daemon/worker/backend.h"
 #include "daemon/worker/executor.h"
+#include "daemon/worker/saver.h"
 
 namespace meshwright {
 
@@ -13,19 +14,21 @@ namespace meshwright {
 // are still held when another run needs the room, they are slid out of its way.
 class Store {
  public:
-  explicit Store(Backend& backend) : backend_(backend), pool_(backend.pool()) {}
+  Store(Backend& backend, Saver& saver) : backend_(backend), pool_(backend.pool()), saver_(saver) {}
 
   void set_limit(int64_t bytes);
   // An unfilled tensor, for `put`.
   at::Tensor allocate(const TensorType& type);
-  void put(int64_t handle, at::Tensor tensor) { values_[handle] = {std::move(tensor)}; }
+  void put(int64_t handle, at::Tensor tensor, bool weight = false) { values_[handle] = {std::move(tensor), weight}; }
   // In host memory.
   at::Tensor download(int64_t handle);
-  void release(int64_t handle) { values_.erase(handle); }
+  // In the device's memory, where it stays until the saver has been asked for it.
+  std::span<const std::byte> bytes_of(int64_t handle);
+  void release(int64_t handle);
   int64_t weight_bytes() const;
 
-  void run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs,
-           Scalars scalars);
+  void run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs, Scalars scalars,
+           Onlooker& onlooker);
   // Gives the system all the memory that it can.
   void shrink();
 
@@ -45,6 +48,7 @@ class Store {
 
   Backend& backend_;
   Pool& pool_;
+  Saver& saver_;
   int64_t limit_ = INT64_MAX;
   std::unordered_map<int64_t, Held> values_;
 };

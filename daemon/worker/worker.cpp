@@ -7,12 +7,39 @@
 #include <fstream>
 #include <thread>
 
+#include "comm/collectives/link_error.h"
 #include "comm/control/message_parts.h"
+#include "comm/control/snapshot_files.h"
 #include "daemon/worker/calibration.h"
 #include "daemon/worker/gauge.h"
+#include "daemon/worker/tracer.h"
+#include "ir/allowed_ops.h"
 
 namespace meshwright {
 namespace {
+
+constexpr std::chrono::seconds kNewsOfPeers{1};
+// Perfetto opens some millions in all.
+constexpr int64_t kMostSpans = 2'000'000;
+
+class Witness final : public Onlooker {
+ public:
+  Witness(Activity& activity, const Stage& stage, Saver& saver, Tracer* tracer)
+      : activity_(activity), saver_(saver), tracer_(tracer), stage_(stage) {}
+
+  void begin(const Instruction* instruction, int position, int turn) override {
+    activity_.reach(stage_, instruction, turn);
+    if (tracer_ != nullptr) tracer_->begin(instruction, position);
+  }
+  std::function<void()> on_transfer_end() override { return tracer_ == nullptr ? nullptr : tracer_->on_transfer_end(); }
+  void claim(const void* input) override { saver_.await(input); }
+
+ private:
+  Activity& activity_;
+  Saver& saver_;
+  Tracer* tracer_;
+  const Stage& stage_;
+};
 
 Blob blob_of(at::Tensor tensor) {
   const auto owner = std::make_shared<const at::Tensor>(std::move(tensor));
@@ -27,14 +54,25 @@ int64_t peak_resident_bytes() {
 
 }  // namespace
 
-Worker::Worker(const WorkerLink& link, std::unique_ptr<Backend> backend, int rank, const wire::ConfigureT& settings)
+wire::FailureT failure_after_news(const std::exception& error) {
+  std::this_thread::sleep_for(kNewsOfPeers);
+  return failure_of(text_of(error),
+                    dynamic_cast<const LinkError*>(&error) != nullptr ? wire::Fault::Link : wire::Fault::Fatal);
+}
+
+Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backend> backend, int rank,
+               const wire::ConfigureT& settings)
     : link_(link),
+      activity_(activity),
       backend_(std::move(backend)),
       pool_(backend_->pool()),
       rank_(rank),
       ranks_(settings.ranks),
       op_libraries_(settings.op_libraries),
-      store_(*backend_),
+      folder_(settings.folder),
+      spans_left_(settings.traces ? kMostSpans / settings.ranks : 0),
+      saver_(*backend_, [&activity] { activity.advance(); }),
+      store_(*backend_, saver_),
       shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(settings.threads);
   link.send(Message(wire::WorkerReadyT(), rank));
@@ -53,17 +91,17 @@ void Worker::handle(const Message& message) {
   if (const auto* upload = message.as<wire::UploadT>()) {
     take_upload(*upload, message.payload);
   } else if (const auto* load = message.as<wire::LoadT>()) {
-    executors_.try_emplace(load->plan, decode_plan(message.payload.bytes), rank_, backend_->target(),
+    executors_.try_emplace(load->plan, checked(decode_plan(message.payload.bytes)), rank_, backend_->target(),
                            backend_->queues());
     store_.set_limit(memory_limit_ = load->memory_limit);
   } else if (const auto* unload = message.as<wire::UnloadT>()) {
     for (const int plan : unload->plans) executors_.erase(plan);
   } else if (const auto* lookup = message.as<wire::LookupT>()) {
     wire::FoundT answer;
-    answer.found = op_libraries_.provide(lookup->op, backend_->target());
+    answer.found = !lookup->op.empty() && op_libraries_.provide(lookup->op, backend_->target());
     link_.send(Message(answer, rank_));
   } else if (const auto* gauging = message.as<wire::GaugeT>()) {
-    gauge(*gauging, decode_plan(message.payload.bytes));
+    gauge(*gauging, checked(decode_plan(message.payload.bytes)));
   } else if (const auto* measuring = message.as<wire::MeasureT>()) {
     measure(*measuring);
   } else if (const auto* order = message.as<wire::RunT>()) {
@@ -72,8 +110,55 @@ void Worker::handle(const Message& message) {
     link_.send(Message(wire::PieceT(), rank_, blob_of(store_.download(wanted->handle))));
   } else if (const auto* release = message.as<wire::ReleaseT>()) {
     for (const int64_t handle : release->handles) store_.release(handle);
+  } else if (const auto* saving = message.as<wire::SaveT>()) {
+    save(*saving);
+  } else if (const auto* restoring = message.as<wire::RestoreT>()) {
+    restore(*restoring);
   } else {
     fail("a worker takes no ", message.name());
+  }
+}
+
+Plan Worker::checked(Plan plan) {
+  auto from_library = [this](const std::string& name) { return op_libraries_.provide(name, backend_->target()); };
+  for (const Stage& stage : plan.stages) {
+    for (const Instruction& instruction : stage.instructions) {
+      if (const auto* compute = std::get_if<Compute>(&instruction.action)) require_allowed(compute->op, from_library);
+    }
+  }
+  return plan;
+}
+
+void Worker::save(const wire::SaveT& order) {
+  std::vector<std::span<const std::byte>> pieces;
+  for (const int64_t handle : order.handles) pieces.push_back(store_.bytes_of(handle));
+  activity_.set_saving(true);
+  saver_.save(
+      [folder = folder_, id = order.snapshot, rank = rank_] { return open_snapshot(folder, id, rank, Access::kWrite); },
+      pieces,
+      [this, id = order.snapshot](double seconds, const std::string& problem) {
+        activity_.set_saving(false);
+        wire::SavedT saved;
+        saved.snapshot = id;
+        saved.seconds = seconds;
+        saved.written = problem.empty();
+        saved.problem = problem;
+        link_.send(Message(std::move(saved), rank_));
+      });
+}
+
+void Worker::restore(const wire::RestoreT& order) {
+  for (const auto& piece : order.pieces) {
+    const at::Tensor tensor = store_.allocate({static_cast<DType>(piece->dtype), piece->shape});
+    const at::Tensor staging = backend_->staging_for(tensor);
+    try {
+      open_snapshot(folder_, order.snapshot, piece->file, Access::kRead).read_at(piece->offset, blob_of(staging).bytes);
+    } catch (const Error& error) {
+      fail("it cannot read its snapshot: ", error.what());
+    }
+    if (!staging.is_same(tensor)) tensor.copy_(staging);
+    store_.put(piece->handle, tensor, piece->weight);
+    activity_.advance();
   }
 }
 
@@ -82,6 +167,7 @@ void Worker::take_upload(const wire::UploadT& upload, const Blob& payload) {
                                                           arriving_.sizes(), arriving_.scalar_type())
                                           : *std::static_pointer_cast<const at::Tensor>(payload.owner);
   if (!source.is_same(arriving_)) arriving_.copy_(source, /*non_blocking=*/true);
+  totals_.input_bytes += static_cast<int64_t>(arriving_.nbytes());
   store_.put(upload.handle, std::move(arriving_));
 }
 
@@ -117,7 +203,12 @@ void Worker::run(const wire::RunT& run) {
     store_.shrink();
     load_kernels(plan, executor.stage(), rank_, backend_->target(), pool_);
   }
-  store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars));
+  const auto tracer = spans_left_ > 0 ? std::make_shared<Tracer>(*backend_, executor.stage()) : nullptr;
+  Witness witness(activity_, executor.stage(), saver_, tracer.get());
+  activity_.begin_run();
+  store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars), witness);
+  const double waited = activity_.leave_run();
+  if (tracer) spans_left_ -= tracer->span_count();
 
   // The last figure should outlive the model.
   if (std::ranges::any_of(plan.inputs, &Binding::weight) || std::ranges::any_of(plan.outputs, &Binding::weight)) {
@@ -125,6 +216,8 @@ void Worker::run(const wire::RunT& run) {
   }
   totals_.run = run.run;
   totals_.plan = run.plan;
+  totals_.ends_step = run.ends_step;
+  totals_.waiting_seconds = backend_->target().gpu == nullptr ? waited : 0;
   totals_.flops += executor.flops();
   totals_.sent_bytes += executor.sent_bytes();
   totals_.peak_bytes = static_cast<int64_t>(pool_.usage().peak);
@@ -135,14 +228,14 @@ void Worker::run(const wire::RunT& run) {
     issued.run = run.run;
     link_.send(Message(issued, rank_));
   }
-  auto done = [this, totals = totals_](double seconds) mutable {
+  auto done = [this, tracer, last = spans_left_ <= 0, totals = totals_](double seconds, double idle) mutable {
+    activity_.end_run();
+    if (tracer) link_.send(Message(tracer->spans(totals.run, seconds, last), rank_));
     totals.seconds = seconds;
+    totals.idle_seconds = idle;
     link_.send(Message(totals, rank_));
   };
-  auto failed = [this](const std::string& reason) {
-    std::this_thread::sleep_for(kNewsOfPeers);
-    link_.send(Message(failure_of(reason), rank_));
-  };
+  auto failed = [this](const std::exception& error) { link_.send(Message(failure_after_news(error), rank_)); };
   backend_->end_run({done, failed});
 }
 

@@ -1,21 +1,23 @@
 #pragma once
 
-#include <chrono>
+#include <filesystem>
 
 #include "comm/control/shared_inputs.h"
 #include "comm/control/worker_link.h"
+#include "daemon/worker/activity.h"
 #include "daemon/worker/op_libraries.h"
 #include "daemon/worker/store.h"
 
 namespace meshwright {
 
+// Returns late, as a peer's death may be the cause, and that news should come first.
+wire::FailureT failure_after_news(const std::exception& error);
+
 // One rank: holds its pieces of the script's values, and does what its daemon passes on, in order.
 class Worker {
  public:
-  // A failure is reported so much later if a peer's death may have caused it, as that news should come first.
-  static constexpr std::chrono::seconds kNewsOfPeers{1};
-
-  Worker(const WorkerLink& link, std::unique_ptr<Backend> backend, int rank, const wire::ConfigureT& settings);
+  Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backend> backend, int rank,
+         const wire::ConfigureT& settings);
 
   // Puts an upload straight into its tensor, or into the staging for that.
   Blob allocate_payload(const Message& message, size_t size);
@@ -23,17 +25,24 @@ class Worker {
 
  private:
   void take_upload(const wire::UploadT& upload, const Blob& payload);
+  Plan checked(Plan plan);
+  void save(const wire::SaveT& order);
+  void restore(const wire::RestoreT& order);
   void measure(const wire::MeasureT& order);
   void run(const wire::RunT& run);
   void gauge(const wire::GaugeT& order, const Plan& plan);
 
   const WorkerLink& link_;
+  Activity& activity_;
   std::unique_ptr<Backend> backend_;
   Pool& pool_;
   int rank_;
   int ranks_;
   OpLibraries op_libraries_;
   std::map<int, Executor> executors_;
+  std::filesystem::path folder_;
+  int64_t spans_left_;  // For the trace.
+  Saver saver_;
   Store store_;
   SharedInputs shared_inputs_;
   at::Tensor arriving_;  // The upload that is being received.

@@ -179,6 +179,7 @@ void run_twin(const c10::OperatorHandle& op, const c10::OperatorHandle& twin, St
 
 // Null if the op fails on these operands.
 InferencePtr probed(const c10::OperatorHandle& op, Arguments arguments, Reading& reading, const InferencePtr& probe) {
+  const Recorder::ReadingShape reading_shape;
   const at::Tensor answer = Recorder::get().record(call_of(probe), reading.operands, reading.scalars).at(0).cpu();
   const std::span<const int64_t> numbers(answer.const_data_ptr<int64_t>(), answer.numel());
   const std::optional<std::vector<TensorType>> types = decode_probe(numbers);

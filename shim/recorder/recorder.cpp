@@ -19,11 +19,27 @@ namespace {
 
 Recorder* installed = nullptr;
 bool forked = false;
+thread_local int shape_readings = 0;
 
 at::Tensor tensor_over(const Blob& blob, const TensorType& type) {
   const auto dtype = static_cast<at::ScalarType>(type.dtype);
   return at::from_blob(
       blob.bytes.data(), type.shape, [owner = blob.owner](void*) {}, at::TensorOptions(dtype));
+}
+
+// Into the first term. No Python mode may see it, as it may run under the recorder's lock.
+Blob combine(const TensorType& type, const Terms& value) {
+  const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
+  for (size_t index = 1; index < value.terms.size(); ++index) {
+    at::Tensor total = tensor_over(value.terms[0], type);
+    const at::Tensor term = tensor_over(value.terms[index], type);
+    if (value.reduction == Reduction::kSum) {
+      total.add_(term);
+    } else {
+      total.copy_(value.reduction == Reduction::kMax ? at::maximum(total, term) : at::minimum(total, term));
+    }
+  }
+  return value.terms[0];
 }
 
 // A loss is finite and no cause for alarm. A question about the inputs, such as whether a mask is all ones, gets a yes.
@@ -35,7 +51,7 @@ at::Tensor placeholder(const TensorType& type, bool from_weights) {
 }  // namespace
 
 Recorder::Recorder(Ticket ticket)
-    : runner_(std::move(ticket)),
+    : runner_(std::move(ticket), combine),
       tape_([this](Cut cut) { runner_.run(std::move(cut)); },
             [this](int64_t wanted_bytes, bool under_autograd) {
               return runner_.activation_budget(wanted_bytes, under_autograd);
@@ -181,22 +197,13 @@ at::Tensor Recorder::read(const Cell& cell) {
     if (value->weight) runner_.print_plan_and_exit("it reads a weight");
     return placeholder(type, value->tainted);
   }
-  const Placement placement = value->resident.value().placement;
-  const std::vector<Blob> terms = session.read(value->resident->handle, type, placement);
+  const Terms terms = session.read(value->resident.value().handle, shape_readings > 0);
   lock.unlock();
-
-  at::Tensor total = tensor_over(terms[0], type);
-  for (size_t index = 1; index < terms.size(); ++index) {
-    const at::Tensor term = tensor_over(terms[index], type);
-    const Reduction reduction = std::ranges::find_if(placement.layout, &Sbp::is_partial)->reduction;
-    if (reduction == Reduction::kSum) {
-      total.add_(term);
-    } else {
-      total = reduction == Reduction::kMax ? at::maximum(total, term) : at::minimum(total, term);
-    }
-  }
-  return total;
+  return tensor_over(combine(type, terms), type);
 }
+
+Recorder::ReadingShape::ReadingShape() { ++shape_readings; }
+Recorder::ReadingShape::~ReadingShape() { --shape_readings; }
 
 void Recorder::note_host_op(const std::string& name) {
   const std::lock_guard lock(mutex_);
@@ -208,7 +215,7 @@ bool Recorder::workers_have(const std::string& name) {
   return runner_.session().workers_have(name);
 }
 
-std::optional<PlanDescription> Recorder::describe_last_plan() {
+std::optional<wire::DescriptionT> Recorder::describe_last_plan() {
   const std::lock_guard lock(mutex_);
   return runner_.describe_last_plan();
 }

@@ -30,13 +30,20 @@ class Recorder {
   void share(const Cell& from, Cell& to, const Geometry* base);
   // The value of a storage, contiguous, on the CPU. It must not be written to.
   at::Tensor read(const Cell& cell);
+  // While one lives, what this thread reads decides a result's shape, so a recovery must compute the same.
+  struct ReadingShape {
+    ReadingShape();
+    ReadingShape(const ReadingShape&) = delete;
+    ReadingShape& operator=(const ReadingShape&) = delete;
+    ~ReadingShape();
+  };
   void note_host_op(const std::string& name);
   // Whether the job computes at all, and every worker has the op.
   bool workers_have(const std::string& name);
   bool has_gpus() const { return !runner_.ticket().gpu_name.empty(); }
   bool shares_inputs() const { return runner_.ticket().shares_inputs; }
 
-  std::optional<PlanDescription> describe_last_plan();
+  std::optional<wire::DescriptionT> describe_last_plan();
   // Under `meshwright plan`, prints the last plan of a script that has ended before its step repeated.
   void finish_planning();
 

@@ -9,7 +9,8 @@ namespace meshwright {
 // Runs cuts on the job. A segment's graph is built and sent only if it has no plans in the cache.
 class Runner {
  public:
-  explicit Runner(Ticket ticket) : ticket_(std::move(ticket)), cache_(ticket_.cached_ops) {}
+  Runner(Ticket ticket, Combine combine)
+      : ticket_(std::move(ticket)), combine_(std::move(combine)), cache_(ticket_.cached_ops) {}
 
   // Returns without waiting for the workers, with the cut's outputs and kept inputs resident.
   void run(Cut cut);
@@ -23,22 +24,22 @@ class Runner {
   int64_t activation_budget(int64_t wanted_bytes, bool under_autograd);
 
   // The last that had any work.
-  std::optional<PlanDescription> describe_last_plan();
+  std::optional<wire::DescriptionT> describe_last_plan(bool with_page = false);
   // These do their part only under `meshwright plan`. `why` says why the script's step has not repeated, if it has not.
   void print_plan(const char* why);
   [[noreturn]] void print_plan_and_exit(const char* why);
 
  private:
-  const PlanInfo& plan_for(PlanCache::Entry& entry, const Cut& cut, const std::vector<int64_t>& held_bytes);
-  void move_inputs(const Cut& cut, const PlanInfo& plan);
-  void move(const std::vector<Move>& moves, const std::vector<Value::Resident*>& values);
+  void note_run(const Segment& segment, int64_t id, const Session::Ran& ran,
+                const std::vector<StepTrace::Port>& sources);
   void end_lap();
   void trim_cache();
 
   Ticket ticket_;
+  Combine combine_;
   std::shared_ptr<Session> session_;
   PlanCache cache_;
-  int64_t newest_sent_ = -1;  // The segment whose graph was sent last.
+  int planner_ = 0;  // The one that the steps have been found for.
   StepFinder steps_;
   std::vector<int64_t> least_held_;     // By rank, besides the inputs of each of this lap's runs.
   std::optional<int64_t> state_bytes_;  // On all ranks, after the last training step, its gradients included.

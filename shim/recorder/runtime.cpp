@@ -113,7 +113,7 @@ class Hooks : public at::PrivateUse1HooksInterface {
 
 std::tuple<int64_t, int64_t, std::string, int64_t, int64_t> describe_workers(const std::string& text) {
   const Ticket ticket = Ticket::parse(text);
-  return {ticket.ranks(), ticket.memory_bytes, ticket.gpu_name, ticket.capability, ticket.multiprocessors};
+  return {ticket.ranks, ticket.memory_bytes, ticket.gpu_name, ticket.capability, ticket.multiprocessors};
 }
 
 }  // namespace

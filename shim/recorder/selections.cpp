@@ -4,6 +4,7 @@
 #include <ATen/ops/nonzero_static.h>
 
 #include "shim/recorder/record_op.h"
+#include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
 
 namespace meshwright {
@@ -13,6 +14,7 @@ using at::Tensor;
 
 Tensor positions_of_nonzero(const Tensor& self) {
   const Tensor mask = self.scalar_type() == at::kBool ? self : self.ne(0);
+  const Recorder::ReadingShape reading;
   const int64_t count = mask.numel() == 0 ? 0 : mask.sum().item<int64_t>();
   if (count == 0 || self.dim() == 0) return at::empty({count, self.dim()}, self.options().dtype(at::kLong));
   return at::nonzero_static(mask, count);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/session.h"
+#include "launch/client/session.h"
 #include "shim/recorder/views.h"
 
 namespace meshwright {
@@ -57,7 +57,6 @@ struct Value {
   struct Resident {
     std::shared_ptr<Session> session;
     Handle handle = 0;
-    Placement placement;
   };
 
   explicit Value(const Geometry* shape) : geometry(shape) {}

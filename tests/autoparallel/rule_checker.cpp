@@ -17,6 +17,8 @@
 #include "comm/control/channel.h"
 #include "comm/control/message_parts.h"
 #include "daemon/worker/executor.h"
+#include "launch/roster.h"
+#include "launch/ticket.h"
 #include "planner/rewrite.h"
 
 namespace meshwright {
@@ -173,7 +175,8 @@ class StandIn {
   std::map<Handle, at::Tensor> values_;
 };
 
-void serve(const char* secret_file) {
+// It stands in for the launcher too.
+void serve() {
   const c10::InferenceMode no_autograd;
   EventLoop loop;
   StandIn stand_in;
@@ -187,8 +190,17 @@ void serve(const char* secret_file) {
     };
     script->start(handle, [&](const std::string&) { loop.stop(); });
   };
-  const Listener listener(loop, {"127.0.0.1", 0}, Secret::read(secret_file), accept, [](const std::string&) {});
-  std::cout << listener.endpoint() << std::endl;
+  const Secret key = Secret::random("job");
+  const Listener listener(loop, {"127.0.0.1", 0}, key, accept, [](const std::string&) {});
+  wire::RosterT roster = to_wire(Roster{0, 0, {listener.endpoint()}, {0}});
+  roster.job = key.job;
+  roster.key = key.bytes();
+  const Ticket ticket{.link = random_hex(16), .memory_bytes = int64_t{1} << 40, .cached_ops = 1 << 30};
+  const Subscription link = listen_locally(loop, ticket.link, [&](const std::shared_ptr<Channel>& script) {
+    script->start([](const Message&) {}, [](const std::string&) {});
+    script->send(Message(roster));
+  });
+  std::cout << ticket.text() << std::endl;
   loop.run();
   for (const std::string& name : rule_names()) {
     const auto count = stand_in.checker.checked.find(name);
@@ -199,7 +211,4 @@ void serve(const char* secret_file) {
 }  // namespace
 }  // namespace meshwright
 
-int main(int argc, char** argv) {
-  if (argc != 2) return 2;
-  meshwright::serve(argv[1]);
-}
+int main() { meshwright::serve(); }

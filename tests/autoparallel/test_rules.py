@@ -11,12 +11,10 @@ WITHOUT_SPLITS = {"aten::arange.*", "aten::eye.*", "aten::linspace"}
 PLANNERS_OWN = {"meshwright::enter_turn", "meshwright::leave_turn", "meshwright::port"}
 
 
-def test_every_rule_agrees_with_its_op_in_every_signature(tmp_path):
-    secret = tmp_path / "secret"
-    secret.write_text("a secret for the rule checker")
-    with subprocess.Popen([BUILD / "bin" / "rule_checker", secret], stdout=subprocess.PIPE, text=True) as checker:
+def test_every_rule_agrees_with_its_op_in_every_signature():
+    with subprocess.Popen([BUILD / "bin" / "rule_checker"], stdout=subprocess.PIPE, text=True) as checker:
         try:
-            ticket = f'job "{secret}" 1 {2**40} -1 0 {2**30} "" 0 0 0 {checker.stdout.readline()}'
+            ticket = checker.stdout.readline()
             environment = os.environ | {"MESHWRIGHT_TICKET": ticket, "PYTHONPATH": str(ROOT / "tests")}
             samples = Path(__file__).with_name("rule_samples.py")
             subprocess.run([sys.executable, samples], env=environment, check=True, timeout=LIMIT_S)

@@ -15,9 +15,9 @@ class Tls : public testing::Test {
  protected:
   std::string dial(const Endpoint& endpoint, const Secret& key) {
     std::optional<std::string> outcome;
-    connect(loop, endpoint, key, [&](std::shared_ptr<Channel> channel, const std::string& problem) {
+    connect(loop, endpoint, key, [&](std::shared_ptr<Channel> channel, const Refusal& refusal) {
       client = std::move(channel);
-      outcome = problem;
+      outcome = refusal.text;
     });
     loop.run_until([&] { return outcome.has_value(); }, kLimit);
     return outcome.value_or("no outcome");
@@ -55,9 +55,25 @@ TEST_F(Tls, AWrongSecretIsNamedAndNeverAccepted) {
   EXPECT_EQ(server, nullptr);
 }
 
+TEST_F(Tls, AJobsKeyOpensOnlyThatJobAndOnlyWhileItIsAdmitted) {
+  const Secret key = Secret::random("abc");
+  Subscription admission = listener.admit(key);
+  EXPECT_THAT(dial(listener.endpoint(), Secret{key.key}), HasSubstr("wrong secret"));
+  ASSERT_EQ(dial(listener.endpoint(), key), "");
+  ASSERT_TRUE(loop.run_until([&] { return server != nullptr; }, kLimit));
+  EXPECT_EQ(server->job(), "abc");
+  admission.reset();
+  EXPECT_NE(dial(listener.endpoint(), key), "");
+}
+
 TEST_F(Tls, ATakenPortIsNamed) {
   EXPECT_THAT([&] { Listener(loop, listener.endpoint(), secret, nullptr, nullptr); },
               fails_with(concat("cannot listen on ", listener.endpoint(), ": Address already in use")));
+}
+
+TEST(Frame, SizesOverTheLimitsAreRefusedBeforeAnythingIsAllocated) {
+  EXPECT_THAT([] { decode_header({kLargestEnvelope + 1, 0}); }, fails_with("over the limits of 256 MiB and 256 GiB"));
+  EXPECT_THAT([] { decode_header({8, kLargestPayload + 1}); }, fails_with("over the limits"));
 }
 
 TEST(Endpoint, ReadsHostsPortsAndIpv6) {

@@ -125,7 +125,7 @@ def test_an_index_out_of_range_ends_the_job_with_a_message(script):
 
 
 def test_a_lost_worker_is_named_and_its_peers_end(script, workers):
-    with running(*workers(2, "data=2"), script(ENDLESS_TRAINING)) as launcher:
+    with running(*workers(2, "data=2"), "--set", "recovery.max_restarts=0", script(ENDLESS_TRAINING)) as launcher:
         processes = [worker for each in workers.daemons for worker in descendants(each)]
         processes[-1].kill()
         assert launcher.wait(30) != 0

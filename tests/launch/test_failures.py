@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from jobs import ENDLESS_TRAINING, descendants, launch, running, survivors
 
+NO_RECOVERY = "--set", "recovery.max_restarts=0"
 LOOKUP = """
 import torch
 table = torch.nn.Embedding(10, 4).to("mesh")
@@ -23,7 +24,7 @@ def test_an_error_on_a_worker_names_the_op_and_its_line_and_fails_the_job(script
     assert outcome.code == 1
     assert "aten::embedding failed: index out of range" in outcome.err
     assert f"recorded at {path}:5" in outcome.err
-    assert len(outcome.report["ranks"]) == 2
+    assert (len(outcome.report["ranks"]), outcome.report["recoveries"]) == (2, [])
 
 
 def test_a_shape_error_is_raised_at_the_scripts_line(script):
@@ -38,7 +39,7 @@ def test_a_shape_error_is_raised_at_the_scripts_line(script):
 )
 def test_a_dead_worker_is_named_and_ends_the_job(script, tmp_path, text):
     report = tmp_path / "report.json"
-    with running("--nodes", 2, "--set", "parallel.data=2", "--report", report, script(text)) as launcher:
+    with running(*NO_RECOVERY, "--nodes", 2, "--set", "parallel.data=2", "--report", report, script(text)) as launcher:
         processes, victim = descendants(launcher), descendants(launcher, "meshwright-worker")[-1]
         victim.kill()
         _, errors = launcher.communicate(timeout=60)
@@ -50,7 +51,9 @@ def test_a_dead_worker_is_named_and_ends_the_job(script, tmp_path, text):
 
 def test_a_dead_daemon_is_named_and_ends_the_job(script, daemon):
     nodes = daemon(), daemon()
-    with running("--nodes", ",".join(node.address for node in nodes), script(ENDLESS_TRAINING)) as launcher:
+    with running(
+        *NO_RECOVERY, "--nodes", ",".join(node.address for node in nodes), script(ENDLESS_TRAINING)
+    ) as launcher:
         workers = descendants(nodes[0]) + descendants(nodes[1])
         nodes[0].terminate()
         _, errors = launcher.communicate(timeout=60)

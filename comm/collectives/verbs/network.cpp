@@ -6,6 +6,8 @@
 #include "comm/collectives/verbs/memlock.h"
 #include "comm/collectives/verbs/survey.h"
 
+#include "comm/collectives/link_error.h"
+
 namespace meshwright::verbs {
 namespace {
 
@@ -64,8 +66,8 @@ void Network::greet() {
 
 void Network::check_reached(int rank) const {
   if (peers_[rank].failure().empty()) return;
-  fail("it cannot reach rank ", rank, " from ", describe(device_->outlet()), ": ", peers_[rank].failure(),
-       ". Name another port's interface in cluster.interface, or set cluster.transport to mpi.");
+  fail_link("it cannot reach rank ", rank, " from ", describe(device_->outlet()), ": ", peers_[rank].failure(),
+            ". Name another port's interface in cluster.interface, or set cluster.transport to mpi.");
 }
 
 Peer& Network::peer(int rank) {

@@ -1,5 +1,7 @@
 #include "comm/collectives/verbs/network.h"
 
+#include "comm/collectives/link_error.h"
+
 namespace meshwright {
 namespace verbs {
 namespace {
@@ -39,7 +41,7 @@ class VerbsExchange final : public Exchange {
       }
       finished = false;
       const std::string& failure = peer_of(message).failure();
-      if (!failure.empty()) fail("RDMA lost rank ", message.peer, ": ", failure);
+      if (!failure.empty()) fail_link("RDMA lost rank ", message.peer, ": ", failure);
     }
     return finished;
   }

@@ -15,6 +15,7 @@ namespace {
 
 // PyTorch keeps pinned memory for good, so a large tensor, which seldom moves twice, does without.
 constexpr size_t kLargestPinned = size_t{128} << 20;
+constexpr size_t kPassageBytes = size_t{16} << 20;
 constexpr std::chrono::microseconds kBetweenLooks{20};
 
 void set_math(const MathMode& math) {
@@ -34,6 +35,8 @@ class CudaBackend final : public Backend {
         target_{settings.tuned_kernels, &gpu_},
         streams_(gpu_),
         downloads_(streams_.open()),
+        snapshots_(streams_.open()),
+        index_(settings.gpu),
         rendezvous_(std::move(rendezvous)),
         queues_(open_nccl_queues(streams_, *rendezvous_)) {
     watcher_.post([index = settings.gpu] { cudaSetDevice(index); });
@@ -67,22 +70,44 @@ class CudaBackend final : public Backend {
     return copy;
   }
 
+  void read_out(std::span<const std::byte> memory, const Mark& made, const Sink& sink) override {
+    cudaSetDevice(index_);
+    const auto stream = static_cast<cudaStream_t>(snapshots_->handle());
+    if (!passage_.defined()) passage_ = at::empty(kPassageBytes, at::dtype(at::kByte).pinned_memory(true));
+    snapshots_->await(made);
+    for (size_t done = 0; done < memory.size(); done += kPassageBytes) {
+      const std::span part(static_cast<std::byte*>(passage_.data_ptr()), std::min(kPassageBytes, memory.size() - done));
+      check_cuda(cudaMemcpyAsync(part.data(), &memory[done], part.size(), cudaMemcpyDeviceToHost, stream),
+                 "read a tensor");
+      check_cuda(cudaStreamSynchronize(stream), "finish its work");
+      queues_->check();
+      sink(part);
+    }
+  }
+
   void begin_run(const MathMode& math) override {
     set_math(math);
     gpu_.trim_tables();
     start_ = std::make_shared<CudaEvent>(compute_stream(), true);
   }
 
+  Stamp stamp() override {
+    return [start = start_, now = std::make_shared<CudaEvent>(compute_stream(), true)] {
+      return now->seconds_since(*start);
+    };
+  }
+
   void end_run(Ending ending) override {
-    watcher_.post([this, start = std::move(start_), end = std::make_shared<CudaEvent>(compute_stream(), true),
-                   ending = std::move(ending)] {
-      try {
-        await(*end);
-        ending.done(end->seconds_since(*start));
-      } catch (const std::exception& error) {
-        ending.failed(error.what());
-      }
-    });
+    auto before = std::exchange(end_, std::make_shared<CudaEvent>(compute_stream(), true));
+    watcher_.post(
+        [this, before = std::move(before), start = std::move(start_), end = end_, ending = std::move(ending)] {
+          try {
+            await(*end);
+            ending.done(end->seconds_since(*start), before ? start->seconds_since(*before) : 0);
+          } catch (const std::exception& error) {
+            ending.failed(error);
+          }
+        });
   }
 
   void finish() override {
@@ -103,9 +128,13 @@ class CudaBackend final : public Backend {
   Target target_;
   CudaStreams streams_;
   std::unique_ptr<Stream> downloads_;  // So that a read need not wait for the rest of its run.
+  std::unique_ptr<Stream> snapshots_;
+  at::Tensor passage_;  // Pinned, for snapshots.
+  int index_;
   std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<Queues> queues_;
   std::shared_ptr<CudaEvent> start_;
+  std::shared_ptr<CudaEvent> end_;
   TaskThread watcher_;
 };
 

@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from jobs import BUILD, words_of
+from jobs import BUILD, own_package_lists, words_of
 
 PROGRAMS = ("qemu-system-x86_64", "busybox", "rdma", "apt-get", "dpkg-deb")
 LIMIT_S = 900
@@ -88,10 +88,7 @@ def fetch_kernel():
         return kept
     with tempfile.TemporaryDirectory(dir=BUILD) as name:
         work = Path(name)
-        # Lists of its own need no privilege, and the machine's may name a kernel that the archive has dropped.
-        (work / "lists").mkdir()
-        own = ("-o", f"Dir::State::Lists={work / 'lists'}", "-o", f"Dir::Cache={work}")
-        output_of("apt-get", *own, "-o", "Acquire::Languages=none", "update")
+        own = own_package_lists(work)
         needs = output_of("apt-cache", *own, "depends", "linux-image-amd64").decode()
         output_of("apt-get", *own, "download", re.search(r"Depends: (linux-image-\S+)", needs)[1], cwd=work)
         (work / "kernel").mkdir()

@@ -28,6 +28,7 @@ void give_orders(const WorkerLink& recording, const WorkerLink& worker, const ch
   while (std::optional<Message> order = next_message(recording)) {
     // Their answers have gone into the recorded plans already.
     if (order->kind() == wire::Body::Measure || order->kind() == wire::Body::Gauge) continue;
+    if (order->kind() == wire::Body::Save) continue;  // The guest has no folder for it.
     if (wire::ConfigureT* settings = order->envelope.body.AsConfigure()) {
       require(settings->transport == wire::Carrier::Mpi, "the recorded job did not use MPI");
       settings->transport = wire::Carrier::Rdma;

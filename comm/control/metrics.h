@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "comm/control/endpoint.h"
+#include "comm/control/event_loop.h"
+#include "comm/control/message.h"
+
+namespace meshwright {
+
+// Figures in Prometheus's text format. A name that ends in _total is a counter, and any other a gauge.
+class Metrics {
+ public:
+  using Labels = std::map<std::string, std::string>;
+
+  void add(const std::string& name, const char* help, double value, const Labels& labels = {});
+  std::string text() const;
+
+ private:
+  std::map<std::string, std::string> families_;
+};
+
+// What a rank has done, over all its workers.
+struct RankTotals {
+  int64_t runs = 0;
+  int64_t steps = 0;
+  int64_t flops = 0;
+  int64_t sent_bytes = 0;
+  int64_t input_bytes = 0;
+  double running_seconds = 0;
+  double waiting_seconds = 0;  // Of those.
+  double idle_seconds = 0;
+  int64_t weight_bytes = 0;
+  int64_t peak_bytes = 0;
+  int64_t reserved_bytes = 0;
+  int64_t peak_rss_bytes = 0;
+
+  void add(const wire::DoneT& done);
+  void note_new_worker() { last_ = {}; }
+  void publish(Metrics& metrics, const Metrics::Labels& labels) const;
+
+ private:
+  wire::DoneT last_;
+};
+
+// Answers GET /metrics over plain HTTP, and nothing else. `endpoint` gets the port that the system chose, if it had 0.
+Subscription serve_metrics(EventLoop& loop, Endpoint& endpoint, std::function<void(Metrics&)> collect);
+
+}  // namespace meshwright

@@ -1,0 +1,71 @@
+#include "configs/hostfile.h"
+
+#include <algorithm>
+
+#include "configs/schema.h"
+#include "ir/error.h"
+
+namespace meshwright {
+namespace {
+
+struct HostLine {
+  std::string host;
+  std::optional<int> slots;
+};
+
+std::optional<HostLine> read_host_line(std::string line) {
+  line.erase(std::min(line.find('#'), line.size()));
+  std::string spaced;
+  for (const char letter : line) spaced += letter == '=' ? " = " : std::string(1, letter);
+  std::istringstream words(spaced);
+  HostLine entry;
+  if (!(words >> entry.host)) return std::nullopt;
+  check_host(entry.host);
+  for (std::string key, equals, value; words >> key;) {
+    const bool is_known = key == "slots" || key == "max_slots" || key == "max-slots";
+    require(is_known && words >> equals >> value && equals == "=", "'", key,
+            "' follows the host, where only slots=N may");
+    const int count = Reading(key, Setting(value)).count();
+    if (key == "slots") entry.slots = count;
+  }
+  return entry;
+}
+
+}  // namespace
+
+void read_hostfile(JobConfig& config, std::istream& text, const std::string& name, bool keeps_devices) {
+  std::vector<HostLine> hosts;
+  int number = 0;
+  for (std::string line; std::getline(text, line);) {
+    if (++number == 1 && line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
+    try {
+      const std::optional<HostLine> entry = read_host_line(line);
+      if (!entry) continue;
+      const auto known = std::ranges::find(hosts, entry->host, &HostLine::host);
+      if (known == hosts.end()) {
+        hosts.push_back(*entry);
+      } else {  // Each line of a host adds to its slots.
+        known->slots = std::min(known->slots.value_or(1) + entry->slots.value_or(1), kLargestCount);
+      }
+      require(hosts.size() <= kLargestCount, "there are more than ", kLargestCount, " hosts");
+    } catch (const Error& error) {
+      fail(name, ':', number, ": ", error.what());
+    }
+  }
+  require(!hosts.empty(), name, ": it names no host");
+  config.hosts.clear();
+  for (const HostLine& entry : hosts) config.hosts.push_back(entry.host);
+  config.nodes = static_cast<int>(hosts.size());
+  config.origins["cluster.nodes"] = name;
+  const auto first = std::ranges::find_if(hosts, [](const HostLine& entry) { return entry.slots.has_value(); });
+  if (keeps_devices || first == hosts.end()) return;
+  for (const HostLine& entry : hosts) {
+    require(entry.slots.value_or(*first->slots) == first->slots, name, ": ", first->host, " has ", *first->slots,
+            " slots and ", entry.host, " has ", entry.slots.value_or(0),
+            ", but every node runs as many workers. Choose one number with --devices-per-node.");
+  }
+  config.devices_per_node = first->slots;
+  config.origins["cluster.devices_per_node"] = name;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,134 @@
+#include "daemon/worker_group.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "comm/control/worker_link.h"
+
+namespace meshwright {
+
+WorkerGroup::WorkerGroup(EventLoop& loop, const PmixServer& pmix, const wire::StartJobT& spec, Setting setting,
+                         JobLog& log, Channel::OnMessage on_message)
+    : loop_(loop),
+      spec_(spec),
+      setting_(std::move(setting)),
+      on_message_(std::move(on_message)),
+      world_(pmix, setting_.name, {spec.node, spec.nodes, spec.devices_per_node, spec.loopback}),
+      ticks_(loop.every(kTick, [this] { tick(); })) {
+  auto [ours, theirs] = Descriptor::socket_pair();
+  output_ = loop.read(std::move(ours), [&log](std::string_view text) { log.relay(text); });
+  for (int device = 0; device < spec.devices_per_node && !spec.described; ++device) start(device, theirs);
+}
+
+Environment WorkerGroup::environment() const {
+  Environment environment = current_environment();
+  // Whatever started this daemon is not the workers' process manager.
+  std::erase_if(environment, [](const auto& entry) {
+    const std::string& name = entry.first;
+    return name.starts_with("SLURM_") || name.starts_with("PMI") || name.starts_with("OMPI_COMM_") ||
+           name.starts_with("OMPI_MCA_orte") || name.starts_with("OMPI_MCA_ess");
+  });
+  for (const std::string& setting : spec_.environment) {
+    const std::string name = setting.substr(0, setting.find('='));
+    require(is_tuning_variable(name) && name != setting, "a job may not set ", name, " for its workers");
+    environment[name] = setting.substr(name.size() + 1);
+  }
+  environment["OMP_NUM_THREADS"] = std::to_string(spec_.threads);
+  environment.try_emplace("OMPI_MCA_pml", "ob1");
+  environment.try_emplace("OMPI_MCA_btl", spec_.nodes == 1 ? "self,vader" : "self,vader,tcp");
+  environment.try_emplace("OMPI_MCA_osc", "^ucx");
+
+  const std::string& interface = setting_.configure.interface;
+  if (interface.empty()) return environment;
+  if (!environment.contains("OMPI_MCA_btl_tcp_if_exclude"))
+    environment.try_emplace("OMPI_MCA_btl_tcp_if_include", interface);
+  environment.try_emplace("NCCL_SOCKET_IFNAME", '=' + interface);
+  return environment;
+}
+
+void WorkerGroup::start(int device, const Descriptor& output) {
+  const int rank = spec_.node * spec_.devices_per_node + device;
+  auto [ours, theirs] = Descriptor::socket_pair();
+  Command command{{sibling_program(setting_.gpus.empty() ? "meshwright-worker" : "meshwright-cuda-worker")},
+                  environment()};
+  command.descriptors = {
+      {kWorkerDescriptor, theirs.get()}, {STDOUT_FILENO, output.get()}, {STDERR_FILENO, output.get()}};
+  command.detached = true;
+  world_.admit(rank, command.environment);
+  auto process = std::make_unique<Process>(command);
+  Worker& worker =
+      workers_.emplace_back(Worker{rank, std::move(process), OwnedChannel(adopt_socket(loop_, std::move(ours)))});
+  worker.channel->start(
+      [this, &worker](Message message) { receive(worker, std::move(message)); },
+      [this, &worker](const std::string&) { lose(worker, worker.process->wait(std::chrono::seconds(1)).describe()); });
+  setting_.configure.gpu = setting_.gpus.empty() ? -1 : setting_.gpus[device];
+  send(Message(setting_.configure, rank));
+}
+
+void WorkerGroup::receive(Worker& worker, Message message) {
+  worker.silent_ticks = 0;
+  message.envelope.rank = worker.rank;
+  if (const auto* state = message.as<wire::RankStateT>()) {
+    worker.state = *state;
+    worker.state->rank = worker.rank;
+    if (state->doing != wire::Doing::Idle || state->messages == worker.messages) return;
+    worker.state->doing = wire::Doing::Computing;
+    worker.state->text = "has not taken its next order";
+  } else {
+    on_message_(std::move(message));
+  }
+}
+
+void WorkerGroup::lose(Worker& worker, const std::string& how) {
+  worker.channel->close();
+  worker.state.reset();
+  on_message_(Message(failure_of(concat("its worker (pid ", worker.process->pid(), ") ", how), wire::Fault::Worker),
+                      worker.rank));
+}
+
+void WorkerGroup::tick() {
+  for (Worker& worker : workers_) {
+    if (worker.state && seconds_of_ticks(++worker.silent_ticks) > spec_.timeout)
+      lose(worker, concat("has been silent for ", spec_.timeout, " s"));
+  }
+}
+
+std::vector<int> WorkerGroup::pids() const {
+  std::vector<int> all;
+  for (const Worker& worker : workers_) all.push_back(worker.process->pid());
+  return all;
+}
+
+void WorkerGroup::send(Message message) {
+  const auto worker = std::ranges::find(workers_, message.rank(), &Worker::rank);
+  require(worker != workers_.end(), "rank ", message.rank(), " is not on this node");
+  ++worker->messages;
+  worker->channel->send(std::move(message));
+}
+
+void WorkerGroup::report(wire::PulseT& pulse) const {
+  for (const Worker& worker : workers_) {
+    if (worker.state) pulse.ranks.push_back(std::make_unique<wire::RankStateT>(*worker.state));
+  }
+}
+
+void WorkerGroup::leave_fence(const Blob& all_parts) {
+  require(!fences_.empty(), "the launcher ended a fence that had not begun");
+  fences_.front()({all_parts.bytes.begin(), all_parts.bytes.end()});
+  fences_.pop_front();
+}
+
+void WorkerGroup::kill() {
+  ticks_.reset();
+  for (Worker& worker : workers_) {
+    worker.process->signal(SIGKILL);
+    worker.channel->close();
+  }
+}
+
+bool WorkerGroup::are_gone() {
+  return std::ranges::all_of(workers_, [](const Worker& worker) { return worker.process->poll().has_value(); });
+}
+
+}  // namespace meshwright

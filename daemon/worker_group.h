@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+
+#include "comm/control/channel.h"
+#include "daemon/job_log.h"
+#include "daemon/pmix_server.h"
+
+namespace meshwright {
+
+// The workers of one attempt on this node. One that dies or falls silent is reported as a Failure from its rank.
+class WorkerGroup {
+ public:
+  struct Setting {
+    std::string name;  // Of their PMIx world.
+    wire::ConfigureT configure;
+    std::vector<int> gpus;  // By worker, as CUDA numbers them.
+  };
+
+  WorkerGroup(EventLoop& loop, const PmixServer& pmix, const wire::StartJobT& spec, Setting setting, JobLog& log,
+              Channel::OnMessage on_message);
+  WorkerGroup(const WorkerGroup&) = delete;
+  WorkerGroup& operator=(const WorkerGroup&) = delete;
+  ~WorkerGroup() { kill(); }
+
+  const std::string& name() const { return setting_.name; }
+  std::vector<int> pids() const;
+  // Throws unless the message's rank is here.
+  void send(Message message);
+  void report(wire::PulseT& pulse) const;
+
+  void enter_fence(PmixServer::Release release) { fences_.push_back(std::move(release)); }
+  void leave_fence(const Blob& all_parts);
+
+  // Nothing more is heard of them. It does not wait, as freeing a worker's memory can take seconds.
+  void kill();
+  bool are_gone();
+
+ private:
+  struct Worker {
+    int rank = 0;
+    std::unique_ptr<Process> process;
+    OwnedChannel channel;
+    std::optional<wire::RankStateT> state;  // None while its program loads.
+    int64_t silent_ticks = 0;
+    int64_t messages = 0;  // Sent to it.
+  };
+
+  Environment environment() const;
+  void start(int device, const Descriptor& output);
+  void receive(Worker& worker, Message message);
+  void lose(Worker& worker, const std::string& how);
+  void tick();
+
+  EventLoop& loop_;
+  const wire::StartJobT spec_;
+  Setting setting_;
+  Channel::OnMessage on_message_;
+  PmixWorld world_;
+  std::deque<Worker> workers_;
+  std::deque<PmixServer::Release> fences_;
+  Subscription output_;
+  Subscription ticks_;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,66 @@
+#include "launch/attempt.h"
+
+#include <algorithm>
+
+#include "comm/control/message_parts.h"
+
+namespace meshwright {
+
+int64_t ranks_beside(const Fleet& fleet, const Roster& roster, int node) {
+  auto same_machine = [&](int other) { return fleet.facts(other).machine == fleet.facts(node).machine; };
+  return std::ranges::count_if(roster.ids, same_machine) * roster.devices_per_node;
+}
+
+void Attempt::receive(int node, Message message) {
+  if (message.kind() == wire::Body::Fence) {
+    fences_[node].push_back(std::move(message.payload));
+    finish_fence();
+  } else if (message.kind() == wire::Body::NeedHardware && calibration_ && !measuring_since_) {
+    measuring_since_ = std::chrono::steady_clock::now();
+    measure();
+  } else if (const auto* measured = message.as<wire::MeasuredT>()) {
+    take_measurement(node, message.rank(), *measured);
+  } else if (message.kind() == wire::Body::WorkersReady) {
+    ready_.insert(node);
+  }
+}
+
+std::vector<Endpoint> Attempt::unready_nodes() const {
+  std::vector<Endpoint> unready;
+  for (const int node : roster_.ids) {
+    if (!ready_.contains(node)) unready.push_back(fleet_.endpoint(node));
+  }
+  return unready;
+}
+
+void Attempt::finish_fence() {
+  if (std::ranges::any_of(roster_.ids, [&](int node) { return fences_[node].empty(); })) return;
+  Bytes all_parts;
+  for (const int node : roster_.ids) {
+    const std::span<std::byte> part = fences_[node].front().bytes;
+    all_parts.insert(all_parts.end(), part.begin(), part.end());
+    fences_[node].pop_front();
+  }
+  const Blob payload = Blob::of(std::move(all_parts));
+  for (const int node : roster_.ids) fleet_.send(node, Message(wire::FenceT(), -1, payload));
+}
+
+void Attempt::measure() {
+  wire::MeasureT order;
+  order.nodes = static_cast<int>(roster_.nodes.size());
+  order.links_only = calibration_.value().checks_links_only();
+  for (const int node : roster_.ids) fleet_.send(node, Message(order));
+}
+
+void Attempt::take_measurement(int node, int rank, const wire::MeasuredT& measured) {
+  const double fair_share = std::min(
+      1.0, static_cast<double>(fleet_.facts(node).cores) / static_cast<double>(ranks_beside(fleet_, roster_, node)));
+  if (!calibration_.value().add(rank, from_wire(*measured.hardware), measured.core_share / fair_share)) return;
+  const std::optional<Hardware> hardware = calibration_->known();
+  if (!hardware) return measure();
+  on_hardware_(*hardware,
+               std::chrono::duration<double>(std::chrono::steady_clock::now() - measuring_since_.value()).count());
+  fleet_.send(roster_.ids[0], Message(to_wire(*hardware)));
+}
+
+}  // namespace meshwright

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <mutex>
+
+#include "comm/control/descriptor.h"
+#include "comm/control/message.h"
+#include "ir/math_mode.h"
+#include "launch/client/holdings.h"
+
+namespace meshwright {
+
+// A segment as the planner gets it, and what the client must know of its ends.
+struct Program {
+  struct Port {
+    TensorType type;
+    bool weight = false;
+    bool kept = false;  // For an input.
+  };
+
+  int64_t segment = -1;  // None for one that only moves values.
+  Blob graph;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+
+  // It writes weights.
+  bool ends_step() const;
+};
+
+// A whole value from the script, in memory or on disk. Any thread may use it.
+class Upload {
+ public:
+  explicit Upload(Blob bytes) : size_(std::ssize(bytes.bytes)), memory_(std::move(bytes)) {}
+
+  int64_t size() const { return size_; }
+  Blob bytes() const;
+  // Lets go of the memory, unless it throws.
+  void spill(std::shared_ptr<const Descriptor> file, int64_t offset);
+
+ private:
+  int64_t size_;
+  mutable std::mutex mutex_;
+  Blob memory_;
+  std::shared_ptr<const Descriptor> file_;
+  int64_t offset_ = 0;
+};
+
+// One run, in terms that hold on any nodes.
+struct Order {
+  int64_t run = 0;
+  std::shared_ptr<const Program> program;
+  std::vector<Handle> inputs;
+  std::map<size_t, std::shared_ptr<Upload>> uploads;  // For the inputs that are not yet on the workers.
+  std::vector<Handle> outputs;
+  std::vector<Scalar> scalars;
+  MathMode math;
+};
+
+struct KnownPlan {
+  int id = 0;
+  bool has_work = false;  // Matmuls or their like.
+  std::vector<Placement> inputs;
+  std::vector<Placement> outputs;
+  std::vector<int64_t> spare_bytes;  // By rank: what the script may hold there besides the inputs.
+  std::vector<Message> loads;        // By stage.
+
+  bool leaves_room_for(const std::vector<int64_t>& held_bytes) const;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "comm/control/message.h"
+
+// Whole values in the script's process, and their pieces on ranks.
+namespace meshwright {
+
+// A whole value, dense: one term, or for a partial value several.
+struct Terms {
+  std::vector<Blob> terms;
+  Reduction reduction = Reduction::kSum;
+};
+// The client library has no arithmetic of its own.
+using Combine = std::function<Blob(const TensorType&, const Terms&)>;
+
+// The first of the ranks that hold the same piece as this one.
+int original_of(const Placement& placement, int rank);
+// The ranks that are their own originals.
+std::vector<int> originals_in(const Placement& placement);
+Shape piece_shape(const TensorType& type, const Placement& placement, int rank);
+Blob cut_piece(const TensorType& type, const Placement& placement, int rank, const Blob& whole);
+// From the piece of each original.
+Terms join_pieces(const TensorType& type, const Placement& placement, const std::map<int, Blob>& pieces);
+
+}  // namespace meshwright

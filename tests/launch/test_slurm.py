@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from jobs import COMMANDS, COMPARED_TRAINING
+from network import Network
+from servers import slurm_cluster
+from watching import eventually
+
+SAVING = """
+import signal, time, torch
+heard = []
+for number in signal.SIGUSR1, signal.SIGTERM:
+    signal.signal(number, lambda number, _: heard.append(signal.Signals(number).name))
+count = torch.zeros(3, 3, device="mesh")
+print("begun", count.sum().item(), flush=True)
+for _ in range(2):
+    while not heard:
+        time.sleep(0.05)
+    time.sleep(2)
+    count += 1
+    print(heard.pop(0), (count @ count).sum().item(), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    with Network(2) as wires, slurm_cluster(wires, tmp_path_factory.mktemp("slurm")) as client:
+        client.addresses = [host.address for host in wires.hosts]
+        yield client
+
+
+def test_a_job_takes_the_whole_allocation_and_says_so(slurm, script, tmp_path):
+    options = "--set", "cluster.device=cpu", "--set", "parallel.data=2", "--report", tmp_path / "report.json"
+    done = slurm("salloc", "-N2", COMMANDS / "meshwright", "launch", *options, script(COMPARED_TRAINING))
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) < 1e-12
+    assert "running on Slurm's nodes n1, n2" in done.stderr
+    ranks = json.loads((tmp_path / "report.json").read_text())["ranks"]
+    assert [rank["node"].split(":")[0] for rank in ranks] == slurm.addresses
+
+
+def test_duplicate_launchers_are_refused(slurm, script):
+    done = slurm("srun", "-N2", COMMANDS / "meshwright", "launch", script("print('ran')"))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "srun has started 2 launchers" in done.stderr
+
+
+def test_the_script_hears_slurms_warnings_and_can_still_use_the_device(slurm, script, tmp_path):
+    out = tmp_path / "out"
+    command = f"exec {COMMANDS / 'meshwright'} launch --set cluster.device=cpu {script(SAVING)}"
+    job = slurm("sbatch", "--parsable", "-N2", "-o", out, "--wrap", command).stdout.strip()
+
+    def await_line(word):
+        def has_it():
+            ended = not slurm("squeue", "-h", "-j", job).stdout
+            found = out.exists() and f"\n{word}" in out.read_text()
+            assert found or not ended, out.read_text()
+            return found
+
+        eventually(has_it)
+
+    await_line("begun")
+    slurm("scancel", "--signal=USR1", job)  # The steps, and then the launcher.
+    slurm("scancel", "--signal=USR1", "--batch", job)
+    await_line("SIGUSR1 27.0")
+    slurm("scancel", job)
+    await_line("SIGTERM 108.0")
+    assert "recovering" not in out.read_text()
