@@ -1,13 +1,44 @@
 #include "configs/yaml_reader.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <fstream>
+#include <utility>
 
 #include "ir/error.h"
 
 namespace meshwright {
 namespace {
+
+// At a comma outside any list, yaml-cpp finds one empty document after another, for ever.
+class StandstillGuard final : public YAML::EventHandler {
+ public:
+  static void check(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    for (StandstillGuard guard; parser.HandleNextDocument(guard);) continue;
+  }
+
+ private:
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+
+  void OnDocumentStart(Mark mark) override {
+    if (std::exchange(start_, mark.pos) == mark.pos)
+      throw YAML::ParserException(mark, "nothing can begin with this sign");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(Mark, YAML::anchor_t) override {}
+  void OnAlias(Mark, YAML::anchor_t) override {}
+  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
+  void OnSequenceStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+
+  int start_ = -1;
+};
 
 // Walks one YAML text, and applies each key in it.
 class Reader {
@@ -25,6 +56,7 @@ class Reader {
   void read(const std::string& key) {
     std::vector<YAML::Node> documents;
     try {
+      StandstillGuard::check(text_);
       documents = YAML::LoadAll(text_);
     } catch (const YAML::Exception& error) {
       fail(place(error.mark), ": this is not valid YAML: ", error.msg, invisible_cause(error.mark));

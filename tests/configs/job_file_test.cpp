@@ -84,6 +84,7 @@ TEST_F(JobFile, BadValuesAreNamed) {
   expect_error("cluster:\n\tnodes: 2\n", "has a tab");
   expect_error("# old Mac\rcluster:\r  nodes: 0\r", "job.yaml:3: cluster.nodes is '0'");
   expect_error("args: [a\n", "not valid YAML");
+  expect_error("# train\n, script: a\n", "job.yaml:2: this is not valid YAML");
   expect_error("script: a\n---\nscript: b\n", "one YAML document");
 }
 

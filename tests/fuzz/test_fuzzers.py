@@ -11,7 +11,7 @@ from pathlib import Path
 import meshwright as mw
 import pytest
 import torch
-from jobs import BUILD, COMPARED_TRAINING, LONG, ROOT, launch, words_of
+from jobs import BUILD, COMPARED_TRAINING, LIMIT_S, LONG, ROOT, launch, words_of
 from tapping import install_taps
 
 HERE = Path(__file__).parent
@@ -74,7 +74,14 @@ def survive(command, seeds, folder, **variables):
         (folder / f"seed-{index}").write_bytes(seed)
     extent = "-max_total_time=600" if LONG else "-runs=20000"
     words = words_of(*command, folder, "-seed=1", extent, "-max_len=16384", "-timeout=20", "-reload=0")
-    done = subprocess.run(words, env=os.environ | variables, cwd=folder, capture_output=True, errors="replace")
+    done = subprocess.run(
+        words,
+        env=os.environ | variables,
+        cwd=folder,
+        capture_output=True,
+        errors="replace",
+        timeout=LIMIT_S + 300 * LONG,
+    )
     assert done.returncode == 0, done.stderr[-6000:]
     summary = re.search(r"#\d+\s+DONE\s+cov: (\d+).*", done.stderr)
     print(summary[0])

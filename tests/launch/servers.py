@@ -117,10 +117,18 @@ def slurm_cluster(network, folder):
         return subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=120)
 
     with contextlib.ExitStack() as started:
-        controller = *network.outside.prefix, programs / "slurmctld", "-D", "-i"
+        controller = *network.outside.prefix, programs / "slurmctld-wlm", "-D", "-i"
         servers = [started.enter_context(server(*controller, log=folder / "controller.log", env=environment))]
         for host in network.hosts:
-            words = *host.prefix, programs / "slurmd", "-D", "-N", f"n{host.number}", "-d", programs / "slurmstepd"
+            words = (
+                *host.prefix,
+                programs / "slurmd-wlm",
+                "-D",
+                "-N",
+                f"n{host.number}",
+                "-d",
+                programs / "slurmstepd-wlm",
+            )
             servers.append(started.enter_context(server(*words, log=folder / f"n{host.number}.log", env=environment)))
 
         def is_up():
