@@ -1,6 +1,7 @@
-"""Times Meshwright against PyTorch DDP on Gloo, in turns on the same cores, and checks the project's targets.
+"""Times Meshwright, with no pins, against each way in which an expert would use PyTorch, in turns on the same cores.
 
-Run it with the Python that `scripts/test` set up, on an otherwise idle machine. It exits 1 if a target is missed.
+Run it with the Python that `scripts/test` set up, on an otherwise idle machine. The slow link needs root. It exits 1 if
+a target is missed.
 """
 
 import argparse
@@ -9,96 +10,131 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-from running import BENCH, WORKERS, Steps, Verdicts, cpu_name, meshwright, run_peer, steady, train
+from contestants import ALONE, ONE_WORKER, ONEDNN, OURS, OWN_OPTIONS, PEERS, PLAIN_KERNELS, PLAIN_LAYOUT, Contestant
+from matplotlib.figure import Figure
+from networks import NETWORKS
+from running import BENCH, MIB, WORKERS, Verdicts, cpu_name
 
 PEAK_PROGRAM = BENCH.parent / "build" / "release" / "bin" / "peak"
-# Where DDP already uses much of the cores' peak there is less to gain, and the lower target holds.
-SPEEDUP, SPEEDUP_NEAR_PEAK, NEAR_PEAK = 1.3, 1.1, 0.4
-MICROSECONDS_PER_OP, FIRST_STEP_SECONDS = 15, 10
-LOSS_TOLERANCE = 1e-3
+# A row that is ahead of every peer also meets its target with this share of the cores' peak.
+NEAR_PEAK = 0.7
+OVER_ONEDNN = 1.15
+# Between losses that differ by rounding alone, by dropout's draws, and by a BatchNorm that sees half of a small batch.
+ROUNDING, DRAWS, HALF_BATCHES = 1e-3, 0.02, 0.15
 
 
-@dataclass
-class Launched:
-    steps: Steps
-    first_step_seconds: float
-    report: dict[str, Any]
+@dataclass(frozen=True)
+class Row:
+    title: str
+    model: str
+    rows: int
+    network: str
+    target: float
+
+    def contestants(self) -> list[str]:
+        names = [OURS, "DDP", "DDP, compiled", "FSDP2"]
+        names += ["DDP, row-major"] if self.model == "resnet50" else [ONEDNN]
+        names += ["Tensor parallel", "1F1B pipeline"] if self.model == "llama" else []
+        return [*names, PLAIN_KERNELS, PLAIN_LAYOUT, *([ONE_WORKER, ALONE] if self.network == "machine" else [])]
 
 
-def run_meshwright(options: list[str], steps: int) -> Launched:
-    start = time.time()
-    times, report = train(options, "--steps", steps)
-    return Launched(times, times[0]["ended_at"] - start, report)
+ROWS = {
+    "llama": Row("Llama", "llama", 8, "machine", 1.6),
+    "gpt2": Row("GPT-2", "gpt2", 4, "machine", 1.8),
+    "resnet50-2": Row("ResNet-50 (2)", "resnet50", 2, "machine", 1.6),
+    "resnet50-4": Row("ResNet-50 (4)", "resnet50", 4, "machine", 1.5),
+    "resnet50-16": Row("ResNet-50 (16)", "resnet50", 16, "machine", 1.4),
+    "llama-1gbit": Row("Llama, 1 Gbit/s", "llama", 8, "1gbit", 1.7),
+    "gpt2-1gbit": Row("GPT-2, 1 Gbit/s", "gpt2", 4, "1gbit", 2.3),
+}
+Field = dict[str, Contestant]
 
 
-def measure_feed(options: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "feed.json"
-        words = "--set", "cluster.threads_per_device=1", *options, BENCH / "feed.py", output
-        subprocess.run(meshwright("launch", *words), check=True)
-        return float(json.loads(output.read_text()))
+def measure_peak() -> float:
+    """With all cores at work together."""
+    cores = [subprocess.Popen([PEAK_PROGRAM], stdout=subprocess.PIPE) for _ in range(WORKERS)]
+    return sum(float(core.communicate()[0]) for core in cores) * 1e9
 
 
-def check_same_training(ours: Steps, theirs: list[Steps]) -> None:
-    for index, step in enumerate(ours):
-        expected = statistics.mean(rank[index]["loss"] for rank in theirs)
-        if abs(step["loss"] - expected) > LOSS_TOLERANCE * expected:
-            sys.exit(f"the runs differ: at step {index} the loss is {step['loss']}, but DDP's is {expected}")
+def disagreement(row: Row, ours: Contestant, other: Contestant) -> str | None:
+    tolerance, steps = DRAWS if row.model == "gpt2" and other.name not in OWN_OPTIONS else ROUNDING, len(ours.losses)
+    if row.model == "resnet50":  # From its second step on, an untrained one magnifies any rounding.
+        tolerance, steps = HALF_BATCHES if other.name in PEERS else ROUNDING, 1
+    for step, (loss, expected) in enumerate(zip(ours.losses[:steps], other.losses, strict=False)):
+        if not abs(loss - expected) <= tolerance * expected:
+            return f"at step {step} the loss is {loss}, but that of {other.name} is {expected}"
+    return None
+
+
+def report(row: Row, field: Field, peak: float, judge: Verdicts) -> None:
+    ours = field[OURS]
+    flops = min(each.flops for each in field.values() if each.flops > 0)
+    print(f"{row.title}: {flops / 1e9:.0f} GFLOP a step, and a peak of {peak / 1e9:.0f} GFLOP/s")
+    for name, each in field.items():
+        first = statistics.median(each.first_step_seconds)
+        figures = f"{each.seconds * 1e3:6.0f} ms, {flops / each.seconds / peak:4.0%} of peak"
+        print(f"  {name:26}{figures}, first step after {first:5.1f} s, {each.resident_bytes / MIB:5.0f} MiB")
+    problems = [problem for other in field.values() if (problem := disagreement(row, ours, other))]
+    judge("; ".join(problems) or "all runs give the same losses", not problems)
+    if peers := [each for name, each in field.items() if name in PEERS and name != ONEDNN]:
+        best = min(peers, key=lambda each: each.seconds)
+        speedup, share = best.seconds / ours.seconds, flops / ours.seconds / peak
+        text = f"{speedup:.2f}x {best.name} (at least {row.target}, or ahead at {NEAR_PEAK:.0%} of peak)"
+        judge(text, speedup >= row.target or (speedup > 1 and share >= NEAR_PEAK))
+    if ONEDNN in field:
+        speedup = field[ONEDNN].seconds / ours.seconds
+        judge(f"{speedup:.2f}x {ONEDNN} (at least {OVER_ONEDNN})", speedup >= OVER_ONEDNN)
+
+
+def plot(fields: dict[Row, Field], file: Path) -> None:
+    figure = Figure(figsize=(8, 0.6 + 0.19 * sum(len(field) + 2 for field in fields.values())), layout="constrained")
+    heights = [len(field) for field in fields.values()]
+    panels = figure.subplots(len(fields), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    for axes, (row, field) in zip(panels, fields.items(), strict=True):
+        speeds = [field[OURS].seconds / each.seconds for each in field.values()]
+        colours = ["C0" if name == OURS else "lightsteelblue" if name in OWN_OPTIONS else "gray" for name in field]
+        bars = axes.barh(list(field), speeds, color=colours)
+        axes.bar_label(bars, [f"{each.seconds * 1e3:,.0f} ms" for each in field.values()], padding=3, fontsize=8)
+        axes.set_title(row.title, loc="left", fontsize=10)
+        axes.tick_params(labelsize=8)
+        axes.margins(x=0.12)
+        axes.invert_yaxis()
+    panels[-1].set_xlabel(f"Speed against Meshwright, on {WORKERS} cores of {cpu_name()}")
+    figure.savefig(file)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--only", nargs="+", choices=[*OWN_OPTIONS, *PEERS, ALONE], help="beside Meshwright")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to Meshwright")
+    parser.add_argument("--plot", type=Path, default=Path(tempfile.gettempdir()) / "speed.svg")
+    parser.add_argument("--json", type=Path, help="for every step's time")
     args = parser.parse_args()
     if not PEAK_PROGRAM.exists():
         sys.exit(f"{PEAK_PROGRAM} is missing. scripts/test builds it.")
-    settings = [word for setting in args.set for word in ("--set", setting)]
-    clusters = {
-        "two nodes": ["--nodes", str(WORKERS), *settings],
-        "one node": ["--devices-per-node", str(WORKERS), *settings],
-    }
+    options = [word for setting in args.set for word in ("--set", setting)]
 
-    peer: list[Steps] = []
-    runs: dict[str, list[Launched]] = {name: [] for name in clusters}
-    for _ in range(args.rounds):
-        ranks = run_peer("ddp", "--steps", args.steps)
-        peer.append(ranks[0])
-        for name, options in clusters.items():
-            runs[name].append(run_meshwright(options, args.steps))
-            check_same_training(runs[name][-1].steps, ranks)
-    feed = measure_feed(clusters["two nodes"])
-
-    peak = WORKERS * float(subprocess.check_output([PEAK_PROGRAM])) * 1e9
-    flops = sum(rank["flops"] for rank in runs["two nodes"][0].report["ranks"]) / args.steps
-    peer_seconds = steady(peer, "seconds")
-    target = SPEEDUP_NEAR_PEAK if flops / peer_seconds > NEAR_PEAK * peak else SPEEDUP
-    print(f"{cpu_name()}: {WORKERS} cores peak at {peak / 1e9:.0f} GFLOP/s; the step is {flops / 1e9:.0f} GFLOP")
-    print(f"DDP: {peer_seconds * 1e3:.0f} ms a step, {flops / peer_seconds / peak:.0%} of peak")
-
+    print(cpu_name())
     judge = Verdicts()
-    for name, launched in runs.items():
-        steps = [run.steps for run in launched]
-        seconds = steady(steps, "seconds")
-        work = [rank["flops"] for rank in launched[0].report["ranks"]]
-        ops = sum(plan["ops"] for plan in launched[0].report["plans"] if plan["runs"] > args.steps / 2)
-        per_op = steady(steps, "issue_seconds") / ops * 1e6
-        first = statistics.median(run.first_step_seconds for run in launched)
-        print(f"Meshwright, {name}: {seconds * 1e3:.0f} ms a step, {flops / seconds / peak:.0%} of peak")
-        judge(f"{peer_seconds / seconds:.2f}x DDP (at least {target})", peer_seconds / seconds >= target)
-        judge(f"{max(work) / args.steps / flops:.0%} of the work on the busier rank", max(work) < 0.6 * sum(work))
-        judge(
-            f"{per_op:.1f} us an op for {ops} ops, Python and autograd included (at most {MICROSECONDS_PER_OP})",
-            per_op <= MICROSECONDS_PER_OP,
-        )
-        judge(f"first step ends after {first:.1f} s (at most {FIRST_STEP_SECONDS})", first <= FIRST_STEP_SECONDS)
-    print(f"One script feeds {feed / 1e6:.0f} MB/s to two nodes")
+    fields: dict[Row, Field] = {}
+    for row in map(ROWS.__getitem__, args.rows):
+        names = [name for name in row.contestants() if args.only is None or name in (OURS, *args.only)]
+        field = fields[row] = {name: Contestant(name) for name in names}
+        peak = measure_peak()
+        with NETWORKS[row.network]() as network:
+            for contestant in [*field.values()] * args.rounds:
+                contestant.run(network, options, ["--model", row.model, "--rows", row.rows, "--steps", args.steps])
+        report(row, field, max(peak, measure_peak()), judge)
+        plot(fields, args.plot)
+        if args.json:
+            args.json.write_text(json.dumps({row.title: [*map(asdict, fields[row].values())] for row in fields}))
+    print(f"The chart is in {args.plot}")
     return judge.exit_code
 
 

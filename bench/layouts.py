@@ -6,16 +6,14 @@ target is missed.
 """
 
 import argparse
-import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from networks import NETWORKS, Network
 from running import BENCH, Steps, Verdicts, cpu_name, meshwright, settings, steady
 
 LAYOUTS: dict[str, dict[str, object]] = {
@@ -26,43 +24,6 @@ LAYOUTS: dict[str, dict[str, object]] = {
     "pipeline": {"pipeline": 2},
 }
 MOST_SLOWDOWN, MOST_FORECAST_ERROR = 1.10, 0.25
-ADDRESSES = "10.214.0.1", "10.214.0.2"
-SHAPING = "root", "tbf", "rate", "1gbit", "burst", "512kb", "latency", "50ms"
-
-# The words that go before the launcher's command, and its options.
-Cluster = tuple[list[str], list[str]]
-
-
-@contextlib.contextmanager
-def one_machine() -> Iterator[Cluster]:
-    yield [], ["--devices-per-node", "2"]
-
-
-@contextlib.contextmanager
-def slow_link() -> Iterator[Cluster]:
-    def ip(*words: str) -> None:
-        subprocess.run(["ip", *words], check=True)
-
-    names = [f"meshwright-bench-{os.getpid()}-{side}" for side in "ab"]
-    with contextlib.ExitStack() as undo:
-        for name in names:
-            ip("netns", "add", name)
-            undo.callback(ip, "netns", "delete", name)
-        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            for link in ("cable", "lo"):
-                ip("-n", name, "link", "set", link, "up")
-            ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "cable", *SHAPING)
-            words = Path(sys.executable).with_name("meshwrightd"), "--listen", f"{address}:7300", "--log-level", "warn"
-            daemon = undo.enter_context(subprocess.Popen(["ip", "netns", "exec", name, *words], stdout=subprocess.PIPE))
-            undo.callback(daemon.terminate)
-            if daemon.stdout is None or not daemon.stdout.readline():
-                sys.exit("a daemon did not start")
-        yield ["ip", "netns", "exec", names[0]], ["--nodes", ",".join(ADDRESSES)]
-
-
-NETWORKS = {"machine": one_machine, "1gbit": slow_link}
 
 
 @dataclass
@@ -71,13 +32,15 @@ class Timed:
     predicted_seconds: float = 0
     runs: list[Steps] = field(default_factory=list)
 
-    def run(self, cluster: Cluster, model: str, pins: dict[str, object], steps: int) -> None:
+    def run(self, cluster: Network, model: str, pins: dict[str, object], steps: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             output, report = Path(folder) / "steps.json", Path(folder) / "report.json"
-            options = *cluster[1], "--set", "cluster.threads_per_device=1", "--report", report, "--show-plan"
+            options = *cluster.options, "--set", "cluster.threads_per_device=1", "--report", report, "--show-plan"
             script = BENCH / "train.py", output, "--model", model, "--steps", steps
             done = subprocess.run(
-                cluster[0] + meshwright("launch", *options, *settings(pins), *script), stderr=subprocess.PIPE, text=True
+                [*cluster.prefixes[0], *meshwright("launch", *options, *settings(pins), *script)],
+                stderr=subprocess.PIPE,
+                text=True,
             )
             if done.returncode:
                 sys.exit(done.stderr)

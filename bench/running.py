@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from networks import ANYWHERE, Network
+
 BENCH = Path(__file__).resolve().parent
 # By then a step has repeated, and has its final plan.
 WARM_UP_STEPS = 3
@@ -26,25 +28,40 @@ def settings(pins: dict[str, object]) -> list[str]:
     return [word for key, value in pins.items() for word in ("--set", f"parallel.{key}={value}")]
 
 
-def train(options: list[str], *args: object, quiet: bool = False) -> tuple[Steps, dict[str, Any]]:
+def train(
+    options: list[str], *args: object, quiet: bool = False, network: Network = ANYWHERE
+) -> tuple[Steps, dict[str, Any]]:
     """Runs train.py on workers of one thread each, and also gives the job's report."""
     with tempfile.TemporaryDirectory() as folder:
         output, report = Path(folder) / "steps.json", Path(folder) / "report.json"
         own = "--set", "cluster.threads_per_device=1", "--report", report
-        command = meshwright("launch", *own, *options, BENCH / "train.py", output, *args)
+        launch = meshwright("launch", *own, *network.options, *options, BENCH / "train.py", output, *args)
+        command = [*network.prefixes[0], *launch]
         subprocess.run(command, check=True, text=True, stderr=subprocess.PIPE if quiet else None)
         return json.loads(output.read_text()), json.loads(report.read_text())
 
 
-def run_peer(name: str, *args: object) -> list[Steps]:
+def run_alone(threads: int, *args: object) -> Steps:
+    """In plain PyTorch."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "steps.json"
+        command = [sys.executable, *map(str, (BENCH / "train.py", output, *args))]
+        subprocess.run(
+            command, check=True, env=os.environ | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
+        )
+        steps: Steps = json.loads(output.read_text())
+        return steps
+
+
+def run_peer(name: str, *args: object, network: Network = ANYWHERE) -> list[Steps]:
     """Gives each rank's steps."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": network.interface}
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder) / f"rank{rank}.json" for rank in range(WORKERS)]
         ranks = []
         for rank, output in enumerate(outputs):
             words = BENCH / "train.py", output, *args, "--peer", name, rank, WORKERS, Path(folder) / "rendezvous"
-            ranks.append(subprocess.Popen([sys.executable, *map(str, words)], env=environment))
+            ranks.append(subprocess.Popen([*network.prefixes[rank], sys.executable, *map(str, words)], env=environment))
         if any([rank.wait() for rank in ranks]):
             sys.exit(f"{name} failed")
         return [json.loads(output.read_text()) for output in outputs]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Share
 
 
 def main() -> None:
@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int)
     parser.add_argument("--autocast", action="store_true", help="to bfloat16")
     parser.add_argument("--tuned", action="store_true", help="with a fused optimizer and channels-last")
+    parser.add_argument("--row-major", action="store_true", help="even so")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--on-device", action="store_true", help="build the model on the mesh")
     parser.add_argument("--peer", nargs=4, metavar=("NAME", "RANK", "RANKS", "RENDEZVOUS_FILE"))
@@ -35,28 +36,32 @@ def main() -> None:
         workload = WORKLOADS[args.model](**{size: vars(args)[size] for size in ("rows", "tokens") if vars(args)[size]})
     model = workload.model
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    rank, ranks, device = 0, 1, torch.device("cpu")
+    device = torch.device("cpu")
+    if not args.peer:
+        device = torch.accelerator.current_accelerator(check_available=True) or device
+        model.to(device)
+    if args.tuned and not args.row_major:
+        model.to(memory_format=torch.channels_last)
     if args.peer:
         from peers import distribute  # Its imports take a second.
 
-        rank, ranks = int(args.peer[1]), int(args.peer[2])
-        model = distribute(model, args.peer[0], rank, ranks, args.peer[3])
+        share = distribute(model, args.peer[0], int(args.peer[1]), int(args.peer[2]), args.peer[3])
     else:
-        device = torch.accelerator.current_accelerator(check_available=True) or device
-        model.to(device)
-    if args.tuned:
-        model.to(memory_format=torch.channels_last)
-    optimizer = workload.optimizer(model.parameters(), fused=args.tuned or None)
-    forward = torch.compile(model) if args.compile else model
+        share = Share(model)
+    optimizer = workload.optimizer(share.groups(), fused=args.tuned or None)
+    forward = torch.compile(share.model) if args.compile else share.model
 
     steps = []
     for batch in [workload.batch() for _ in range(args.steps)]:
         start = time.perf_counter()
-        inputs = [tensor.chunk(ranks)[rank].to(device) for tensor in batch]
+        inputs = [tensor.chunk(share.parts)[share.part].to(device) for tensor in batch]
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=args.autocast):
-            loss = workload.loss(forward, *inputs)
-        loss.backward()
+        if share.both_passes:
+            loss = share.both_passes(*inputs)
+        else:
+            with torch.autocast(device.type, torch.bfloat16, enabled=args.autocast):
+                loss = workload.loss(forward, *inputs)
+            loss.backward()
         optimizer.step()
         issued = time.perf_counter()
         value = loss.item()

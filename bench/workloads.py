@@ -17,6 +17,21 @@ class Workload:
     optimizer: Callable[..., torch.optim.Optimizer]
 
 
+@dataclass
+class Share:
+    """What one process does of a workload."""
+
+    model: nn.Module
+    part: int = 0  # Of each batch.
+    parts: int = 1
+    both_passes: Callable[..., Tensor] | None = None  # If the model cannot simply be called.
+
+    def groups(self) -> list[dict[str, list[nn.Parameter]]]:
+        """A fused optimizer takes sharded and plain weights apart."""
+        kinds = dict.fromkeys(map(type, self.model.parameters()))
+        return [{"params": [each for each in self.model.parameters() if type(each) is kind]} for kind in kinds]
+
+
 def language_model(model: nn.Module, vocabulary: int, rows: int, tokens: int) -> Workload:
     return Workload(
         model,
@@ -68,10 +83,20 @@ def resnet50(rows: int = 4) -> Workload:
     )
 
 
+def mlp(rows: int = 16) -> Workload:
+    return Workload(
+        nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)),
+        lambda: (torch.randn(rows, 32), torch.randint(10, (rows,))),
+        lambda model, inputs, labels: F.cross_entropy(model(inputs), labels),
+        partial(torch.optim.SGD, lr=1e-2),
+    )
+
+
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "llama": llama,
     "gpt2": gpt2,
     "resnet50": resnet50,
+    "mlp": mlp,
     "llama-400m": partial(llama, layers=23, width=1024, hidden=4096, heads=16, groups=16, rows=4, tokens=64),
     "llama-8b": partial(llama, layers=32, width=4096, hidden=14336, heads=32, groups=8, vocabulary=128256, tokens=2048),
     "llama-70b": partial(
