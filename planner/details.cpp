@@ -1,10 +1,27 @@
 #include "planner/details.h"
 
+#include <algorithm>
 #include <iomanip>
 
+#include "ir/constants.h"
 #include "ir/ops.h"
 
 namespace meshwright {
+namespace {
+
+std::string remarks_on(const Plan& plan, const Op& op, bool fused, bool constant) {
+  auto is_channels_last = [&](BufferId id) {
+    return id != kNoValue && plan.buffers[id].strides.size() == 4 && plan.buffers[id].strides[1] == 1;
+  };
+  std::vector<std::string> remarks;
+  if (fused) remarks.emplace_back("fused");
+  if (constant) remarks.emplace_back("constant");
+  if (std::ranges::any_of(op.name == ops::kFusedSums ? op.inputs : op.outputs, is_channels_last))
+    remarks.emplace_back("channels last");
+  return remarks.empty() ? "" : concat(" (", join(remarks), ')');
+}
+
+}  // namespace
 
 std::vector<ModuleOps> list_by_module(const SegmentPlan& segment, const std::vector<Module>& modules) {
   const Plan& plan = segment.plan;
@@ -13,7 +30,7 @@ std::vector<ModuleOps> list_by_module(const SegmentPlan& segment, const std::vec
     return concat(buffer.layout, buffer.turn && !buffer.turn->is_broadcast() ? concat('/', *buffer.turn) : "");
   };
   std::vector<std::ostringstream> sections(modules.size() + 1);
-  auto describe = [&](const Op& op, const Stage& stage, const char* remark) {
+  auto describe = [&](const Op& op, const Stage& stage, const std::string& remark) {
     std::vector<std::string> inputs;
     std::vector<std::string> results;
     for (const BufferId id : op.inputs) {
@@ -28,14 +45,18 @@ std::vector<ModuleOps> list_by_module(const SegmentPlan& segment, const std::vec
         << join(inputs, " ") << (inputs.empty() ? "-> " : " -> ") << join(results, "; ") << remark;
   };
   for (const Stage& stage : plan.stages) {
-    for (const Instruction& instruction : stage.instructions) {
-      const auto* compute = std::get_if<Compute>(&instruction.action);
+    const Constants constants(plan, stage);
+    for (size_t position = 0; position < stage.instructions.size(); ++position) {
+      const auto* compute = std::get_if<Compute>(&stage.instructions[position].action);
       if (compute == nullptr || compute->op.name == ops::kCopy) continue;
-      if (!compute->op.name.starts_with(ops::kFused)) describe(compute->op, stage, "");
+      auto remarks = [&](bool fused) {
+        return remarks_on(plan, compute->op, fused, constants.group_of[position] >= 0);
+      };
+      if (!compute->op.name.starts_with(ops::kFused)) describe(compute->op, stage, remarks(false));
       for (const BufferId id : compute->op.outputs) {
         const auto chain = segment.fused.find(id);
         if (chain == segment.fused.end()) continue;
-        for (const Compute& part : chain->second) describe(part.op, stage, chain->second.size() > 1 ? " (fused)" : "");
+        for (const Compute& part : chain->second) describe(part.op, stage, remarks(chain->second.size() > 1));
       }
     }
   }

@@ -1,5 +1,5 @@
 meshwright_library(worker
-  SOURCES activity.cpp calibration.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp saver.cpp serve.cpp slot.cpp
+  SOURCES activity.cpp calibration.cpp constant_keeper.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp saver.cpp serve.cpp slot.cpp
           store.cpp tracer.cpp worker.cpp
   USES ir control collectives kernels)
 

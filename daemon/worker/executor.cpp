@@ -51,6 +51,7 @@ Executor::Executor(Plan plan, int rank, Target target, Queues& queues)
     const TensorType& type = plan_.buffers[output.buffer].type;
     if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
   }
+  if (target.tuned && target.gpu == nullptr) constants_.emplace(plan_, stage_);
   for (Cursor at(stage_, plan_.turns); !at.done(); at.advance()) steps_.push_back(prepare(at.position(), at.turn()));
   find_claims();
 }
@@ -124,6 +125,11 @@ Executor::Step Executor::prepare(int position, int turn) {
       },
   };
   step.run = std::visit(prepare_action, instruction.action);
+  if (constants_ && compute != nullptr) {
+    std::vector<Slot*> results;
+    for (const BufferId id : compute->op.outputs) results.push_back(slot(id, turn));
+    step.run = constants_->fold(position, *compute, results, std::move(step.run));
+  }
   return step;
 }
 
@@ -228,6 +234,7 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, Onlooke
   if (!std::exchange(has_run_, true)) queues_.connect(routes_);
   arena_ = arena;
   onlooker_ = onlooker;
+  if (constants_) constants_->begin_run(scalars);
   for (size_t index = 0; index < inputs.size(); ++index) {
     const Binding& input = plan_.inputs[index];
     Slot* home = slot(input.buffer, 0);
@@ -248,6 +255,7 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, Onlooke
   }
   if (onlooker != nullptr) onlooker->begin(nullptr, 0, 0);
   queues_.drain();
+  if (constants_) constants_->end_run();
   for (size_t index = 0; onlooker != nullptr && index < inputs.size(); ++index) {
     if (!plan_.inputs[index].kept) onlooker->claim(input_memory_[index]);
   }

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "comm/collectives/queues.h"
+#include "daemon/worker/constant_keeper.h"
 #include "daemon/worker/slot.h"
 
 namespace meshwright {
@@ -93,6 +94,7 @@ class Executor {
   std::map<std::pair<BufferId, int>, Slot> slots_;
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and turn.
   std::map<std::tuple<const Compute*, int, Shape>, Work> work_;            // By op, turn if that matters, and loops.
+  std::optional<ConstantKeeper> constants_;  // A GPU would have to count the copies against its memory.
   std::vector<Step> steps_;
   std::vector<std::shared_ptr<const Route>> routes_;  // Those that communicate.
   std::map<BufferId, Mark> marks_;

@@ -21,7 +21,8 @@ target_link_libraries(cuda_conformance PRIVATE conformance_suite meshwright_cuda
 # The code that several threads share is compiled again, for ThreadSanitizer.
 set(watched comm/collectives/communicators.cpp comm/collectives/mover.cpp comm/collectives/nccl_library.cpp
             comm/collectives/nccl_queues.cpp comm/collectives/polled_queues.cpp comm/collectives/reduce.cpp
-            comm/collectives/route.cpp daemon/worker/executor.cpp daemon/worker/slot.cpp ir/region.cpp)
+            comm/collectives/route.cpp daemon/worker/constant_keeper.cpp daemon/worker/executor.cpp
+            daemon/worker/slot.cpp ir/region.cpp)
 list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp
                             nccl_test.cpp ../daemon/executor_test.cpp)
