@@ -1,9 +1,15 @@
 # What must not see PyTorch's headers.
-meshwright_library(native SOURCES backing.cpp onednn.cpp pointwise.cpp pointwise_loops.cpp pool.cpp USES ir
-                   PRIVATE ${DNNL_LIBRARY})
+# OpenMP's runtime is the one that libtorch has loaded.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+meshwright_library(native
+  SOURCES backing.cpp pointwise.cpp pointwise_loops.cpp pool.cpp cpu/banded_attention.cpp cpu/contest.cpp
+          cpu/contraction.cpp cpu/direct.cpp cpu/onednn.cpp cpu/tiles.cpp cpu/uniform.cpp
+  USES ir PRIVATE ${DNNL_LIBRARY})
+target_link_options(meshwright_native INTERFACE ${OpenMP_CXX_FLAGS})
 target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 # Without contraction, a product and a sum round alike on every processor.
-target_compile_options(meshwright_native PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+target_compile_options(meshwright_native PRIVATE ${OpenMP_CXX_FLAGS} -fno-math-errno -fno-trapping-math -ffp-contract=off)
+set_source_files_properties(cpu/tiles.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 include(CheckLibraryExists)
 check_library_exists(mvec _ZGVdN8v_tanhf "" MESHWRIGHT_HAS_VECTOR_MATH)
 if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
@@ -12,16 +18,12 @@ if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 meshwright_library(kernels
-  SOURCES allocator.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp probe.cpp random.cpp
-          tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp gpu/convolution.cpp gpu/formula_kernel.cpp
+  SOURCES allocator.cpp aten_convolution.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp
+          probe.cpp random.cpp tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp gpu/formula_kernel.cpp
           gpu/formula_source.cpp gpu/fused.cpp gpu/fused_attention.cpp gpu/moves.cpp
   USES ir native torch)
-# at::parallel_for is inline, and runs on one thread without this. The runtime is the one that libtorch has loaded.
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND)
-  set_source_files_properties(fused.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
-  target_link_libraries(meshwright_kernels PRIVATE ${OpenMP_CXX_LIBRARIES})
-endif()
+# at::parallel_for is inline, and runs on one thread without this.
+set_source_files_properties(fused.cpp random.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
 
 if(NOT MESHWRIGHT_HAS_CUDA)
   return()

@@ -43,7 +43,7 @@ class AtenKernel {
         target_(target),
         handle_(find(op.name)),
         contiguous_(operands == Operands::kRowMajor && !takes_any_strides(handle_, op) &&
-                    !(target.gpu != nullptr && image_input(op))),
+                    !((target.gpu != nullptr || target.tuned) && image_input(op))),
         widens_(target.gpu == nullptr && lacks_16_bits(op)) {
     const auto& formals = handle_.schema().arguments();
     require(formals.size() == op.args.size(), op.name, " takes ", formals.size(),

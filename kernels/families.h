@@ -27,15 +27,16 @@ Kernel softmax_kernel(const KernelSpec& spec);
 Kernel embedding_kernel(const KernelSpec& spec);
 Kernel embedding_backward_kernel(const KernelSpec& spec);
 Kernel nll_loss_kernel(const KernelSpec& spec);
-// These use oneDNN where it applies, and ATen otherwise.
+// These use the faster of their own code and oneDNN where those apply, and ATen otherwise.
 Kernel matmul_kernel(const KernelSpec& spec);
 Kernel convolution_kernel(const KernelSpec& spec);
 // A convolution or one of its gradients, on ATen.
 Kernel plain_convolution_kernel(const KernelSpec& spec, Operands operands);
+// The same, with its operands put in the layout that the plan has for it.
+Kernel aten_convolution_kernel(const KernelSpec& spec);
 
 Kernel gpu_fused_kernel(const KernelSpec& spec);
 Kernel gpu_softmax_kernel(const KernelSpec& spec);
 Kernel gpu_attention_kernel(const KernelSpec& spec);
-Kernel gpu_convolution_kernel(const KernelSpec& spec);
 
 }  // namespace meshwright

@@ -3,10 +3,10 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 
 #include <numeric>
 
+#include "ir/elements.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -14,11 +14,19 @@ namespace {
 
 // Fewer tiles are not worth another thread.
 constexpr int64_t kTilesPerThread = 64;
+constexpr int64_t kTermsPerOwnTotal = 32;
 
 // A complex number meets real tensors only in comparisons, where it must equal nothing.
 double real_of(const at::Scalar& number) {
   if (!number.isComplex()) return number.toDouble();
   return number.toComplexDouble().imag() == 0 ? number.toComplexDouble().real() : NAN;
+}
+
+std::vector<Pointwise::Output> outputs_of(std::span<const at::Tensor> tensors) {
+  std::vector<Pointwise::Output> outputs;
+  for (const at::Tensor& tensor : tensors)
+    outputs.push_back({tensor.data_ptr(), static_cast<DType>(tensor.scalar_type())});
+  return outputs;
 }
 
 void run_member(const Pointwise& pointwise, std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs,
@@ -27,14 +35,65 @@ void run_member(const Pointwise& pointwise, std::span<const at::Tensor> inputs, 
   const int64_t elements = model.numel();
   if (elements == 0) return;
   Pointwise::Operands operands = walk_of(inputs, model.sizes(), order_of(model));
-  for (const at::Tensor& output : outputs) {
-    operands.outputs.push_back({output.data_ptr(), static_cast<DType>(output.scalar_type())});
-  }
+  operands.outputs = outputs_of(outputs);
   operands.numbers = std::move(numbers);
   const int64_t tiles = (elements + Pointwise::kTile - 1) / Pointwise::kTile;
   at::parallel_for(0, tiles, kTilesPerThread, [&](int64_t begin, int64_t end) {
     pointwise.run(operands, begin * Pointwise::kTile, std::min(end * Pointwise::kTile, elements));
   });
+}
+
+Ints order_for_sums(const FusedSums& parts, const Shape& shape) {
+  if (!parts.outputs.empty()) return order_of(parts.outputs[0]);
+  for (const at::Tensor& input : parts.inputs) {
+    if (input.sizes().equals(shape) && std::ranges::count(input.strides(), 0) == 0) return order_of(input);
+  }
+  Ints order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+// Threads share out the outermost dimension. If that is summed, each has totals of its own.
+void run_with_sums(const Pointwise& pointwise, const FusedSums& parts, const Shape& shape) {
+  const int64_t elements = product(shape);
+  if (elements == 0) {
+    for (const at::Tensor& sum : parts.sums) sum.zero_();
+    return;
+  }
+  Shape kept = shape;
+  for (const int64_t dim : parts.dims) kept.at(dim) = 1;
+  const int64_t count = product(kept);
+  // The totals take part in the walk as one more input would.
+  Tensors walked(parts.inputs.begin(), parts.inputs.end());
+  walked.push_back(parts.sums[0].view(kept));
+  Pointwise::Operands operands = walk_of(walked, shape, order_for_sums(parts, shape));
+  operands.sum_strides = operands.inputs.back().strides;
+  operands.inputs.pop_back();
+  operands.outputs = outputs_of(parts.outputs);
+  operands.numbers = parts.numbers;
+
+  const int64_t outer = operands.shape[0];
+  const bool apart = operands.sum_strides[0] == 0;
+  const int64_t worthwhile =
+      std::min(elements / (kTilesPerThread * Pointwise::kTile), apart ? outer / kTermsPerOwnTotal : outer);
+  const int64_t shares = std::clamp<int64_t>(worthwhile, 1, at::get_num_threads());
+  const int64_t each = count * std::ssize(parts.sums);
+  const at::Tensor memory = at::empty(each * (apart ? shares : 1), at::kDouble);
+  auto* totals = memory.mutable_data_ptr<double>();
+  std::fill_n(totals, memory.numel(), 0);
+  at::parallel_for(0, shares, 1, [&](int64_t begin, int64_t end) {
+    Pointwise::Operands own = operands;
+    for (int64_t sum = 0; sum < each; sum += count) own.sums.push_back(totals + (apart ? begin * each : 0) + sum);
+    pointwise.run(own, outer * begin / shares * (elements / outer), outer * end / shares * (elements / outer));
+  });
+  for (int64_t at = each; at < memory.numel(); ++at) totals[at % each] += totals[at];
+  for (const at::Tensor& sum : parts.sums) {
+    with_format(static_cast<DType>(sum.scalar_type()), [&]<class Format>(Format) {
+      std::transform(totals, totals + count, static_cast<typename Format::Stored*>(sum.data_ptr()),
+                     [](double total) { return Format::store(total); });
+    });
+    totals += count;
+  }
 }
 
 }  // namespace
@@ -86,23 +145,14 @@ Kernel fused_kernel(const KernelSpec& spec) {
   };
 }
 
-// It stores the terms, which a GPU does not, so only plans for GPUs have this op. It lets them be tried without one.
 Kernel fused_sums_kernel(const KernelSpec& spec) {
-  const Formula formula = formula_of(spec.op);
-  return [&op = spec.op, pointwise = Pointwise(formula), real = static_cast<at::ScalarType>(formula.precision)](
-             Tensors& in, Scalars scalars) {
+  return [&op = spec.op, pointwise = Pointwise(formula_of(spec.op))](Tensors& in, Scalars scalars) {
     const FusedSums parts(op, in, scalars);
     Shape shape;
     for (const at::Tensor& operand : std::span(in).first(in.size() - parts.sums.size())) {
       shape = at::infer_size(shape, operand.sizes());
     }
-    Tensors outputs(parts.outputs.begin(), parts.outputs.end());
-    while (outputs.size() < op.outputs.size()) {
-      outputs.push_back(outputs.empty() ? at::empty(shape, real) : at::empty_like(outputs[0], real));
-    }
-    run_member(pointwise, parts.inputs, outputs, parts.numbers);
-    auto terms = outputs.end() - std::ssize(parts.sums);
-    for (const at::Tensor& sum : parts.sums) sum.copy_(terms++->sum(parts.dims).reshape(sum.sizes()));
+    run_with_sums(pointwise, parts, shape);
     return Tensors();
   };
 }

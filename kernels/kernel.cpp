@@ -54,9 +54,9 @@ const Maker* find_maker(const Op& op) {
       {"aten::mm", {matmul_kernel, false, nullptr}},
       {"aten::addmm", {matmul_kernel, false, nullptr}},
       {"aten::bmm", {matmul_kernel, false, nullptr}},
-      {"aten::convolution", {convolution_kernel, false, gpu_convolution_kernel}},
-      {ops::kConvolutionInputGrad, {convolution_kernel, false, gpu_convolution_kernel}},
-      {ops::kConvolutionWeightGrad, {convolution_kernel, false, gpu_convolution_kernel}},
+      {"aten::convolution", {convolution_kernel, false, aten_convolution_kernel}},
+      {ops::kConvolutionInputGrad, {convolution_kernel, false, aten_convolution_kernel}},
+      {ops::kConvolutionWeightGrad, {convolution_kernel, false, aten_convolution_kernel}},
   };
   const auto found = makers.find(op.name);
   return found == makers.end() ? nullptr : &found->second;

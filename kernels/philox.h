@@ -9,6 +9,18 @@
 
 namespace meshwright {
 
+constexpr int kPhiloxRounds = 10;
+
+MESHWRIGHT_ANYWHERE void philox_round(int64_t key, int round, unsigned& a, unsigned& b, unsigned& c, unsigned& d) {
+  using Wide = unsigned long long;
+  const Wide first = Wide{0xD2511F53} * a;
+  const Wide second = Wide{0xCD9E8D57} * c;
+  a = static_cast<unsigned>(second >> 32) ^ b ^ (static_cast<unsigned>(key) + round * 0x9E3779B9);
+  b = static_cast<unsigned>(second);
+  c = static_cast<unsigned>(first >> 32) ^ d ^ (static_cast<unsigned>(key >> 32) + round * 0xBB67AE85);
+  d = static_cast<unsigned>(first);
+}
+
 // The draws of one counter of Philox-4x32-10: those of so many neighbouring elements.
 template <class Real>
 struct Draws {
@@ -19,16 +31,8 @@ struct Draws {
   MESHWRIGHT_ANYWHERE Draws(int64_t key, int64_t counter, int digits) {
     using Wide = unsigned long long;
     unsigned words[4] = {static_cast<unsigned>(counter), static_cast<unsigned>(counter >> 32), 0, 0};
-    auto low = static_cast<unsigned>(key);
-    auto high = static_cast<unsigned>(key >> 32);
-    for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
-      const Wide first = Wide{0xD2511F53} * words[0];
-      const Wide second = Wide{0xCD9E8D57} * words[2];
-      words[0] = static_cast<unsigned>(second >> 32) ^ words[1] ^ low;
-      words[1] = static_cast<unsigned>(second);
-      words[2] = static_cast<unsigned>(first >> 32) ^ words[3] ^ high;
-      words[3] = static_cast<unsigned>(first);
-    }
+    for (int round = 0; round < kPhiloxRounds; ++round)
+      philox_round(key, round, words[0], words[1], words[2], words[3]);
     const int64_t steps = int64_t{1} << digits;
     const Real unit = 1 / static_cast<Real>(steps);
     for (int index = 0; index < kCount; ++index) {

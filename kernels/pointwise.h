@@ -27,6 +27,9 @@ class Pointwise {
     std::vector<Input> inputs;
     std::vector<double> numbers;
     std::vector<Output> outputs;
+    // The formula's last results are added to these instead, which repeat as an input may. `simplify` ignores them.
+    std::vector<double*> sums;
+    Ints sum_strides;
 
     // Merges the dimensions that every input steps through evenly. `run` needs it.
     void simplify();

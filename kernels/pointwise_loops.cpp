@@ -1,30 +1,7 @@
 // The loops behind Pointwise, compiled once for each width of vector.
 #include "ir/elements.h"
+#include "kernels/cpu/vector_math.h"
 #include "kernels/pointwise.h"
-
-// The C library has vector versions of these, but declares them only to code that gives up on infinities.
-#ifdef MESHWRIGHT_HAS_VECTOR_MATH
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-extern "C" {
-[[gnu::simd("notinbranch")]] float expf(float) noexcept;
-[[gnu::simd("notinbranch")]] float logf(float) noexcept;
-[[gnu::simd("notinbranch")]] float tanhf(float) noexcept;
-[[gnu::simd("notinbranch")]] float erff(float) noexcept;
-[[gnu::simd("notinbranch")]] float powf(float, float) noexcept;
-[[gnu::simd("notinbranch")]] double exp(double) noexcept;
-[[gnu::simd("notinbranch")]] double log(double) noexcept;
-[[gnu::simd("notinbranch")]] double tanh(double) noexcept;
-[[gnu::simd("notinbranch")]] double erf(double) noexcept;
-[[gnu::simd("notinbranch")]] double pow(double, double) noexcept;
-}
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
-#endif
-
-#if defined(__x86_64__) && !defined(__clang__)
-#define MESHWRIGHT_FOR_EACH_WIDTH [[gnu::flatten, gnu::target_clones("avx512f", "avx2", "default")]]
-#else
-#define MESHWRIGHT_FOR_EACH_WIDTH [[gnu::flatten]]
-#endif
 
 namespace meshwright {
 namespace {
@@ -43,14 +20,23 @@ template <class Real>
 class Machine {
  public:
   Machine(const Pointwise::Program& program, const Pointwise::Operands& operands)
-      : program_(program), operands_(operands), slots_(program.slots), index_(operands.shape.size()) {
+      : program_(program),
+        operands_(operands),
+        slots_(program.slots),
+        index_(operands.shape.size()),
+        patterns_(operands.inputs.size()) {
     thread_local std::vector<Line> lines;
-    lines.resize(std::max<size_t>(lines.size(), program.tiles * kTile / kLanes + program.slots));
+    lines.resize(std::max<size_t>(lines.size(), (program.tiles + patterns_.size()) * kTile / kLanes + program.slots));
     Real* next = lines.data()->lanes.data();
     for (int number = 0; number < program.slots; ++number) {
       const bool is_tile = number < program.tiles;
       slots_[number] = {next, next, is_tile ? kLanes : 0};
       next += is_tile ? kTile : kLanes;
+    }
+    for (size_t number = 0; number < patterns_.size(); ++number, next += kTile) {
+      const std::span strides(operands.inputs[number].strides);
+      const bool repeats = std::ranges::count(strides.first(strides.size() - 1), 0) + 1 == std::ssize(strides);
+      if (repeats && kTile % operands.shape.back() == 0) patterns_[number].tile = next;
     }
   }
 
@@ -65,9 +51,9 @@ class Machine {
       }
       for (const Pointwise::Loop& loop : program_.each_tile) compute(loop);
       // Only now, as an output may be the memory of an input.
-      for (size_t index = 0; index < program_.results.size(); ++index) {
-        store(slots_[program_.results[index]], operands_.outputs[index]);
-      }
+      auto result = program_.results.begin();
+      for (const Pointwise::Output& output : operands_.outputs) store(slots_[*result++], output);
+      for (double* totals : operands_.sums) add_up(slots_[*result++], totals);
     }
   }
 
@@ -79,6 +65,12 @@ class Machine {
     Real* own = nullptr;
     const Real* values = nullptr;  // Its own, or an input's.
     int64_t step = 0;
+  };
+
+  // For an input that is the same in every tile, such as a number for each channel.
+  struct Pattern {
+    Real* tile = nullptr;
+    bool is_filled = false;
   };
 
   static bool is_real(DType dtype) {
@@ -133,7 +125,7 @@ class Machine {
     const int first = loop.term.operands[0];
     switch (loop.term.opcode) {
       case Opcode::kInput:
-        return load(operands_.inputs[first], slots_[loop.result]);
+        return load(operands_.inputs[first], patterns_[first], slots_[loop.result]);
       case Opcode::kNumber:
         return std::fill(slots_[loop.result].own, slots_[loop.result].own + kLanes, operands_.numbers[first]);
       case Opcode::kRound:
@@ -179,27 +171,60 @@ class Machine {
     }
   }
 
-  // Reads the input where it lies if it can, and otherwise gathers the tile row by row.
-  void load(const Pointwise::Input& input, Slot& slot) {
+  // The offset of the tile's first element. Its position goes into `index_`.
+  int64_t seek(const Ints& strides) {
     const Shape& shape = operands_.shape;
-    const size_t last = shape.size() - 1;
-    const int64_t stride = input.strides[last];
     int64_t offset = 0;
     int64_t rest = first_;
-    for (size_t dim = last; dim > 0; rest /= shape[dim--])
-      offset += (index_[dim] = rest % shape[dim]) * input.strides[dim];
-    offset += (index_[0] = rest) * input.strides[0];
+    for (size_t dim = shape.size() - 1; dim > 0; rest /= shape[dim--])
+      offset += (index_[dim] = rest % shape[dim]) * strides[dim];
+    return offset + (index_[0] = rest) * strides[0];
+  }
 
-    if (is_real(input.dtype) && stride == 1 && index_[last] + count_ <= shape[last] && count_ % kLanes == 0) {
-      slot.values = static_cast<const Real*>(input.data) + offset;
+  // After a seek, gives each of the tile's rows: its offset, its start in the tile, and its length.
+  template <class Visit>
+  void for_each_row(const Ints& strides, int64_t offset, Visit visit) {
+    const Shape& shape = operands_.shape;
+    const size_t last = shape.size() - 1;
+    for (int64_t done = 0; done < count_;) {
+      const int64_t length = std::min(count_ - done, shape[last] - index_[last]);
+      visit(offset, done, length);
+      done += length;
+      index_[last] += length;
+      offset += length * strides[last];
+      for (size_t dim = last; dim > 0 && index_[dim] == shape[dim]; --dim) {
+        offset += strides[dim - 1] - shape[dim] * strides[dim];
+        index_[dim] = 0;
+        ++index_[dim - 1];
+      }
+    }
+  }
+
+  // Reads the input where it lies if it can, and otherwise gathers the tile row by row.
+  void load(const Pointwise::Input& input, Pattern& pattern, Slot& slot) {
+    slot.values = pattern.tile;
+    if (pattern.is_filled) return;
+    const int64_t stride = input.strides.back();
+    const int64_t start = seek(input.strides);
+    auto is_dense = [&] {
+      int64_t inner = 1;
+      for (size_t dim = index_.size(); dim-- > 0; inner *= operands_.shape[dim]) {
+        if (input.strides[dim] != inner) return false;
+      }
+      return true;
+    };
+    if (is_real(input.dtype) && stride == 1 && count_ % kLanes == 0 &&
+        (index_.back() + count_ <= operands_.shape.back() || is_dense())) {
+      slot.values = static_cast<const Real*>(input.data) + start;
       return ahead_.push_back(slot.values + kTile);
     }
-    slot.values = slot.own;
+    pattern.is_filled = pattern.tile != nullptr;
+    Real* tile = pattern.is_filled ? pattern.tile : slot.own;
+    slot.values = tile;
     with_numeric_format(input.dtype, [&]<class Format>(Format) {
-      for (int64_t done = 0; done < count_;) {
+      for_each_row(input.strides, start, [&](int64_t offset, int64_t done, int64_t length) {
         const auto* from = static_cast<const typename Format::Stored*>(input.data) + offset;
-        const int64_t length = std::min(count_ - done, shape[last] - index_[last]);
-        Real* to = slot.own + done;
+        Real* to = tile + done;
         if (stride == 1) {
 #pragma omp simd
           for (int64_t i = 0; i < length; ++i) to[i] = Format::load(from[i]);
@@ -210,16 +235,39 @@ class Machine {
         } else {
           for (int64_t i = 0; i < length; ++i) to[i] = Format::load(from[i * stride]);
         }
-        done += length;
-        index_[last] += length;
-        offset += length * stride;
-        for (size_t dim = last; dim > 0 && index_[dim] == shape[dim]; --dim) {
-          offset += input.strides[dim - 1] - shape[dim] * input.strides[dim];
-          index_[dim] = 0;
-          ++index_[dim - 1];
-        }
+      });
+    });
+  }
+
+  void add_up(const Slot& slot, double* totals) {
+    const Ints& strides = operands_.sum_strides;
+    const int64_t stride = strides.back();
+    for_each_row(strides, seek(strides), [&](int64_t offset, int64_t done, int64_t length) {
+      const Real* from = slot.values + done;
+      double* to = totals + offset;
+      if (slot.step != 0 && stride == 1) {
+#pragma omp simd
+        for (int64_t i = 0; i < length; ++i) to[i] += from[i];
+      } else if (slot.step != 0 && stride == 0) {
+        *to += sum_of(from, length);
+      } else {
+        for (int64_t i = 0; i < length; ++i) to[i * stride] += slot.step == 0 ? *slot.values : from[i];
       }
     });
+  }
+
+  // In the same order for any width of vector.
+  static double sum_of(const Real* terms, int64_t count) {
+    std::array<double, kLanes> lanes{};
+    int64_t done = 0;
+    for (; done + kLanes <= count; done += kLanes) {
+#pragma omp simd
+      for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] += terms[done + lane];
+    }
+    double total = 0;
+    for (int64_t lane = 0; done > 0 && lane < kLanes / 2; ++lane) total += lanes[lane] + lanes[lane + kLanes / 2];
+    for (; done < count; ++done) total += terms[done];
+    return total;
   }
 
   void store(const Slot& slot, const Pointwise::Output& output) const {
@@ -237,6 +285,7 @@ class Machine {
   const Pointwise::Operands& operands_;
   std::vector<Slot> slots_;
   Ints index_;
+  std::vector<Pattern> patterns_;  // By input.
   // The operands' next tiles. Memory would idle while a tile is computed, so each loop fetches one of them.
   std::vector<const Real*> ahead_;
   int64_t first_ = 0;

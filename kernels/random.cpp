@@ -1,14 +1,18 @@
 #include "kernels/random.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include "ir/ops.h"
+#include "kernels/cpu/uniform.h"
 #include "kernels/families.h"
 #include "kernels/gpu/launching.h"
 #include "kernels/philox.h"
 
 namespace meshwright {
 namespace {
+
+constexpr int64_t kDrawsPerThread = 1 << 15;
 
 // With more digits than the type holds, a uniform draw could round up to 1.
 int digits_for(at::ScalarType dtype, bool normal) {
@@ -42,6 +46,14 @@ template <class Real>
 at::Tensor RandomPiece::draw_here(int64_t key) const {
   at::Tensor result = at::empty(shape_, c10::CppTypeToScalarType<Real>::value);
   Real* out = result.mutable_data_ptr<Real>();
+  if constexpr (std::is_same_v<Real, float>) {
+    if (!normal_) {
+      at::parallel_for(0, result.numel(), kDrawsPerThread, [&](int64_t begin, int64_t end) {
+        draw_uniform(key, digits_, elements_, begin, {out + begin, out + end});
+      });
+      return result;
+    }
+  }
   elements_.for_each_stretch([&](Run run) {
     draw_elements<Real>(key, digits_, normal_, run.start, run.length,
                         [out](int64_t at, Real value) { out[at] = value; });

@@ -14,6 +14,7 @@ class RandomPiece {
   RandomPiece(const Buffer& buffer, Seat seat, Target target, Law law);
 
   at::Tensor draw(int64_t key) const;
+  const Slice& elements() const { return elements_; }
 
  private:
   template <class Real>

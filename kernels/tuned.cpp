@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -6,21 +7,34 @@
 
 #include "ir/ops.h"
 #include "ir/ragged_ops.h"
+#include "ir/strides.h"
+#include "kernels/allocator.h"
+#include "kernels/cpu/contest.h"
 #include "kernels/families.h"
-#include "kernels/onednn.h"
 
 namespace meshwright {
 namespace {
 
-using Primitive = std::shared_ptr<const onednn::Primitive>;
+// By the operands' strides, which are known only when the op runs, and rarely change.
+using Primitives = std::map<std::pair<Ints, Ints>, std::shared_ptr<const Primitive>>;
 
-// A smaller matmul is over before oneDNN has set up its call.
+// A smaller matmul is over before its operands have been packed.
 constexpr int64_t kLeastMultiplications = 1 << 16;
 
-Tensors run(const onednn::Primitive& primitive, const Tensors& inputs, const Shape& shape) {
+Array array_of(const at::Tensor& tensor) { return {tensor.sizes().vec(), tensor.strides().vec()}; }
+
+Repeated repetition_of(const Buffer& result) {
+  for (size_t axis = 0; axis < result.layout.size(); ++axis) {
+    if (result.mesh.axes[axis] > 1 && result.layout[axis] == Sbp::broadcast()) return Repeated::kYes;
+  }
+  return Repeated::kNo;
+}
+
+Tensors run(const Primitive& primitive, const Tensors& inputs, const Array& made) {
   std::vector<const void*> pointers;
   for (const at::Tensor& input : inputs) pointers.push_back(input.const_data_ptr());
-  const at::Tensor result = at::empty(shape, at::kFloat);
+  const at::Tensor result = at::empty_strided(made.shape, made.strides, at::kFloat);
+  const Steering into_scratch;
   const at::Tensor scratch = at::empty(static_cast<int64_t>(primitive.scratch_bytes()), at::kByte);
   primitive.run(pointers, result.data_ptr(), static_cast<std::byte*>(scratch.data_ptr()));
   return {result};
@@ -99,16 +113,15 @@ Kernel matmul_kernel(const KernelSpec& spec) {
   if (bias && !(spec.input_shape(0) == Shape{shape.back()} && is_one(spec.op.args[3]) && is_one(spec.op.args[4]))) {
     return plain;
   }
-  // Strides are known only when the op runs, and rarely change.
-  return [=, primitives = std::map<std::pair<Ints, Ints>, Primitive>()](Tensors& inputs, Scalars scalars) mutable {
+  return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec.output()),
+          primitives = Primitives()](Tensors& inputs, Scalars) mutable {
     Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
-    const onednn::Array a{operands[0].sizes().vec(), operands[0].strides().vec()};
-    const onednn::Array b{operands[1].sizes().vec(), operands[1].strides().vec()};
-    const auto [entry, added] = primitives.try_emplace({a.strides, b.strides});
-    if (added) entry->second = onednn::matmul(a, b, bias);
-    if (!entry->second) return plain(inputs, scalars);
+    const Array a = array_of(operands[0]);
+    const Array b = array_of(operands[1]);
+    auto& primitive = primitives[{a.strides, b.strides}];
+    if (!primitive) primitive = fastest_matmul(a, b, bias, repeated);
     if (bias) operands.push_back(row_major(inputs[0]));
-    return run(*entry->second, operands, shape);
+    return run(*primitive, operands, made);
   };
 }
 
@@ -126,34 +139,39 @@ Kernel plain_convolution_kernel(const KernelSpec& spec, Operands operands) {
 }
 
 Kernel convolution_kernel(const KernelSpec& spec) {
-  using Pass = onednn::Convolution::Pass;
+  using Pass = Convolution::Pass;
   const Op& op = spec.op;
-  onednn::Convolution problem;
+  Convolution problem;
   if (op.name == ops::kConvolutionInputGrad) problem.pass = Pass::kInputGrad;
   if (op.name == ops::kConvolutionWeightGrad) problem.pass = Pass::kWeightGrad;
   const bool forward = problem.pass == Pass::kForward;
   const size_t shift = forward ? 0 : 1;  // A gradient's operands and arguments follow that of y.
+  Kernel plain =
+      spec.target.tuned ? aten_convolution_kernel(spec) : plain_convolution_kernel(spec, Operands::kRowMajor);
+  if (!tunable(spec) || op.arg<bool>(6 + shift)) return plain;
 
-  Primitive primitive;
-  if (tunable(spec) && !op.arg<bool>(6 + shift)) {
-    problem.x = spec.input_shape(shift);
-    problem.weight = spec.input_shape(1 + shift);
-    problem.y = forward ? spec.output_shape() : spec.input_shape(0);
-    problem.stride = per_dimension(op.arg<Ints>(3 + shift), problem.x.size() - 2);
-    problem.padding = per_dimension(op.arg<Ints>(4 + shift), problem.x.size() - 2);
-    problem.dilation = per_dimension(op.arg<Ints>(5 + shift), problem.x.size() - 2);
-    problem.groups = op.arg<int64_t>(8 + shift);
-    problem.bias = forward && op.inputs[2] != kNoValue;
-    primitive = onednn::convolution(problem);
-  }
-  if (!primitive) return plain_convolution_kernel(spec, Operands::kRowMajor);
-
-  std::vector<size_t> used = {0, problem.pass == Pass::kInputGrad ? 2U : 1U};
-  if (problem.bias) used.push_back(2);
-  return [primitive, used, shape = spec.output_shape()](Tensors& inputs, Scalars) {
-    Tensors operands;
-    for (const size_t index : used) operands.push_back(row_major(inputs[index]));
-    return run(*primitive, operands, shape);
+  const Array made{spec.output_shape(), dense_strides(spec.output_shape(), spec.output().strides)};
+  const size_t dims = made.shape.size() - 2;
+  problem.stride = per_dimension(op.arg<Ints>(3 + shift), dims);
+  problem.padding = per_dimension(op.arg<Ints>(4 + shift), dims);
+  problem.dilation = per_dimension(op.arg<Ints>(5 + shift), dims);
+  problem.groups = op.arg<int64_t>(8 + shift);
+  problem.bias = forward && op.inputs[2] != kNoValue;
+  return [=, repeated = repetition_of(spec.output()), primitives = Primitives()](Tensors& inputs,
+                                                                                 Scalars scalars) mutable {
+    Tensors operands = {inputs[0], inputs[problem.pass == Pass::kInputGrad ? 2 : 1]};
+    for (at::Tensor& operand : operands)
+      operand = operand.is_non_overlapping_and_dense() ? operand : row_major(operand);
+    const auto [entry, added] = primitives.try_emplace({operands[0].strides().vec(), operands[1].strides().vec()});
+    if (added) {
+      problem.x = problem.pass == Pass::kInputGrad ? made : array_of(operands[shift]);
+      problem.weight = problem.pass == Pass::kWeightGrad ? made : array_of(operands[1]);
+      problem.y = forward ? made : array_of(operands[0]);
+      entry->second = fastest_convolution(problem, repeated);
+    }
+    if (!entry->second) return plain(inputs, scalars);
+    if (problem.bias) operands.push_back(row_major(inputs[2]));
+    return run(*entry->second, operands, made);
   };
 }
 

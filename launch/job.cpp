@@ -115,8 +115,7 @@ wire::StartJobT Job::describe(const Roster& roster, size_t place) const {
     if (is_tuning_variable(name)) spec.environment.push_back(concat(name, '=', value));
   }
   spec.pins = std::make_unique<wire::PinsT>(to_wire(config_.pins));
-  spec.pins->fuses = config_.tuned_kernels;
-  spec.pins->fuses_sums = spec.pins->channels_last = config_.tuned_kernels && crew_.has_gpus();
+  spec.pins->fuses = spec.pins->fuses_sums = spec.pins->channels_last = config_.tuned_kernels;
   if (hardware_) spec.hardware = std::make_unique<wire::HardwareT>(to_wire(*hardware_));
   spec.plans_only = request_.purpose != Ticket::Purpose::kRun;
   spec.described = request_.cluster.has_value();

@@ -124,7 +124,10 @@ class Fuser {
         continue;
       }
       builder.append(part.op);
-      if (leaves[part.op.outputs[0]] || index == chain.tasks.back()) outputs.push_back(part.op.outputs[0]);
+      // A kernel finds the shape that it sums over in its operands, and a fill has none.
+      const bool gives_shape = !chain.summed.empty() && part.op.name == ops::kFull;
+      if (leaves[part.op.outputs[0]] || index == chain.tasks.back() || gives_shape)
+        outputs.push_back(part.op.outputs[0]);
     }
     const Compute& last = parts.back();
     terms.insert(terms.begin(), outputs.begin(), outputs.end());

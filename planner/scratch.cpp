@@ -83,9 +83,14 @@ int64_t estimate(const Plan& plan, const Op& op) {
     const int64_t scores = op.arg<double>(6) > 0 ? int64_t{4} * query[0] * query[1] * query[2] * key[2] : 0;
     return (backward ? 3 : 2) * scores + (backward ? 4 : 1) * bytes(op.inputs[0]) / (scores > 0 ? 1 : 4);
   }
+  if (op.name == ops::kFusedSums) {  // They are made in double precision.
+    for (const BufferId id : std::span(op.outputs).last(op.arg<int64_t>(op.args.size() - 2)))
+      total += product(plan.buffers[id].largest_shape(plan.turns)) * item_size(DType::kFloat64);
+    return total;
+  }
   const bool reorders = op.name.find("convolution") != std::string::npos;
   const bool takes_strides = op.family().ends_with("mm") || op.family() == "aten::sum" || op.family() == "aten::cat" ||
-                             op.name == ops::kSliceScatter || op.name == ops::kFusedSums;
+                             op.name == ops::kSliceScatter;
   for (const BufferId id : op.inputs) {
     if (id != kNoValue && (reorders || (!takes_strides && !plan.buffers[id].strides.empty()))) total += bytes(id);
   }

@@ -110,8 +110,8 @@ class ViewResolver {
 
   bool keeps_channels_last(const Op& op) {
     if (op.outputs.empty() || op.outputs[0] == kNoValue || buffer(op.outputs[0]).type.rank() != 4) return false;
-    const bool convolves = op.name == "aten::convolution" || op.name == ops::kConvolutionInputGrad ||
-                           op.name == ops::kConvolutionWeightGrad;
+    // A weight is row-major, and its update is fastest if its gradient is too.
+    const bool convolves = op.name == "aten::convolution" || op.name == ops::kConvolutionInputGrad;
     // cuDNN has no such kernels in double precision.
     if (convolves)
       return is_floating(buffer(op.outputs[0]).type.dtype) && buffer(op.outputs[0]).type.dtype != DType::kFloat64;

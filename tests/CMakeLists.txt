@@ -4,7 +4,7 @@ include(GoogleTest)
 add_executable(unit_tests
   autoparallel/refine_test.cpp autoparallel/search_test.cpp autoparallel/solver_test.cpp comm/channel_test.cpp
   comm/reduce_test.cpp comm/route_test.cpp configs/job_file_test.cpp ir/region_test.cpp ir/wire_test.cpp
-  kernels/pool_test.cpp planner/planner_test.cpp planner/schedule_test.cpp planner/verify_test.cpp
+  kernels/direct_test.cpp kernels/pool_test.cpp planner/planner_test.cpp planner/schedule_test.cpp planner/verify_test.cpp
   configs/cluster_file_test.cpp shim/steps_test.cpp shim/tape_test.cpp ir/strides_test.cpp
   planner/memory_test.cpp planner/packing_test.cpp planner/precedent_test.cpp shim/plan_cache_test.cpp
   comm/verbs/ports_test.cpp comm/shared_inputs_test.cpp launch/crew_test.cpp planner/gpu_passes_test.cpp

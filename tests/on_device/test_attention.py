@@ -28,6 +28,7 @@ def assert_near(got, expected, dtype):
         (7, 21, 4, 16, "mask"),
         (9, 33, 1, 8, "causal"),
         (1, 5, 4, 6, None),
+        (110, 101, 2, 8, "causal"),
     ],
 )
 def test_masks_groups_and_odd_sizes(dtype, rows, keys, groups, width, masking):

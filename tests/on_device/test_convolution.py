@@ -1,4 +1,4 @@
-"""In single precision, in which a plan for GPUs keeps images channels-last."""
+"""In single precision, in which a plan keeps images channels-last."""
 
 import pytest
 import torch

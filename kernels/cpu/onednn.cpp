@@ -1,8 +1,10 @@
-#include "kernels/onednn.h"
+#include "kernels/cpu/onednn.h"
 
 #include <oneapi/dnnl/dnnl.hpp>
 #include <optional>
 #include <unordered_map>
+
+#include "ir/strides.h"
 
 namespace meshwright::onednn {
 namespace {
@@ -17,10 +19,16 @@ const dnnl::engine& engine() {
   return cpu;
 }
 
-Desc row_major(const Shape& shape) {
-  Ints strides(shape.size(), 1);
-  for (size_t dim = shape.size() - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * shape[dim];
-  return {shape, kFloat, strides};
+Desc row_major(const Shape& shape) { return {shape, kFloat, dense_strides(shape)}; }
+
+// oneDNN knows a layout only if the dimensions of size 1 have its usual strides too.
+Desc as_given(const Array& images) {
+  Ints channels_last = dense_strides(Shape(images.shape.size(), 2));
+  channels_last[1] = 0;
+  for (const Ints& usual : {dense_strides(images.shape, channels_last), dense_strides(images.shape)}) {
+    if (same_strides(images.shape, images.strides, usual)) return {images.shape, kFloat, usual};
+  }
+  return {images.shape, kFloat, images.strides};
 }
 
 Desc any_layout(const Shape& shape) { return {shape, kFloat, dnnl::memory::format_tag::any}; }
@@ -127,6 +135,48 @@ Desc staggered(Array matrix, int summed_dim) {
   return {matrix.shape, kFloat, matrix.strides};
 }
 
+// With the images in the layouts `x` and `y` while it computes.
+std::shared_ptr<const Primitive> convolution_in(const Convolution& problem, const Desc& x, const Desc& y) {
+  Array filters = problem.weight;
+  if (same_strides(filters.shape, filters.strides, {})) filters.strides = dense_strides(filters.shape);
+  if (problem.groups > 1) {
+    filters.shape[0] /= problem.groups;
+    filters.strides.insert(filters.strides.begin(), filters.strides[0] * filters.shape[0]);
+    filters.shape.insert(filters.shape.begin(), problem.groups);
+  }
+  const Desc given_filters(filters.shape, kFloat, filters.strides);
+  Ints gaps = problem.dilation;  // oneDNN counts the holes between taps.
+  for (int64_t& gap : gaps) --gap;
+  const Desc w = any_layout(filters.shape);
+  const Desc bias = problem.bias ? row_major({problem.y.shape[1]}) : Desc();
+  constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+
+  using Forward = dnnl::convolution_forward::primitive_desc;
+  const Forward forward =
+      Describe<dnnl::convolution_forward>::with(dnnl::prop_kind::forward_training, kDirect, x, w, bias, y,
+                                                problem.stride, gaps, problem.padding, problem.padding);
+  if (!forward) return nullptr;
+  dnnl::primitive_desc description = forward;
+  std::vector<Staged::Operand> inputs = {{DNNL_ARG_SRC, as_given(problem.x)}, {DNNL_ARG_WEIGHTS, given_filters}};
+  Staged::Operand result = {DNNL_ARG_DST, as_given(problem.y)};
+  if (problem.bias) inputs.push_back({DNNL_ARG_BIAS, bias});
+  if (problem.pass == Convolution::Pass::kInputGrad) {
+    description = Describe<dnnl::convolution_backward_data, Forward>::with(forward, kDirect, x, w, y, problem.stride,
+                                                                           gaps, problem.padding, problem.padding);
+    inputs[0] = {DNNL_ARG_DIFF_DST, result.given};
+    result = {DNNL_ARG_DIFF_SRC, as_given(problem.x)};
+  } else if (problem.pass == Convolution::Pass::kWeightGrad) {
+    description = Describe<dnnl::convolution_backward_weights, Forward>::with(forward, kDirect, x, w, y, problem.stride,
+                                                                              gaps, problem.padding, problem.padding);
+    inputs = {{DNNL_ARG_DIFF_DST, result.given}, inputs[0]};
+    result = {DNNL_ARG_DIFF_WEIGHTS, given_filters};
+  }
+  // A layout that has no kernel of its own gets one that unfolds the images, which is far slower than a reorder.
+  const std::string_view name = description ? description.impl_info_str() : "";
+  if (x != any_layout(problem.x.shape) && (name.starts_with("gemm") || name.starts_with("x64:gemm"))) return nullptr;
+  return Staged::make(description, inputs, result);
+}
+
 }  // namespace
 
 std::shared_ptr<const Primitive> matmul(const Array& a, const Array& b, bool bias) {
@@ -144,39 +194,13 @@ std::shared_ptr<const Primitive> matmul(const Array& a, const Array& b, bool bia
 }
 
 std::shared_ptr<const Primitive> convolution(const Convolution& problem) {
-  Shape filters = problem.weight;
-  if (problem.groups > 1) {
-    filters[0] /= problem.groups;
-    filters.insert(filters.begin(), problem.groups);
-  }
-  Ints gaps = problem.dilation;  // oneDNN counts the holes between taps.
-  for (int64_t& gap : gaps) --gap;
-  const Desc x = any_layout(problem.x);
-  const Desc w = any_layout(filters);
-  const Desc y = any_layout(problem.y);
-  const Desc bias = problem.bias ? row_major({problem.y[1]}) : Desc();
-  constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+  const bool channels_last = problem.x.strides[1] == 1 && problem.y.strides[1] == 1;
+  const auto in_place = channels_last ? convolution_in(problem, as_given(problem.x), as_given(problem.y)) : nullptr;
+  return in_place ? in_place : convolution_in(problem, any_layout(problem.x.shape), any_layout(problem.y.shape));
+}
 
-  using Forward = dnnl::convolution_forward::primitive_desc;
-  const Forward forward =
-      Describe<dnnl::convolution_forward>::with(dnnl::prop_kind::forward_training, kDirect, x, w, bias, y,
-                                                problem.stride, gaps, problem.padding, problem.padding);
-  if (!forward) return nullptr;
-  if (problem.pass == Convolution::Pass::kForward) {
-    std::vector<Staged::Operand> inputs = {{DNNL_ARG_SRC, row_major(problem.x)},
-                                           {DNNL_ARG_WEIGHTS, row_major(filters)}};
-    if (problem.bias) inputs.push_back({DNNL_ARG_BIAS, bias});
-    return Staged::make(forward, inputs, {DNNL_ARG_DST, row_major(problem.y)});
-  }
-  const Staged::Operand gradient = {DNNL_ARG_DIFF_DST, row_major(problem.y)};
-  if (problem.pass == Convolution::Pass::kInputGrad) {
-    return Staged::make(Describe<dnnl::convolution_backward_data, Forward>::with(
-                            forward, kDirect, x, w, y, problem.stride, gaps, problem.padding, problem.padding),
-                        {gradient, {DNNL_ARG_WEIGHTS, row_major(filters)}}, {DNNL_ARG_DIFF_SRC, row_major(problem.x)});
-  }
-  return Staged::make(Describe<dnnl::convolution_backward_weights, Forward>::with(
-                          forward, kDirect, x, w, y, problem.stride, gaps, problem.padding, problem.padding),
-                      {gradient, {DNNL_ARG_SRC, row_major(problem.x)}}, {DNNL_ARG_DIFF_WEIGHTS, row_major(filters)});
+std::string version() {
+  return concat(dnnl::version()->major, '.', dnnl::version()->minor, '.', dnnl::version()->patch);
 }
 
 }  // namespace meshwright::onednn

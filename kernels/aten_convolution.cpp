@@ -1,4 +1,5 @@
-// Convolutions on cuDNN. ATen chooses an algorithm the first time that it sees a problem, and keeps it.
+// Convolutions on ATen, in the layout that the plan has for them. For cuDNN, it chooses an algorithm the first time
+// that it sees a problem, and keeps it.
 #include "ir/ops.h"
 #include "ir/strides.h"
 #include "kernels/allocator.h"
@@ -6,7 +7,7 @@
 
 namespace meshwright {
 
-Kernel gpu_convolution_kernel(const KernelSpec& spec) {
+Kernel aten_convolution_kernel(const KernelSpec& spec) {
   const bool forward = spec.op.name == "aten::convolution";
   const size_t images = forward ? 2 : 3;  // The inputs but for a bias.
   bool channels_last = !spec.output().strides.empty();

@@ -1,0 +1,239 @@
+#include "kernels/cpu/banded_attention.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/cpu/contraction.h"
+#include "kernels/cpu/uniform.h"
+#include "kernels/cpu/vector_math.h"
+
+namespace meshwright {
+namespace {
+
+// Rows of scores are padded to this, so that none of their loops has a scalar end.
+constexpr int64_t kScoresInAVector = 16;
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+// The vector exp is slow below this, where its result is negligible beside the row's largest, which is 1.
+constexpr float kLeastExponent = -87;
+
+int64_t padded(int64_t count) { return (count + kScoresInAVector - 1) / kScoresInAVector * kScoresInAVector; }
+// Each band packs the keys again, and a lower one skips more of them.
+int64_t band_height(const BandedAttention& work) {
+  return std::min<int64_t>(work.queries, work.causal && work.keys <= 256 ? 48 : 96);
+}
+// An odd number of cache lines, so that the rows fall into different sets.
+int64_t row_floats(const BandedAttention& work) { return padded(work.keys) | kScoresInAVector; }
+int64_t floats_per_thread(const BandedAttention& work) {
+  return row_floats(work) * (1 + band_height(work) * (work.gradient.data == nullptr ? 1 : 2));
+}
+int threads_for(const BandedAttention& work) {
+  return static_cast<int>(std::min<int64_t>(omp_get_max_threads(), work.batch * work.groups));
+}
+
+// Returns the largest.
+MESHWRIGHT_FOR_EACH_WIDTH float scale_and_mask(float* scores, int64_t visible, int64_t count, float scale,
+                                               const float* mask, int64_t mask_stride) {
+#pragma omp simd
+  for (int64_t key = 0; key < count; ++key) scores[key] *= scale;
+  if (mask != nullptr && mask_stride == 1) {
+#pragma omp simd
+    for (int64_t key = 0; key < visible; ++key) scores[key] += mask[key];
+  } else if (mask != nullptr) {
+    for (int64_t key = 0; key < visible; ++key) scores[key] += mask[key * mask_stride];
+  }
+  std::fill(scores + visible, scores + count, kHidden);
+  float peak = kHidden;
+#pragma omp simd reduction(max : peak)
+  for (int64_t key = 0; key < count; ++key) peak = scores[key] > peak ? scores[key] : peak;
+  return peak;
+}
+
+// Returns their sum.
+MESHWRIGHT_FOR_EACH_WIDTH float exponentiate(float* scores, int64_t count, float shift) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t key = 0; key < count; ++key) {
+    const float exponent = scores[key] - shift;
+    const float power = std::exp(exponent < kLeastExponent ? 0 : exponent);
+    sum += scores[key] = exponent < kLeastExponent ? 0 : power;
+  }
+  return sum;
+}
+
+// Each draw becomes 0 where it drops its weight, and `factor` elsewhere.
+MESHWRIGHT_FOR_EACH_WIDTH void keep(float* draws, int64_t count, float dropout, float factor) {
+#pragma omp simd
+  for (int64_t key = 0; key < count; ++key) draws[key] = draws[key] >= dropout ? factor : 0;
+}
+
+MESHWRIGHT_FOR_EACH_WIDTH void normalise(float* weights, const float* kept, int64_t count, float factor) {
+#pragma omp simd
+  for (int64_t key = 0; key < count; ++key) weights[key] *= factor * kept[key];
+}
+
+// The gradients of the weights become those of the scores, and the weights are dropped.
+MESHWRIGHT_FOR_EACH_WIDTH void pass_back(float* weights, float* slopes, const float* kept, int64_t count, float mean,
+                                         float scale) {
+#pragma omp simd
+  for (int64_t key = 0; key < count; ++key) {
+    slopes[key] = (slopes[key] * kept[key] - mean) * weights[key] * scale;
+    weights[key] *= kept[key];
+  }
+}
+
+MESHWRIGHT_FOR_EACH_WIDTH float dot(const float* a, int64_t a_stride, const float* b, int64_t b_stride, int64_t count) {
+  float sum = 0;
+  if (a_stride == 1 && b_stride == 1) {
+#pragma omp simd reduction(+ : sum)
+    for (int64_t at = 0; at < count; ++at) sum += a[at] * b[at];
+  } else {
+    for (int64_t at = 0; at < count; ++at) sum += a[at * a_stride] * b[at * b_stride];
+  }
+  return sum;
+}
+
+// One thread's, for one head of keys and values at a time.
+class Bands {
+  using Heads = BandedAttention::Heads;
+
+ public:
+  Bands(const BandedAttention& work, float* scratch)
+      : work_(work),
+        height_(band_height(work)),
+        stride_(row_floats(work)),
+        kept_(scratch),
+        weights_(kept_ + stride_),
+        slopes_(weights_ + height_ * stride_) {
+    std::fill_n(scratch, floats_per_thread(work), 1.0F);
+  }
+
+  void run(int64_t item, int64_t group) {
+    item_ = item;
+    group_ = group;
+    const bool backward = work_.gradient.data != nullptr;
+    if (backward) {
+      clear(work_.slopes[1], work_.key_width);
+      clear(work_.slopes[2], work_.value_width);
+    }
+    const int64_t sharing = work_.heads / work_.groups;
+    for (head_ = group * sharing; head_ < (group + 1) * sharing; ++head_) {
+      for (top_ = 0; top_ < work_.queries; top_ += height_) {
+        rows_ = std::min(height_, work_.queries - top_);
+        keys_ = visible(rows_ - 1);
+        compare(work_.query, work_.key, work_.key_width, weights_);
+        backward ? go_back() : go_forward();
+      }
+    }
+  }
+
+ private:
+  int64_t visible(int64_t row) const { return work_.causal ? std::min(top_ + row + 1, work_.keys) : work_.keys; }
+
+  void clear(const Heads& slopes, int64_t width) const {
+    for (int64_t key = 0; key < work_.keys; ++key) {
+      float* row = slopes.at(item_, group_, key);
+      if (slopes.strides[3] == 1) std::fill_n(row, width, 0.0F);
+      for (int64_t feature = 0; slopes.strides[3] != 1 && feature < width; ++feature)
+        row[feature * slopes.strides[3]] = 0;
+    }
+  }
+
+  // The three kinds of product: of the band's rows with the keys', and of its scores with either.
+  void compare(const Heads& rows, const Heads& keys, int64_t width, float* scores) const {
+    contract({{rows_, rows.strides[2], stride_},
+              {keys_, keys.strides[2], 1},
+              {width, rows.strides[3], keys.strides[3]},
+              rows.at(item_, head_, top_),
+              keys.at(item_, group_, 0),
+              scores});
+  }
+  void gather(const float* scores, const Heads& keys, int64_t width, const Heads& rows) const {
+    contract({{rows_, stride_, rows.strides[2]},
+              {width, keys.strides[3], rows.strides[3]},
+              {keys_, 1, keys.strides[2]},
+              scores,
+              keys.at(item_, group_, 0),
+              rows.at(item_, head_, top_)});
+  }
+  void scatter(const float* scores, const Heads& rows, int64_t width, const Heads& keys) const {
+    contract({{keys_, 1, keys.strides[2]},
+              {width, rows.strides[3], keys.strides[3]},
+              {rows_, stride_, rows.strides[2]},
+              scores,
+              rows.at(item_, head_, top_),
+              keys.at(item_, group_, 0),
+              nullptr,
+              true});
+  }
+
+  // Finishes a row of scores and says which are kept. Returns the largest.
+  float prepare(int64_t row) {
+    if (work_.noise != nullptr) {
+      const int64_t first = ((item_ * work_.heads + head_) * work_.queries + top_ + row) * work_.keys;
+      draw_uniform(work_.noise_key, std::numeric_limits<float>::digits, *work_.noise, first,
+                   {kept_, static_cast<size_t>(visible(row))});
+      keep(kept_, padded(keys_), static_cast<float>(work_.dropout),
+           work_.dropout < 1 ? static_cast<float>(1 / (1 - work_.dropout)) : 0);
+    }
+    const float* mask = work_.mask.data == nullptr ? nullptr : work_.mask.at(item_, head_, top_ + row);
+    return scale_and_mask(weights_ + row * stride_, visible(row), padded(keys_), work_.scale, mask,
+                          work_.mask.strides[3]);
+  }
+
+  void go_forward() {
+    for (int64_t row = 0; row < rows_; ++row) {
+      float* weights = weights_ + row * stride_;
+      const float peak = prepare(row);
+      // A row that is masked throughout attends to nothing.
+      const float sum = exponentiate(weights, padded(keys_), peak == kHidden ? 0 : peak);
+      *work_.log_sum.at(item_, head_, top_ + row) = sum == 0 ? 0 : peak + std::log(sum);
+      normalise(weights, kept_, padded(keys_), sum == 0 ? 0 : 1 / sum);
+    }
+    gather(weights_, work_.value, work_.value_width, work_.output);
+  }
+
+  void go_back() {
+    compare(work_.gradient, work_.value, work_.value_width, slopes_);
+    for (int64_t row = 0; row < rows_; ++row) {
+      auto of = [&](const Heads& heads) { return heads.at(item_, head_, top_ + row); };
+      prepare(row);
+      exponentiate(weights_ + row * stride_, padded(keys_), *of(work_.log_sum));
+      const float mean = dot(of(work_.gradient), work_.gradient.strides[3], of(work_.output), work_.output.strides[3],
+                             work_.value_width);
+      pass_back(weights_ + row * stride_, slopes_ + row * stride_, kept_, padded(keys_), mean, work_.scale);
+    }
+    gather(slopes_, work_.key, work_.key_width, work_.slopes[0]);
+    scatter(slopes_, work_.query, work_.key_width, work_.slopes[1]);
+    scatter(weights_, work_.gradient, work_.value_width, work_.slopes[2]);
+  }
+
+  const BandedAttention& work_;
+  int64_t height_;
+  int64_t stride_;
+  float* kept_;  // For one row.
+  float* weights_;
+  float* slopes_;
+  int64_t item_ = 0;
+  int64_t group_ = 0;
+  int64_t head_ = 0;
+  int64_t top_ = 0;
+  int64_t rows_ = 0;
+  int64_t keys_ = 0;
+};
+
+}  // namespace
+
+int64_t BandedAttention::scratch_floats() const { return threads_for(*this) * floats_per_thread(*this); }
+
+void BandedAttention::run(float* scratch) const {
+#pragma omp parallel num_threads(threads_for(*this))
+  {
+    Bands bands(*this, scratch + omp_get_thread_num() * floats_per_thread(*this));
+#pragma omp for
+    for (int64_t index = 0; index < batch * groups; ++index) bands.run(index / groups, index % groups);
+  }
+}
+
+}  // namespace meshwright

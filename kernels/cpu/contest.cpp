@@ -1,0 +1,176 @@
+#include "kernels/cpu/contest.h"
+
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <ctime>
+#include <fstream>
+#include <functional>
+#include <map>
+
+#include "ir/strides.h"
+#include "ir/user_folders.h"
+#include "kernels/cpu/contraction.h"
+#include "kernels/cpu/direct.h"
+#include "kernels/cpu/onednn.h"
+
+namespace meshwright {
+namespace {
+
+// Raise it when a kernel changes so much that earlier verdicts no longer hold.
+constexpr int kEdition = 1;
+constexpr int64_t kLeastMultiplications = 1 << 24;
+constexpr int64_t kLongestSide = 1024;
+constexpr int64_t kMostPixels = 4096;
+constexpr int64_t kLargestOperand = 1 << 23;
+constexpr int kMostRounds = 5;
+constexpr double kEnoughSeconds = 0.06;
+// Here the operands are in the cache, where fetching ahead only costs time. oneDNN also needs more scratch memory.
+constexpr double kMargin = 1.12;
+
+using Entrant = std::shared_ptr<const Primitive>;
+
+struct Heat {
+  Entrant own;
+  Entrant rival;
+  std::array<int64_t, 3> floats;  // Of the two inputs and the result.
+};
+
+// It is no part of the job's memory, and returns to the system at once.
+std::shared_ptr<float> filled(int64_t floats) {
+  const size_t bytes = (floats + 1) * sizeof(float);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(start != MAP_FAILED, "the system has no ", bytes >> 20, " MiB in which to time a kernel");
+  madvise(start, bytes, MADV_HUGEPAGE);
+  std::fill_n(static_cast<float*>(start), floats, 0.5F);
+  return {static_cast<float*>(start), [bytes](float* memory) { munmap(memory, bytes); }};
+}
+
+// A single thread's own time leaves out what other processes take of its core.
+double seconds_now() {
+  timespec now{};
+  clock_gettime(omp_get_max_threads() == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+bool rival_wins(const Heat& heat) {
+  if (!heat.rival) return false;
+  const std::array operands = {filled(heat.floats[0]), filled(heat.floats[1]), filled(heat.floats[2])};
+  const size_t scratch_bytes = std::max(heat.own->scratch_bytes(), heat.rival->scratch_bytes());
+  const auto scratch = filled(static_cast<int64_t>(scratch_bytes / sizeof(float)));
+  const std::array<const void*, 2> inputs = {operands[0].get(), operands[1].get()};
+  auto time = [&](const Primitive& entrant) {
+    const double start = seconds_now();
+    entrant.run(inputs, operands[2].get(), reinterpret_cast<std::byte*>(scratch.get()));
+    return seconds_now() - start;
+  };
+  double own = INFINITY;
+  double rival = INFINITY;
+  const double end = seconds_now() + kEnoughSeconds;
+  for (int round = 0; round < 2 || (round < kMostRounds && seconds_now() < end); ++round) {
+    own = std::min(own, time(*heat.own));
+    rival = std::min(rival, time(*heat.rival));
+  }
+  return rival * kMargin < own;
+}
+
+// Empty if it cannot be made.
+std::filesystem::path make_verdict_folder() {
+  if (cache_folder().empty()) return {};
+  std::ifstream facts("/proc/cpuinfo");
+  std::string processor;
+  for (std::string line; std::getline(facts, line) && !line.empty();) {
+    if (line.starts_with("model") || line.starts_with("cpu family") || line.starts_with("CPU part")) processor += line;
+  }
+  const std::filesystem::path folder =
+      cache_folder() / "choices" /
+      concat(kEdition, '-', std::hash<std::string>()(processor), '-', static_cast<int>(widest_lanes()), '-',
+             onednn::version(), '-', omp_get_max_threads());
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  return error ? std::filesystem::path() : folder;
+}
+
+// A verdict is a symbolic link, which appears whole and cannot be made twice.
+bool prefers_rival(const std::string& kind, const std::function<Heat()>& prepare) {
+  static const std::filesystem::path folder = make_verdict_folder();
+  static std::map<std::string, bool> known;
+  if (folder.empty()) return false;
+  if (const auto found = known.find(kind); found != known.end()) return found->second;
+  std::error_code ignored;
+  if (!std::filesystem::is_symlink(folder / kind, ignored))
+    std::filesystem::create_symlink(rival_wins(prepare()) ? "onednn" : "own", folder / kind, ignored);
+  return known[kind] = std::filesystem::read_symlink(folder / kind, ignored) == "onednn";
+}
+
+int size_class(int64_t size) { return std::bit_width(static_cast<uint64_t>(size - 1)); }
+
+Array resized(const Array& array, Shape shape) {
+  Ints strides = dense_strides(shape, array.strides);
+  return {std::move(shape), std::move(strides)};
+}
+
+Array clipped(const Array& matrices) {
+  Shape shape = matrices.shape;
+  for (int64_t& side : shape) side = std::min(side, kLongestSide);
+  if (shape.size() == 3) shape[0] = std::min<int64_t>(shape[0], 2);
+  return resized(matrices, shape);
+}
+
+std::string kind_of(const Array& array) {
+  std::string kind;
+  for (size_t dim = 0; dim < array.shape.size(); ++dim)
+    kind += concat(size_class(array.shape[dim]), array.strides[dim] == 1 ? '_' : 'x');
+  return kind;
+}
+
+}  // namespace
+
+Entrant fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repeated) {
+  if (repeated == Repeated::kYes || product(a.shape) * b.shape.back() < kLeastMultiplications)
+    return direct_matmul(a, b, bias);
+  const Array left = clipped(a);
+  const Array right = clipped(b);
+  const bool rival = prefers_rival(concat("matmul-", kind_of(left), '-', kind_of(right)), [&] {
+    const int64_t results = product(left.shape) / left.shape.back() * right.shape.back();
+    return Heat{direct_matmul(left, right, false),
+                onednn::matmul(left, right, false),
+                {product(left.shape), product(right.shape), results}};
+  });
+  const Entrant chosen = rival ? onednn::matmul(a, b, bias) : nullptr;
+  return chosen ? chosen : direct_matmul(a, b, bias);
+}
+
+Entrant fastest_convolution(const Convolution& problem, Repeated repeated) {
+  Entrant own = direct_convolution(problem);
+  if (!own) return onednn::convolution(problem);
+  const int64_t pixels = product(std::span(problem.y.shape).subspan(2));
+  Convolution sample = problem;
+  sample.bias = false;
+  for (Array* images : {&sample.x, &sample.y}) {
+    Shape shape = images->shape;
+    shape[0] = std::min(shape[0], (kMostPixels + pixels - 1) / pixels);
+    *images = resized(*images, shape);
+  }
+  const int64_t x = product(sample.x.shape);
+  const int64_t y = product(sample.y.shape);
+  const int64_t weight = product(sample.weight.shape);
+  if (repeated == Repeated::kYes || problem.y.shape[0] * pixels * weight < kLeastMultiplications ||
+      std::max({x, y, weight}) > kLargestOperand) {
+    return own;
+  }
+  std::string kind = concat("convolution-", static_cast<int>(problem.pass), '-', kind_of(sample.x), '-',
+                            kind_of(sample.weight), '-', kind_of(sample.y));
+  for (const int64_t step : problem.dilation) kind += concat('-', step);
+  const bool rival = prefers_rival(kind, [&] {
+    const std::array<std::array<int64_t, 3>, 3> by_pass = {{{x, weight, y}, {y, weight, x}, {y, x, weight}}};
+    return Heat{direct_convolution(sample), onednn::convolution(sample), by_pass[static_cast<int>(problem.pass)]};
+  });
+  const Entrant chosen = rival ? onednn::convolution(problem) : nullptr;
+  return chosen ? chosen : own;
+}
+
+}  // namespace meshwright

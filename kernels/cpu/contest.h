@@ -1,0 +1,17 @@
+#pragma once
+
+#include "kernels/cpu/primitive.h"
+
+// Chooses between Meshwright's own kernels and oneDNN's, by timing both on a problem of the same kind and about the
+// same size. The first verdict is kept in the user's cache, so all workers of a machine, and those that replace them,
+// round alike. Without such a cache nothing is timed.
+namespace meshwright {
+
+// Work that several ranks repeat has to give the same bits on other machines too, so it is not timed either.
+enum class Repeated : bool { kNo, kYes };
+
+std::shared_ptr<const Primitive> fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repeated);
+// Null if neither has good code for it. Its operands must have no gaps.
+std::shared_ptr<const Primitive> fastest_convolution(const Convolution& problem, Repeated repeated);
+
+}  // namespace meshwright

@@ -1,0 +1,189 @@
+#include "kernels/cpu/tiles.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace meshwright {
+namespace {
+
+using Four [[gnu::vector_size(16)]] = float;
+using Eight [[gnu::vector_size(32)]] = float;
+using Sixteen [[gnu::vector_size(64)]] = float;
+
+// At any address.
+template <class Vector>
+struct [[gnu::packed, gnu::may_alias]] Loose {
+  Vector lanes;
+};
+
+template <class Unit, int kRows, int kVectors>
+[[gnu::always_inline]] inline void multiply_tile(const Tile& tile) {
+  using Vector = typename Unit::Vector;
+  constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
+  std::array<std::array<Vector, kVectors>, kRows> sums{};
+  std::array<const float*, kRows> a{};
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+    a[row] = tile.a[row];
+#pragma GCC unroll 4
+    for (int64_t lane = 0; lane < kVectors * kLanes; lane += 16) __builtin_prefetch(tile.c[row] + lane, 1);
+    __builtin_prefetch(tile.c[row] + kVectors * kLanes - 1, 1);
+  }
+  const auto* b = reinterpret_cast<const Loose<Vector>*>(tile.panel);
+  const int64_t* offset = tile.a_offsets;
+  auto step = [&]() __attribute__((always_inline)) {
+    const int64_t at = *offset++;
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] += b[vector].lanes * a[row][at];
+    }
+    b += Unit::kWidth / kLanes;
+  };
+  for (const float* const* fetch = tile.fetches; fetch < tile.fetches + tile.steps / kStepsPerFetch; ++fetch) {
+    __builtin_prefetch(*fetch, 0, 2);
+    // Unrolled, it would have the compiler spill sums.
+#pragma GCC unroll 1
+    for (int count = 0; count < kStepsPerFetch; ++count) step();
+  }
+  while (offset < tile.a_offsets + tile.steps) step();
+
+  const auto* bias = reinterpret_cast<const Loose<Vector>*>(tile.bias);
+  const bool accumulates = tile.accumulates;
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+    auto* c = reinterpret_cast<Loose<Vector>*>(tile.c[row]);
+    const Loose<Vector>* addend = accumulates ? c : bias;
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector)
+      c[vector].lanes = addend == nullptr ? sums[row][vector] : sums[row][vector] + addend[vector].lanes;
+  }
+}
+
+// Turns four steps of four columns.
+[[gnu::always_inline]] inline void transpose(const float* from, const int64_t* columns, float* to, int64_t width) {
+  auto load = [&](int column) -> Four { return reinterpret_cast<const Loose<Four>*>(from + columns[column])->lanes; };
+  auto row = [&](int64_t step) { return reinterpret_cast<Loose<Four>*>(to + step * width); };
+  const Four early = __builtin_shufflevector(load(0), load(1), 0, 4, 1, 5);
+  const Four late = __builtin_shufflevector(load(0), load(1), 2, 6, 3, 7);
+  const Four other_early = __builtin_shufflevector(load(2), load(3), 0, 4, 1, 5);
+  const Four other_late = __builtin_shufflevector(load(2), load(3), 2, 6, 3, 7);
+  row(0)->lanes = __builtin_shufflevector(early, other_early, 0, 1, 4, 5);
+  row(1)->lanes = __builtin_shufflevector(early, other_early, 2, 3, 6, 7);
+  row(2)->lanes = __builtin_shufflevector(late, other_late, 0, 1, 4, 5);
+  row(3)->lanes = __builtin_shufflevector(late, other_late, 2, 3, 6, 7);
+}
+
+template <int64_t kWidth>
+[[gnu::always_inline]] inline void gather_panel(const float* b, std::span<const int64_t> columns,
+                                                std::span<const int64_t> steps, float* panel) {
+  const int64_t count = std::ssize(columns);
+  if (count < kWidth) std::fill_n(panel, kWidth * steps.size(), 0.0F);
+  // So many columns at a time that their lines stay in the first-level cache, even if all fall into one set.
+  for (int64_t first = 0; first < count; first += 8) {
+    const int64_t end = std::min(first + 8, count);
+    for (int64_t step = 0; step < std::ssize(steps);) {
+      const float* from = b + steps[step];
+      float* to = panel + step * kWidth;
+      if (end == first + 8 && step + 4 <= std::ssize(steps) && lie_side_by_side(&steps[step], 4)) {
+        transpose(from, &columns[first], to + first, kWidth);
+        transpose(from, &columns[first + 4], to + first + 4, kWidth);
+        step += 4;
+      } else {
+#pragma GCC unroll 8
+        for (int64_t column = first; column < end; ++column) to[column] = from[columns[column]];
+        ++step;
+      }
+    }
+  }
+}
+
+template <int64_t kWidth>
+[[gnu::always_inline]] inline void pack_panels(const float* b, std::span<const int64_t> columns,
+                                               std::span<const int64_t> steps, float* panels) {
+  auto is_whole = [&](size_t first) {
+    return first + kWidth <= columns.size() && lie_side_by_side(&columns[first], kWidth);
+  };
+  for (size_t first = 0, end = 0; first < columns.size(); first = end) {
+    if (!is_whole(first)) {
+      end = std::min<size_t>(first + kWidth, columns.size());
+      gather_panel<kWidth>(b, columns.subspan(first, end - first), steps, panels + first * steps.size());
+      continue;
+    }
+    while (is_whole(end)) end += kWidth;
+    // A few rows of b at a time, each from left to right.
+    for (size_t top = 0; top < steps.size(); top += 8) {
+      for (size_t column = first; column < end; column += kWidth) {
+        for (size_t step = top; step < std::min(top + 8, steps.size()); ++step) {
+          std::memcpy(panels + column * steps.size() + step * kWidth, b + steps[step] + columns[column],
+                      kWidth * sizeof(float));
+        }
+      }
+    }
+  }
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define MESHWRIGHT_VECTOR_UNIT(Name, Type, width, attributes)                                                     \
+  struct Name {                                                                                                   \
+    using Vector = Type;                                                                                          \
+    static constexpr int64_t kWidth = width;                                                                      \
+    template <int kRows, int kVectors>                                                                            \
+    attributes static void multiply(const Tile& tile) {                                                           \
+      multiply_tile<Name, kRows, kVectors>(tile);                                                                 \
+    }                                                                                                             \
+    attributes static void pack(const float* b, std::span<const int64_t> columns, std::span<const int64_t> steps, \
+                                float* panels) {                                                                  \
+      pack_panels<kWidth>(b, columns, steps, panels);                                                             \
+    }                                                                                                             \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+MESHWRIGHT_VECTOR_UNIT(AnyUnit, Four, 8, [[gnu::hot]]);
+#if defined(__x86_64__)
+MESHWRIGHT_VECTOR_UNIT(MiddleUnit, Eight, 16, [[gnu::target("avx2,fma")]]);
+MESHWRIGHT_VECTOR_UNIT(WideUnit, Sixteen, kWidestTile, [[gnu::target("avx512f,fma")]]);
+#endif
+// The same tiles on narrower instructions, so that any processor can test them.
+MESHWRIGHT_VECTOR_UNIT(AnyMiddleUnit, Eight, 16, [[gnu::cold]]);
+MESHWRIGHT_VECTOR_UNIT(AnyWideUnit, Sixteen, kWidestTile, [[gnu::cold]]);
+
+template <class Unit>
+TileKernels kernels_of(int64_t most_steps, int64_t panel_kib) {
+  constexpr int kLanes = sizeof(typename Unit::Vector) / sizeof(float);
+  constexpr int kVectors = Unit::kWidth / kLanes;
+  TileKernels kernels{kLanes, Unit::kWidth, most_steps, (panel_kib << 10) / int64_t{sizeof(float)}, {}, Unit::pack};
+  [&]<int... kShape>(std::integer_sequence<int, kShape...>) {
+    ((kernels.multiply[kShape / kVectors][kShape % kVectors] =
+          Unit::template multiply<kShape / kVectors + 1, kShape % kVectors + 1>),
+     ...);
+  }
+  (std::make_integer_sequence<int, kTileRows * kVectors>());
+  return kernels;
+}
+
+}  // namespace
+
+Lanes widest_lanes() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") != 0) return Lanes::kSixteen;
+  if (__builtin_cpu_supports("avx2") != 0 && __builtin_cpu_supports("fma") != 0) return Lanes::kEight;
+#endif
+  return Lanes::kFour;
+}
+
+const TileKernels& tile_kernels(Lanes lanes) {
+  static const std::array<TileKernels, 3> all = [] {
+    std::array made = {kernels_of<AnyUnit>(256, 128), kernels_of<AnyMiddleUnit>(512, 256),
+                       kernels_of<AnyWideUnit>(384, 576)};
+#if defined(__x86_64__)
+    if (widest_lanes() >= Lanes::kEight) made[1] = kernels_of<MiddleUnit>(512, 256);
+    if (widest_lanes() >= Lanes::kSixteen) made[2] = kernels_of<WideUnit>(384, 576);
+#endif
+    return made;
+  }();
+  return all[static_cast<int>(lanes) / 8];
+}
+
+}  // namespace meshwright

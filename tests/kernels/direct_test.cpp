@@ -1,0 +1,205 @@
+#include "kernels/cpu/direct.h"
+
+#include <gtest/gtest.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "ir/strides.h"
+#include "kernels/cpu/contraction.h"
+#include "kernels/cpu/onednn.h"
+#include "kernels/cpu/uniform.h"
+#include "kernels/philox.h"
+
+namespace meshwright {
+namespace {
+
+// Its values are small whole numbers, so every sum is exact in any order.
+class Dice {
+ public:
+  explicit Dice(int seed) : engine_(seed) {}
+
+  int64_t between(int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(engine_); }
+  bool coin() { return between(0, 1) == 1; }
+  std::vector<float> values(int64_t count) {
+    std::vector<float> made(count);
+    for (float& value : made) value = static_cast<float>(between(-4, 4));
+    return made;
+  }
+  // Row-major, with the second dimension innermost, or in any order.
+  Array array(const Shape& shape) {
+    Ints model(shape.size());
+    std::iota(model.rbegin(), model.rend(), 1);
+    const int64_t kind = between(0, 4);
+    if (kind < 2) model[1] = 0;
+    if (kind == 2) std::ranges::shuffle(model, engine_);
+    return {shape, dense_strides(shape, model)};
+  }
+
+ private:
+  std::mt19937 engine_;
+};
+
+TEST(Contraction, IsTheProductForAnySizeOrderWidthOfVectorAndNumberOfThreads) {
+  const int usual_threads = omp_get_max_threads();
+  for (int seed = 0; seed < 150; ++seed) {
+    Dice dice(seed);
+    // One side in turn is longer than any block.
+    auto side = [&](int which) { return dice.between(1, seed % 3 == which ? 1500 : (dice.coin() ? 20 : 130)); };
+    const int64_t rows = side(0);
+    const int64_t columns = side(1);
+    const int64_t depth = side(2);
+    const std::array arrays = {dice.array({rows, depth}), dice.array({depth, columns}), dice.array({rows, columns})};
+    const Ints& a = arrays[0].strides;
+    const Ints& b = arrays[1].strides;
+    const Ints& c = arrays[2].strides;
+    const std::array given = {dice.values(rows * depth), dice.values(depth * columns), dice.values(rows * columns),
+                              dice.values(columns)};
+    const bool accumulates = dice.coin();
+    const float* bias = !accumulates && dice.coin() ? given[3].data() : nullptr;
+
+    std::vector<float> expected = given[2];
+    for (int64_t at = 0; at < rows * columns; ++at) {
+      const auto [row, column] = std::div(at, columns);
+      float& sum = expected[row * c[0] + column * c[1]];
+      if (!accumulates) sum = bias == nullptr ? 0 : bias[column];
+      for (int64_t step = 0; step < depth; ++step)
+        sum += given[0][row * a[0] + step * a[1]] * given[1][step * b[0] + column * b[1]];
+    }
+    omp_set_num_threads(seed % 5 == 0 ? 3 : 1);
+    for (const Lanes lanes : {Lanes::kFour, Lanes::kEight, Lanes::kSixteen}) {
+      std::vector<float> got = given[2];
+      contract({{rows, a[0], c[0]},
+                {columns, b[1], c[1]},
+                {depth, a[1], b[0]},
+                given[0].data(),
+                given[1].data(),
+                got.data(),
+                bias,
+                accumulates},
+               lanes);
+      ASSERT_TRUE(got == expected) << "seed " << seed << ", lanes " << static_cast<int>(lanes);
+    }
+  }
+  omp_set_num_threads(usual_threads);
+}
+
+Convolution random_convolution(Dice& dice) {
+  Convolution problem;
+  problem.groups = dice.between(0, 2) == 0 ? 2 : 1;
+  const int64_t channels = dice.coin() ? 16 : dice.between(problem.groups == 1 ? 1 : 8, 20);
+  const int64_t filters = dice.between(problem.groups == 1 ? 1 : 8, 20);
+  Shape x = {dice.between(1, 3), channels * problem.groups};
+  Shape y = {x[0], filters * problem.groups};
+  Shape weight = {y[1], channels};
+  for (int64_t dims = dice.between(1, 3), dim = 0; dim < dims; ++dim) {
+    const int64_t stride = problem.stride.emplace_back(dice.between(1, 3));
+    const int64_t padding = problem.padding.emplace_back(dice.between(0, 3));
+    const int64_t window = (weight.emplace_back(dice.between(1, dims == 3 ? 2 : 4)) - 1) *
+                               problem.dilation.emplace_back(dice.between(1, 3)) +
+                           1;
+    const int64_t side = x.emplace_back(std::max<int64_t>(window - 2 * padding, 1) + dice.between(0, 12 / dims));
+    y.push_back((side + 2 * padding - window) / stride + 1);
+  }
+  problem.x = dice.array(x);
+  problem.weight = dice.array(weight);
+  problem.y = dice.array(y);
+  return problem;
+}
+
+// Gives `visit` the places in x, the weight and y of each of a convolution's products.
+template <class Visit>
+void for_each_product(const Convolution& problem, Visit visit) {
+  auto position = [](int64_t number, const Shape& shape) {
+    Ints digits(shape.size());
+    for (size_t dim = shape.size(); dim-- > 0; number /= shape[dim]) digits[dim] = number % shape[dim];
+    return digits;
+  };
+  auto place = [](const Ints& at, const Array& array) {
+    return std::inner_product(at.begin(), at.end(), array.strides.begin(), int64_t{0});
+  };
+  const Shape& weight = problem.weight.shape;
+  Shape window = weight;
+  window[0] = window[1] = 1;
+  for (int64_t result = 0; result < product(problem.y.shape); ++result) {
+    const Ints y = position(result, problem.y.shape);
+    for (int64_t tap = 0; tap < product(window); ++tap) {
+      Ints w = position(tap, window);
+      Ints x = y;
+      w[0] = y[1];
+      x[1] = y[1] / (weight[0] / problem.groups) * weight[1];
+      bool inside = true;
+      for (size_t dim = 2; dim < x.size(); ++dim) {
+        x[dim] = y[dim] * problem.stride[dim - 2] + w[dim] * problem.dilation[dim - 2] - problem.padding[dim - 2];
+        inside = inside && x[dim] >= 0 && x[dim] < problem.x.shape[dim];
+      }
+      for (; inside && w[1] < weight[1]; ++w[1], ++x[1])
+        visit(place(x, problem.x), place(w, problem.weight), place(y, problem.y));
+    }
+  }
+}
+
+TEST(Convolution, BothLibrariesGiveTheDefinitionAndItsGradientsInAnyLayout) {
+  using enum Convolution::Pass;
+  int on_onednn = 0;
+  for (int seed = 0; seed < 200; ++seed) {
+    Dice dice(seed);
+    Convolution problem = random_convolution(dice);
+    const std::vector<float> x = dice.values(product(problem.x.shape));
+    const std::vector<float> w = dice.values(product(problem.weight.shape));
+    const std::vector<float> dy = dice.values(product(problem.y.shape));
+    const std::vector<float> bias = dice.values(problem.y.shape[1]);
+    std::vector<float> y(dy.size());
+    std::vector<float> dx(x.size());
+    std::vector<float> dw(w.size());
+    for (size_t at = 0; seed % 2 == 0 && at < y.size(); ++at) y[at] = bias[at / problem.y.strides[1] % bias.size()];
+    for_each_product(problem, [&](int64_t in_x, int64_t in_w, int64_t in_y) {
+      y[in_y] += x[in_x] * w[in_w];
+      dx[in_x] += dy[in_y] * w[in_w];
+      dw[in_w] += dy[in_y] * x[in_x];
+    });
+    auto check = [&](Convolution::Pass pass, std::vector<const void*> inputs, const std::vector<float>& expected) {
+      problem.pass = pass;
+      problem.bias = pass == kForward && seed % 2 == 0;
+      const std::array primitives = {direct_convolution(problem), onednn::convolution(problem)};
+      ASSERT_NE(primitives[0], nullptr);
+      on_onednn += primitives[1] ? 1 : 0;
+      for (const auto& primitive : primitives) {
+        if (!primitive) continue;
+        struct alignas(64) Line {
+          std::array<float, 16> floats = {NAN, NAN, NAN, NAN};
+        };
+        std::vector<Line> scratch(primitive->scratch_bytes() / sizeof(Line) + 1);
+        std::vector<float> got(expected.size(), NAN);
+        primitive->run(inputs, got.data(), reinterpret_cast<std::byte*>(scratch.data()));
+        EXPECT_TRUE(got == expected) << "seed " << seed << ", pass " << static_cast<int>(pass) << ", library "
+                                     << &primitive - primitives.data();
+      }
+    };
+    check(kForward, {x.data(), w.data(), bias.data()}, y);
+    check(kInputGrad, {dy.data(), w.data()}, dx);
+    check(kWeightGrad, {dy.data(), x.data()}, dw);
+  }
+  EXPECT_GT(on_onednn, 300);
+}
+
+TEST(Uniform, ManyCountersAtATimeGiveTheDrawsOfOneAtATime) {
+  constexpr int64_t kKey = 0x1234567890abcdef;
+  constexpr int64_t kRow = (int64_t{1} << 34) - 1001;  // The second row's counters pass 32 bits.
+  const Slice elements(whole_region({3, kRow}), {{{1, 2}}, {{3, 2500}}}, DType::kUInt8);
+  std::vector<float> expected(5000);
+  for (const int64_t row : {0, 1}) {
+    draw_elements<float>(kKey, 24, false, (row + 1) * kRow + 3, 2500,
+                         [&](int64_t at, float draw) { expected[row * 2500 + at] = draw; });
+  }
+  std::vector<float> got(5000);
+  draw_uniform(kKey, 24, elements, 0, std::span(got).first(7));
+  draw_uniform(kKey, 24, elements, 7, std::span(got).subspan(7));
+  EXPECT_EQ(got, expected);
+}
+
+}  // namespace
+}  // namespace meshwright

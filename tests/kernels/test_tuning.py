@@ -1,0 +1,70 @@
+import re
+
+from jobs import launch
+
+RESNET = """
+import torch, torchvision
+model = torchvision.models.resnet50().to("mesh")
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+for _ in range(3):
+    optimizer.zero_grad()
+    loss = model(torch.randn(4, 3, 64, 64).to("mesh")).square().mean()
+    loss.backward()
+    optimizer.step()
+    torch.mesh.synchronize()
+"""
+
+MASKED = """
+import torch
+layer = torch.nn.Linear(16, 16).to("mesh")
+for _ in range(3):
+    places = torch.arange(16, device="mesh")
+    mask = (places[:, None] >= places).float().log()
+    (layer(torch.randn(16, 16).to("mesh")) + mask).softmax(1).square().sum().backward()
+    torch.mesh.synchronize()
+"""
+
+MULTIPLYING = """
+import hashlib, torch
+torch.manual_seed(0)
+a, b = torch.randn(600, 700), torch.randn(700, 300)
+images, filters = torch.randn(4, 32, 30, 30), torch.randn(48, 32, 3, 3)
+for function, operands in (torch.mm, (a, b)), (torch.conv2d, (images, filters)):
+    result = function(*(operand.to("mesh") for operand in operands)).cpu()
+    torch.testing.assert_close(result, function(*operands), rtol=0, atol=1e-3)
+    print(hashlib.sha256(result.numpy()).hexdigest())
+"""
+
+
+def details(path, *options):
+    return launch("--details", *options, path, verb="plan").succeeded().out
+
+
+def test_a_resnet_stays_channels_last_from_its_first_convolution_to_its_last_and_back(script):
+    text = details(script(RESNET), "--devices-per-node", 2, "--set", "parallel.data=2")
+    images = [line for line in text.splitlines() if re.search(r"-> f32\[4,\d+,([2-9]|\d\d),\1\]", line)]
+    names = [line.removeprefix("  backward").split()[0] for line in images]
+    assert (names.count("convolution"), names.count("convolution_input_grad")) == (53, 52)
+    # Only the gradient of the final mean is no more than a view of one number for each channel.
+    assert [line for line in images if "channels last" not in line and " expand " not in line] == []
+
+
+def test_what_depends_on_no_tensor_is_a_constant(script):
+    lines = [line for line in details(script(MASKED)).splitlines() if "->" in line]
+    constant = {line.split()[0] for line in lines if "constant" in line}
+    assert {"arange", "ge.Tensor"} <= constant
+    assert not constant & {"addmm", "add.Tensor", "_softmax", "backward"}
+
+
+def test_kernels_are_timed_once_and_later_jobs_keep_the_verdicts(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first = launch(script(MULTIPLYING)).succeeded().out
+    verdicts = {link: link.readlink().name for link in tmp_path.glob("meshwright/choices/*/*")}
+    assert {link.name.split("-")[0] for link in verdicts} == {"convolution", "matmul"}
+    assert launch(script(MULTIPLYING)).succeeded().out == first
+
+    for link, verdict in verdicts.items():
+        link.unlink()
+        link.symlink_to({"own": "onednn", "onednn": "own"}[verdict])
+    other = launch(script(MULTIPLYING)).succeeded().out
+    assert set(other.split()).isdisjoint(first.split())
