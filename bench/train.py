@@ -48,7 +48,9 @@ def main() -> None:
         share = distribute(model, args.peer[0], int(args.peer[1]), int(args.peer[2]), args.peer[3])
     else:
         share = Share(model)
-    optimizer = workload.optimizer(share.groups(), fused=args.tuned or None)
+    # PyTorch has no fused SGD for sharded weights.
+    fuses = args.tuned and not (args.model == "resnet50" and args.peer and args.peer[0] == "fsdp2")
+    optimizer = workload.optimizer(share.groups(), fused=fuses or None)
     forward = torch.compile(share.model) if args.compile else share.model
 
     steps = []

@@ -13,6 +13,15 @@ struct HostLine {
   std::optional<int> slots;
 };
 
+// A line may end with a carriage return alone.
+bool next_line(std::istream& text, std::string& line) {
+  line.clear();
+  char letter = 0;
+  while (text.get(letter) && letter != '\n' && letter != '\r') line += letter;
+  if (letter == '\r' && text.peek() == '\n') text.ignore();
+  return !text.fail() || !line.empty();
+}
+
 std::optional<HostLine> read_host_line(std::string line) {
   line.erase(std::min(line.find('#'), line.size()));
   std::string spaced;
@@ -36,7 +45,7 @@ std::optional<HostLine> read_host_line(std::string line) {
 void read_hostfile(JobConfig& config, std::istream& text, const std::string& name, bool keeps_devices) {
   std::vector<HostLine> hosts;
   int number = 0;
-  for (std::string line; std::getline(text, line);) {
+  for (std::string line; next_line(text, line);) {
     if (++number == 1 && line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
     try {
       const std::optional<HostLine> entry = read_host_line(line);

@@ -190,7 +190,7 @@ void Job::relax_pins(int ranks) {
   }
 }
 
-void Job::recover(const Fleet::Abandon& user_ended) {
+void Job::recover(const Fleet::Abandon& abandon) {
   const Setback cause = setback_.value();
   if (restarts_in_a_row_++ == config_.recovery.max_restarts) {
     return note_problem({concat(cause.text, "\nmeshwright: the job has had new workers ", config_.recovery.max_restarts,
@@ -201,20 +201,20 @@ void Job::recover(const Fleet::Abandon& user_ended) {
   news.text = "recovering: " + cause.text;
   for (const int node : fleet_.alive()) fleet_.send(node, Message(news));
 
-  auto abandon = [&] { return !problems_.empty() || user_ended(); };
+  auto gives_up = [&] { return !problems_.empty() || abandon(); };
   attempt_.reset();
-  const auto halted = fleet_.ask_all(Message(wire::HaltT()), wire::Body::Halted, kHaltLimit, abandon);
-  for (const int node : abandon() ? std::vector<int>() : fleet_.alive()) {
+  const auto halted = fleet_.ask_all(Message(wire::HaltT()), wire::Body::Halted, kHaltLimit, gives_up);
+  for (const int node : gives_up() ? std::vector<int>() : fleet_.alive()) {
     if (halted.contains(node)) continue;
     fleet_.drop(node);
     ledger_.note_loss(concat(fleet_.endpoint(node)), concat(fleet_.name(node), " cannot end its workers"));
   }
-  if (cause.suspects_links && !abandon()) shed_unreachable(abandon);
+  if (cause.suspects_links && !gives_up()) shed_unreachable(gives_up);
   setback_.reset();
   if (fleet_.alive().empty()) return note_problem({"the job has no node left"});
-  if (!abandon()) start_workers(abandon);
+  if (!gives_up()) start_workers(gives_up);
   // The script has no values yet, or none any more.
-  if (!link_.is_connected() && !setback_ && !abandon()) ledger_.end_recovery();
+  if (!link_.is_connected() && !setback_ && !gives_up()) ledger_.end_recovery();
 }
 
 void Job::shed_unreachable(const Fleet::Abandon& abandon) {

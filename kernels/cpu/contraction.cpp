@@ -25,7 +25,7 @@ constexpr int64_t kMostColumns = 1024;
 constexpr int64_t kBandRows = 4 * kTileRows;
 constexpr int64_t kMostFetches = 1 << 14;
 constexpr int64_t kMultiplicationsPerThread = 1 << 20;
-constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kOwnBytes = size_t{2} << 20;  // One huge page.
 
 int64_t parts(int64_t count, int64_t each) { return (count + each - 1) / each; }
 
@@ -103,12 +103,12 @@ class Contractor {
  public:
   // On a huge page the panels spread evenly over the cache's sets.
   static Contractor& of_this_thread() {
-    static_assert(sizeof(Contractor) <= kHugePage);
+    static_assert(sizeof(Contractor) <= kOwnBytes);
     thread_local const std::unique_ptr<Contractor, void (*)(void*)> own(
         [] {
-          void* memory = std::aligned_alloc(kHugePage, kHugePage);
+          void* memory = std::aligned_alloc(kOwnBytes, kOwnBytes);
           if (memory == nullptr) throw std::bad_alloc();
-          madvise(memory, kHugePage, MADV_HUGEPAGE);
+          madvise(memory, kOwnBytes, MADV_HUGEPAGE);
           return new (memory) Contractor();
         }(),
         std::free);

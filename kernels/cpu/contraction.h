@@ -52,6 +52,6 @@ enum class Lanes : uint8_t { kFour = 4, kEight = 8, kSixteen = 16 };
 Lanes widest_lanes();
 
 // A large one uses all of the process's threads, unless it is called from one of them. Each thread keeps 2 MiB.
-void contract(const Contraction& work, Lanes lanes = widest_lanes());
+void contract(const Contraction& given, Lanes lanes = widest_lanes());
 
 }  // namespace meshwright

@@ -34,3 +34,4 @@ target_link_libraries(thread_tests PRIVATE meshwright_planner meshwright_kernels
                                            GTest::gmock_main ${CMAKE_DL_LIBS})
 # The back end looks NCCL's functions up by name, and must find the double's.
 set_target_properties(thread_tests PROPERTIES ENABLE_EXPORTS ON)
+set_source_files_properties(doubles/nccl_double.cpp PROPERTIES COMPILE_OPTIONS -fvisibility=default)

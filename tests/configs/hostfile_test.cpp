@@ -18,6 +18,7 @@ TEST(Hostfile, ReadsTheFormsOfMpirunAndDeepSpeed) {
   EXPECT_THAT(config.hosts, testing::ElementsAre("a", "me@b", "c"));
   EXPECT_EQ(config.devices_per_node, 2);
   EXPECT_EQ(from_hostfile("a:7301\n[::1]").devices_per_node, std::nullopt);
+  EXPECT_EQ(from_hostfile("a # lead\rb\r").nodes, 2);
   EXPECT_EQ(from_hostfile("a slots=1\nb slots=2", true).nodes, 2);
 }
 

@@ -209,7 +209,7 @@ NOTEBOOK = """
 import io, sys, time, pytest, torch
 import meshwright as mw
 
-mw.init()
+mw.init(settings={"recovery.max_restarts": 0})
 sys.stderr = cell = io.StringIO()
 assert torch.ones(2).cuda().sum().item() == 2
 print("ready", flush=True)

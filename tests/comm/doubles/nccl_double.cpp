@@ -1,8 +1,6 @@
 #include "tests/comm/doubles/nccl_double.h"
 
-#pragma GCC visibility push(default)
 #include <nccl.h>
-#pragma GCC visibility pop
 
 #include <algorithm>
 #include <cstring>
