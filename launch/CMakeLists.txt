@@ -1,6 +1,6 @@
 meshwright_library(client
   SOURCES client/dispatcher.cpp client/history.cpp client/holdings.cpp client/journal.cpp client/order.cpp client/pieces.cpp
-          client/session.cpp client/snapshot.cpp client/uplink.cpp roster.cpp ticket.cpp
+          client/session.cpp client/snapshot.cpp client/spool.cpp client/uplink.cpp roster.cpp ticket.cpp
   USES ir control)
 
 meshwright_library(launch

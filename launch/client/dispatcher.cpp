@@ -200,10 +200,10 @@ Terms Dispatcher::read(Handle handle, const Holdings::Held& value) {
   return join_pieces(value.type, value.placement, uplink_.gather(std::move(requests)));
 }
 
-void Dispatcher::apply(Journal::Entry entry) {
+void Dispatcher::apply(const Journal::Entry& entry) {
   if (!computes_) return;
   send(entry);
-  hooks_.record(std::move(entry));
+  hooks_.record(entry);
 }
 
 void Dispatcher::repeat(const Journal::Entry& entry) {
@@ -234,8 +234,8 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
     }
   }
   std::vector<Blob> lent;
-  for (const auto& [index, value] : order.uploads)
-    upload(order.inputs[index], program.inputs[index].type, plan.inputs[index], value->bytes(), lent);
+  for (const auto& [index, whole] : order.uploads)
+    upload(order.inputs[index], program.inputs[index].type, plan.inputs[index], whole, lent);
   wire::RunT run;
   run.run = order.run;
   run.plan = plan.id;

@@ -18,7 +18,7 @@ class Dispatcher {
   static constexpr size_t kRunsAhead = 2;
 
   struct Hooks {
-    std::function<void(Journal::Entry)> record;
+    std::function<void(const Journal::Entry&)> record;
     // Called when a wait is interrupted. True if new workers now stand exactly where the old ones stood.
     std::function<bool()> resume;
   };
@@ -72,7 +72,7 @@ class Dispatcher {
   void move(const std::vector<Move>& moves, const std::vector<Handle>& handles);
   void drop_plans(wire::ForgetT request);
   void commit(const Order& order, const PlanPtr& plan);
-  void apply(Journal::Entry entry);
+  void apply(const Journal::Entry& entry);
   void send(const Journal::Entry& entry);
   void send_run(const Order& order, const KnownPlan& plan);
   void upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole,

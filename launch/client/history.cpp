@@ -9,8 +9,8 @@ constexpr double kCostsBetween = 50;
 
 }  // namespace
 
-void History::record(Journal::Entry entry) {
-  if (recording_) journal_.append(std::move(entry));
+void History::record(const Journal::Entry& entry) {
+  if (recording_) journal_.append(entry);
 }
 
 void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
@@ -80,8 +80,7 @@ void History::give_up(const std::string& reason) {
   notice(reason + ". Until the next snapshot, a failure would end the job.");
   gap_ = reason;
   recording_ = false;
-  journal_.mark();
-  journal_.drop_before_mark();
+  journal_.clear();
 }
 
 void History::close_attempt() {

@@ -17,7 +17,7 @@ class History {
         pinned_seconds_(ticket.snapshot_seconds),
         recording_(limit_ > 0) {}
 
-  void record(Journal::Entry entry);
+  void record(const Journal::Entry& entry);
   // After each run. It waits only if the journal is at its limit.
   void consider_snapshot(const Holdings& holdings, bool ends_step);
   void take_snapshot(const Holdings& holdings);
@@ -25,7 +25,7 @@ class History {
   void close_attempt();
 
   const Snapshot& snapshot() const { return snapshot_; }
-  const std::deque<Journal::Entry>& entries() const { return journal_.entries(); }
+  const Journal& journal() const { return journal_; }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -1,15 +1,12 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
+#include <functional>
 
-#include "comm/control/task_thread.h"
 #include "launch/client/order.h"
 
 namespace meshwright {
 
-// What the workers have been told since the last snapshot. Uploads beyond a few megabytes go to a file that has no
-// name, on a thread of the journal's own.
+// What the workers have been told since the last snapshot. It lies on disk, but for the plans that it names.
 class Journal {
  public:
   struct Ran {
@@ -32,39 +29,32 @@ class Journal {
   };
   using Entry = std::variant<Ran, Released, Forgot, Saw>;
 
-  void append(Entry entry);
-  const std::deque<Entry>& entries() const { return entries_; }
-  // In memory and on disk.
-  int64_t bytes() const { return sizes_.memory + sizes_.spilled; }
-  // It holds as much in memory as it should.
+  Journal();
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+  ~Journal();
+
+  void append(const Entry& entry);
+  void for_each(const std::function<void(const Entry&)>& visit) const;
+  // In memory and on disk. None if it has no entries.
+  int64_t bytes() const;
+  // It keeps as many forgotten plans in memory as it should.
   bool is_crowded() const;
-  // Waits while the disk is far behind. Returns why it could not be written to, once.
+  // Waits while the disk is far behind. Returns why it cannot be written to.
   std::optional<std::string> await_disk();
 
   // A snapshot begins here. Once it is whole, what came before can go.
   void mark();
   void drop_before_mark();
+  void clear();
 
  private:
-  struct Sizes {
-    int64_t memory = 0;
-    int64_t spilled = 0;
-  };
+  class Volume;
 
-  void keep(const std::shared_ptr<Upload>& upload);
-
-  std::deque<Entry> entries_;
-  Sizes sizes_;
-  size_t marked_entries_ = 0;
-  Sizes marked_sizes_;
-  std::shared_ptr<const Descriptor> file_;  // For what has come since the mark.
-  int64_t file_bytes_ = 0;
-
-  std::mutex mutex_;  // Guards these.
-  std::condition_variable spilled_;
-  int64_t unspilled_bytes_ = 0;
-  std::optional<std::string> problem_;
-  TaskThread thread_;
+  std::unique_ptr<Volume> earlier_;  // If there is a mark.
+  std::unique_ptr<Volume> latest_;
+  // In the latest volume. Where snapshots fail, it has more than one mark, so that they do not each cost a file.
+  int64_t mark_ = 0;
 };
 
 }  // namespace meshwright

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <mutex>
-
-#include "comm/control/descriptor.h"
 #include "comm/control/message.h"
 #include "ir/math_mode.h"
 #include "launch/client/holdings.h"
@@ -26,30 +23,12 @@ struct Program {
   bool ends_step() const;
 };
 
-// A whole value from the script, in memory or on disk. Any thread may use it.
-class Upload {
- public:
-  explicit Upload(Blob bytes) : size_(std::ssize(bytes.bytes)), memory_(std::move(bytes)) {}
-
-  int64_t size() const { return size_; }
-  Blob bytes() const;
-  // Lets go of the memory, unless it throws.
-  void spill(std::shared_ptr<const Descriptor> file, int64_t offset);
-
- private:
-  int64_t size_;
-  mutable std::mutex mutex_;
-  Blob memory_;
-  std::shared_ptr<const Descriptor> file_;
-  int64_t offset_ = 0;
-};
-
 // One run, in terms that hold on any nodes.
 struct Order {
   int64_t run = 0;
   std::shared_ptr<const Program> program;
   std::vector<Handle> inputs;
-  std::map<size_t, std::shared_ptr<Upload>> uploads;  // For the inputs that are not yet on the workers.
+  std::map<size_t, Blob> uploads;  // The whole of each input that is not yet on the workers.
   std::vector<Handle> outputs;
   std::vector<Scalar> scalars;
   MathMode math;

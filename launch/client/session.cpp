@@ -33,8 +33,8 @@ Session::Session(Ticket ticket, Combine combine)
       combine_(std::move(combine)),
       ranks_(ticket_.ranks),
       dispatcher_(uplink_, ticket_,
-                  {[this](Journal::Entry entry) {
-                     if (!catching_up_) history_.record(std::move(entry));
+                  {[this](const Journal::Entry& entry) {
+                     if (!catching_up_) history_.record(entry);
                    },
                    [this] { return !catching_up_ && catch_up(); }}) {
   uplink_.open(ticket_.link, [this] {
@@ -70,7 +70,7 @@ void Session::join_attempt() {
   const Roster& roster = uplink_.take_roster();
   ranks_ = roster.ranks();
   const Snapshot& snapshot = history_.snapshot();
-  const bool has_begun = !snapshot.values().empty() || !history_.entries().empty();
+  const bool has_begun = !snapshot.values().empty() || history_.journal().bytes() > 0;
   // A journal that began on other nodes names plans for those, until a snapshot here has replaced it.
   const int generation = std::max(snapshot.roster().generation, first_generation_);
   const bool exactly = dispatcher_.has_planner() && generation == roster.generation;
@@ -106,7 +106,7 @@ void Session::restore_elsewhere() {
 }
 
 void Session::replay(bool exactly) {
-  for (const Journal::Entry& entry : history_.entries()) {
+  history_.journal().for_each([&](const Journal::Entry& entry) {
     if (const auto* saw = std::get_if<Journal::Saw>(&entry)) {
       const Terms terms = dispatcher_.read(saw->handle, exactly ? saw->value : dispatcher_.holdings().at(saw->handle));
       require(std::ranges::equal(combine_(saw->value.type, terms).bytes, saw->bytes),
@@ -121,7 +121,7 @@ void Session::replay(bool exactly) {
     } else {
       dispatcher_.forget(std::get<Journal::Forgot>(entry).segments);
     }
-  }
+  });
 }
 
 Session::Ran Session::run(std::shared_ptr<const Program> program, std::vector<Input> inputs,
@@ -132,7 +132,7 @@ Session::Ran Session::run(std::shared_ptr<const Program> program, std::vector<In
     order.run = dispatcher_.next_run();
     for (Input& input : inputs) {
       auto* whole = std::get_if<Blob>(&input);
-      if (whole != nullptr) order.uploads[order.inputs.size()] = std::make_shared<Upload>(std::move(*whole));
+      if (whole != nullptr) order.uploads[order.inputs.size()] = std::move(*whole);
       order.inputs.push_back(whole != nullptr ? next_handle_++ : std::get<Handle>(input));
     }
     order.outputs.resize(order.program->outputs.size());

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "comm/control/task_thread.h"
 #include "launch/client/dispatcher.h"
 #include "launch/client/history.h"
 
