@@ -16,27 +16,32 @@
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/direct.h"
 #include "kernels/cpu/onednn.h"
+#include "kernels/cpu/winograd.h"
 
 namespace meshwright {
 namespace {
 
 // Raise it when a kernel changes so much that earlier verdicts no longer hold.
-constexpr int kEdition = 1;
+constexpr int kEdition = 2;
 constexpr int64_t kLeastMultiplications = 1 << 24;
 constexpr int64_t kLongestSide = 1024;
 constexpr int64_t kMostPixels = 4096;
 constexpr int64_t kLargestOperand = 1 << 23;
 constexpr int kMostRounds = 5;
 constexpr double kEnoughSeconds = 0.06;
-// Here the operands are in the cache, where fetching ahead only costs time. oneDNN also needs more scratch memory.
+// Here the operands are in the cache, where fetching ahead only costs time. The direct kernels also need the least
+// scratch memory.
 constexpr double kMargin = 1.12;
+
+constexpr const char* kDirect = "direct";
+constexpr const char* kOneDnn = "onednn";
+constexpr const char* kWinograd = "winograd";
 
 using Entrant = std::shared_ptr<const Primitive>;
 
 struct Heat {
-  Entrant own;
-  Entrant rival;
-  std::array<int64_t, 3> floats;  // Of the two inputs and the result.
+  std::map<std::string, Entrant> entrants;  // Null for one that cannot take part.
+  std::array<int64_t, 3> floats;            // Of the two inputs and the result.
 };
 
 // It is no part of the job's memory, and returns to the system at once.
@@ -56,25 +61,24 @@ double seconds_now() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-bool rival_wins(const Heat& heat) {
-  if (!heat.rival) return false;
+std::string winner_of(Heat heat) {
+  std::erase_if(heat.entrants, [](const auto& entry) { return !entry.second; });
+  if (heat.entrants.size() == 1) return heat.entrants.begin()->first;
   const std::array operands = {filled(heat.floats[0]), filled(heat.floats[1]), filled(heat.floats[2])};
-  const size_t scratch_bytes = std::max(heat.own->scratch_bytes(), heat.rival->scratch_bytes());
+  size_t scratch_bytes = 0;
+  for (const auto& entry : heat.entrants) scratch_bytes = std::max(scratch_bytes, entry.second->scratch_bytes());
   const auto scratch = filled(static_cast<int64_t>(scratch_bytes / sizeof(float)));
   const std::array<const void*, 2> inputs = {operands[0].get(), operands[1].get()};
-  auto time = [&](const Primitive& entrant) {
-    const double start = seconds_now();
-    entrant.run(inputs, operands[2].get(), reinterpret_cast<std::byte*>(scratch.get()));
-    return seconds_now() - start;
-  };
-  double own = INFINITY;
-  double rival = INFINITY;
+  std::pair<double, std::string> best = {INFINITY, kDirect};
   const double end = seconds_now() + kEnoughSeconds;
   for (int round = 0; round < 2 || (round < kMostRounds && seconds_now() < end); ++round) {
-    own = std::min(own, time(*heat.own));
-    rival = std::min(rival, time(*heat.rival));
+    for (const auto& [name, entrant] : heat.entrants) {
+      const double start = seconds_now();
+      entrant->run(inputs, operands[2].get(), reinterpret_cast<std::byte*>(scratch.get()));
+      best = std::min(best, {(seconds_now() - start) * (name == kDirect ? 1 : kMargin), name});
+    }
   }
-  return rival * kMargin < own;
+  return best.second;
 }
 
 // Empty if it cannot be made.
@@ -95,15 +99,15 @@ std::filesystem::path make_verdict_folder() {
 }
 
 // A verdict is a symbolic link, which appears whole and cannot be made twice.
-bool prefers_rival(const std::string& kind, const std::function<Heat()>& prepare) {
+std::string verdict_on(const std::string& kind, const std::function<Heat()>& prepare) {
   static const std::filesystem::path folder = make_verdict_folder();
-  static std::map<std::string, bool> known;
-  if (folder.empty()) return false;
+  static std::map<std::string, std::string> known;
+  if (folder.empty()) return kDirect;
   if (const auto found = known.find(kind); found != known.end()) return found->second;
   std::error_code ignored;
   if (!std::filesystem::is_symlink(folder / kind, ignored))
-    std::filesystem::create_symlink(rival_wins(prepare()) ? "onednn" : "own", folder / kind, ignored);
-  return known[kind] = std::filesystem::read_symlink(folder / kind, ignored) == "onednn";
+    std::filesystem::create_symlink(winner_of(prepare()), folder / kind, ignored);
+  return known[kind] = std::filesystem::read_symlink(folder / kind, ignored);
 }
 
 int size_class(int64_t size) { return std::bit_width(static_cast<uint64_t>(size - 1)); }
@@ -134,13 +138,12 @@ Entrant fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repea
     return direct_matmul(a, b, bias);
   const Array left = clipped(a);
   const Array right = clipped(b);
-  const bool rival = prefers_rival(concat("matmul-", kind_of(left), '-', kind_of(right)), [&] {
+  const std::string verdict = verdict_on(concat("matmul-", kind_of(left), '-', kind_of(right)), [&] {
     const int64_t results = product(left.shape) / left.shape.back() * right.shape.back();
-    return Heat{direct_matmul(left, right, false),
-                onednn::matmul(left, right, false),
+    return Heat{{{kDirect, direct_matmul(left, right, false)}, {kOneDnn, onednn::matmul(left, right, false)}},
                 {product(left.shape), product(right.shape), results}};
   });
-  const Entrant chosen = rival ? onednn::matmul(a, b, bias) : nullptr;
+  const Entrant chosen = verdict == kOneDnn ? onednn::matmul(a, b, bias) : nullptr;
   return chosen ? chosen : direct_matmul(a, b, bias);
 }
 
@@ -158,18 +161,22 @@ Entrant fastest_convolution(const Convolution& problem, Repeated repeated) {
   const int64_t x = product(sample.x.shape);
   const int64_t y = product(sample.y.shape);
   const int64_t weight = product(sample.weight.shape);
-  if (repeated == Repeated::kYes || problem.y.shape[0] * pixels * weight < kLeastMultiplications ||
-      std::max({x, y, weight}) > kLargestOperand) {
-    return own;
-  }
-  std::string kind = concat("convolution-", static_cast<int>(problem.pass), '-', kind_of(sample.x), '-',
-                            kind_of(sample.weight), '-', kind_of(sample.y));
+  if (repeated == Repeated::kYes || problem.y.shape[0] * pixels * weight < kLeastMultiplications) return own;
+  Entrant winograd = winograd_convolution(problem);
+  // It takes no large weights, and wins on large images.
+  if (std::max({x, y, weight}) > kLargestOperand) return winograd ? winograd : own;
+  std::string kind = concat("convolution-", static_cast<int>(problem.pass), winograd ? "w-" : "-", kind_of(sample.x),
+                            '-', kind_of(sample.weight), '-', kind_of(sample.y));
   for (const int64_t step : problem.dilation) kind += concat('-', step);
-  const bool rival = prefers_rival(kind, [&] {
+  const std::string verdict = verdict_on(kind, [&] {
     const std::array<std::array<int64_t, 3>, 3> by_pass = {{{x, weight, y}, {y, weight, x}, {y, x, weight}}};
-    return Heat{direct_convolution(sample), onednn::convolution(sample), by_pass[static_cast<int>(problem.pass)]};
+    return Heat{{{kDirect, direct_convolution(sample)},
+                 {kOneDnn, onednn::convolution(sample)},
+                 {kWinograd, winograd_convolution(sample)}},
+                by_pass[static_cast<int>(problem.pass)]};
   });
-  const Entrant chosen = rival ? onednn::convolution(problem) : nullptr;
+  if (verdict == kWinograd && winograd) return winograd;
+  const Entrant chosen = verdict == kOneDnn ? onednn::convolution(problem) : nullptr;
   return chosen ? chosen : own;
 }
 

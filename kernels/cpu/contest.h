@@ -2,7 +2,7 @@
 
 #include "kernels/cpu/primitive.h"
 
-// Chooses between Meshwright's own kernels and oneDNN's, by timing both on a problem of the same kind and about the
+// Chooses between Meshwright's own kernels and oneDNN's, by timing each on a problem of the same kind and about the
 // same size. The first verdict is kept in the user's cache, so all workers of a machine, and those that replace them,
 // round alike. Without such a cache nothing is timed.
 namespace meshwright {
@@ -11,7 +11,7 @@ namespace meshwright {
 enum class Repeated : bool { kNo, kYes };
 
 std::shared_ptr<const Primitive> fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repeated);
-// Null if neither has good code for it. Its operands must have no gaps.
+// Null if none has good code for it. Its operands must have no gaps.
 std::shared_ptr<const Primitive> fastest_convolution(const Convolution& problem, Repeated repeated);
 
 }  // namespace meshwright

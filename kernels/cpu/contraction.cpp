@@ -20,6 +20,7 @@ constexpr int64_t kLine = 16;
 constexpr int64_t kMostSteps = 512;
 constexpr int64_t kMostCopiedSteps = 288;
 constexpr int64_t kFewRows = 256;
+constexpr int64_t kFewColumns = 128;
 constexpr int64_t kMostColumns = 1024;
 // So many rows of a are listed, fetched and perhaps copied together.
 constexpr int64_t kBandRows = 4 * kTileRows;
@@ -119,8 +120,10 @@ class Contractor {
     if (rows.begin >= rows.end || columns.begin >= columns.end) return;
     work_ = &work;
     kernels_ = &kernels;
-    // Rows that lie side by side use a cache line for each step.
-    copies_a_ = std::abs(work.depth.stride(0)) > 1 && work.rows.stride(0) == 1;
+    // Rows that lie side by side use a cache line for each step. Few columns do not repay a copy, unless those lines
+    // would crowd into a few sets.
+    const bool spread = work.depth.stride(0) % (2 * kLine) == kLine && columns.end - columns.begin <= kFewColumns;
+    copies_a_ = std::abs(work.depth.stride(0)) > 1 && work.rows.stride(0) == 1 && !spread;
     const int64_t depth = work.depth.extent();
     const int64_t steps = even_length(std::max<int64_t>(depth, 1),
                                       std::min(kernels.most_steps, copies_a_ ? kMostCopiedSteps : kMostSteps), kLine);

@@ -4,18 +4,10 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/cpu/vectors.h"
+
 namespace meshwright {
 namespace {
-
-using Four [[gnu::vector_size(16)]] = float;
-using Eight [[gnu::vector_size(32)]] = float;
-using Sixteen [[gnu::vector_size(64)]] = float;
-
-// At any address.
-template <class Vector>
-struct [[gnu::packed, gnu::may_alias]] Loose {
-  Vector lanes;
-};
 
 template <class Unit, int kRows, int kVectors>
 [[gnu::always_inline]] inline void multiply_tile(const Tile& tile) {

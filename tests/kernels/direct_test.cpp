@@ -12,6 +12,7 @@
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/uniform.h"
+#include "kernels/cpu/winograd.h"
 #include "kernels/philox.h"
 
 namespace meshwright {
@@ -142,48 +143,116 @@ void for_each_product(const Convolution& problem, Visit visit) {
   }
 }
 
-TEST(Convolution, BothLibrariesGiveTheDefinitionAndItsGradientsInAnyLayout) {
+using Maker = std::shared_ptr<const Primitive> (*)(const Convolution&);
+
+// Returns how many of the three passes each maker has a kernel for.
+std::vector<int> expect_the_definition(Convolution problem, Dice& dice, const std::vector<Maker>& makers) {
   using enum Convolution::Pass;
+  const std::vector<float> x = dice.values(product(problem.x.shape));
+  const std::vector<float> w = dice.values(product(problem.weight.shape));
+  const std::vector<float> dy = dice.values(product(problem.y.shape));
+  const std::vector<float> bias = dice.values(problem.y.shape[1]);
+  const bool has_bias = dice.coin();
+  std::vector<float> y(dy.size());
+  std::vector<float> dx(x.size());
+  std::vector<float> dw(w.size());
+  for (size_t at = 0; has_bias && at < y.size(); ++at) y[at] = bias[at / problem.y.strides[1] % bias.size()];
+  for_each_product(problem, [&](int64_t in_x, int64_t in_w, int64_t in_y) {
+    y[in_y] += x[in_x] * w[in_w];
+    dx[in_x] += dy[in_y] * w[in_w];
+    dw[in_w] += dy[in_y] * x[in_x];
+  });
+  std::vector<int> passes(makers.size());
+  auto check = [&](Convolution::Pass pass, std::vector<const void*> inputs, const std::vector<float>& expected) {
+    problem.pass = pass;
+    problem.bias = pass == kForward && has_bias;
+    for (size_t maker = 0; maker < makers.size(); ++maker) {
+      const auto primitive = makers[maker](problem);
+      if (!primitive) continue;
+      ++passes[maker];
+      struct alignas(64) Line {
+        std::array<float, 16> floats = {NAN, NAN, NAN, NAN};
+      };
+      std::vector<Line> scratch(primitive->scratch_bytes() / sizeof(Line) + 1);
+      std::vector<float> got(expected.size(), NAN);
+      primitive->run(inputs, got.data(), reinterpret_cast<std::byte*>(scratch.data()));
+      EXPECT_TRUE(got == expected) << "pass " << static_cast<int>(pass) << ", maker " << maker;
+    }
+  };
+  check(kForward, {x.data(), w.data(), bias.data()}, y);
+  check(kInputGrad, {dy.data(), w.data()}, dx);
+  check(kWeightGrad, {dy.data(), x.data()}, dw);
+  return passes;
+}
+
+TEST(Convolution, BothLibrariesGiveTheDefinitionAndItsGradientsInAnyLayout) {
   int on_onednn = 0;
   for (int seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
     Dice dice(seed);
-    Convolution problem = random_convolution(dice);
-    const std::vector<float> x = dice.values(product(problem.x.shape));
-    const std::vector<float> w = dice.values(product(problem.weight.shape));
-    const std::vector<float> dy = dice.values(product(problem.y.shape));
-    const std::vector<float> bias = dice.values(problem.y.shape[1]);
-    std::vector<float> y(dy.size());
-    std::vector<float> dx(x.size());
-    std::vector<float> dw(w.size());
-    for (size_t at = 0; seed % 2 == 0 && at < y.size(); ++at) y[at] = bias[at / problem.y.strides[1] % bias.size()];
-    for_each_product(problem, [&](int64_t in_x, int64_t in_w, int64_t in_y) {
-      y[in_y] += x[in_x] * w[in_w];
-      dx[in_x] += dy[in_y] * w[in_w];
-      dw[in_w] += dy[in_y] * x[in_x];
-    });
-    auto check = [&](Convolution::Pass pass, std::vector<const void*> inputs, const std::vector<float>& expected) {
-      problem.pass = pass;
-      problem.bias = pass == kForward && seed % 2 == 0;
-      const std::array primitives = {direct_convolution(problem), onednn::convolution(problem)};
-      ASSERT_NE(primitives[0], nullptr);
-      on_onednn += primitives[1] ? 1 : 0;
-      for (const auto& primitive : primitives) {
-        if (!primitive) continue;
-        struct alignas(64) Line {
-          std::array<float, 16> floats = {NAN, NAN, NAN, NAN};
-        };
-        std::vector<Line> scratch(primitive->scratch_bytes() / sizeof(Line) + 1);
-        std::vector<float> got(expected.size(), NAN);
-        primitive->run(inputs, got.data(), reinterpret_cast<std::byte*>(scratch.data()));
-        EXPECT_TRUE(got == expected) << "seed " << seed << ", pass " << static_cast<int>(pass) << ", library "
-                                     << &primitive - primitives.data();
-      }
-    };
-    check(kForward, {x.data(), w.data(), bias.data()}, y);
-    check(kInputGrad, {dy.data(), w.data()}, dx);
-    check(kWeightGrad, {dy.data(), x.data()}, dw);
+    const auto passes =
+        expect_the_definition(random_convolution(dice), dice, {direct_convolution, onednn::convolution});
+    EXPECT_EQ(passes[0], 3);
+    on_onednn += passes[1];
   }
   EXPECT_GT(on_onednn, 300);
+}
+
+Array channels_last(const Shape& shape) { return {shape, dense_strides(shape, Ints{4, 1, 3, 2})}; }
+
+Convolution random_three_by_three(Dice& dice, int64_t shortest, int64_t longest) {
+  Convolution problem{.stride = {1, 1}, .padding = {dice.between(0, 3), dice.between(0, 3)}, .dilation = {1, 1}};
+  Shape x = {dice.between(1, 3), dice.between(16, 45)};
+  Shape y = {x[0], dice.between(16, 45)};
+  for (const int64_t padding : problem.padding) {
+    x.push_back(std::max(dice.between(shortest, longest), 3 - 2 * padding));
+    y.push_back(x.back() + 2 * padding - 2);
+  }
+  problem.x = channels_last(x);
+  problem.weight = dice.array({y[1], x[1], 3, 3});
+  problem.y = channels_last(y);
+  return problem;
+}
+
+TEST(Winograd, GivesTheDefinitionAndItsGradientsForAnySizePaddingAndNumberOfThreads) {
+  const int usual_threads = omp_get_max_threads();
+  for (int seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    omp_set_num_threads(seed % 4 == 0 ? 3 : 1);
+    // Some have several blocks of tiles.
+    const Convolution problem =
+        seed % 10 == 0 ? random_three_by_three(dice, 37, 45) : random_three_by_three(dice, 2, 9);
+    EXPECT_EQ(expect_the_definition(problem, dice, {winograd_convolution})[0], 3);
+  }
+  omp_set_num_threads(usual_threads);
+}
+
+TEST(Winograd, RoundsNoWorseThanThePlainSum) {
+  const Shape images = {2, 64, 12, 12};
+  const Shape weight = {64, 64, 3, 3};
+  Convolution problem{.x = channels_last(images),
+                      .weight = {weight, dense_strides(weight)},
+                      .y = channels_last(images),
+                      .stride = {1, 1},
+                      .padding = {1, 1},
+                      .dilation = {1, 1}};
+  std::mt19937 engine(0);  // NOLINT(cert-msc51-cpp)
+  std::vector<float> x(product(images));
+  std::vector<float> w(product(weight));
+  for (auto* values : {&x, &w})
+    std::ranges::generate(*values, [&] { return std::normal_distribution<float>()(engine); });
+  std::vector<double> y(x.size());
+  for_each_product(problem, [&](int64_t in_x, int64_t in_w, int64_t in_y) { y[in_y] += double{x[in_x]} * w[in_w]; });
+  auto squared_error = [&](const Primitive& primitive) {
+    std::vector<float> scratch(primitive.scratch_bytes() / sizeof(float));
+    std::vector<float> got(y.size());
+    primitive.run(std::array<const void*, 2>{x.data(), w.data()}, got.data(),
+                  reinterpret_cast<std::byte*>(scratch.data()));
+    return std::inner_product(y.begin(), y.end(), got.begin(), 0.0, std::plus(),
+                              [](double exact, float rounded) { return std::pow(exact - rounded, 2); });
+  };
+  EXPECT_LT(squared_error(*winograd_convolution(problem)), squared_error(*direct_convolution(problem)));
 }
 
 TEST(Uniform, ManyCountersAtATimeGiveTheDrawsOfOneAtATime) {
