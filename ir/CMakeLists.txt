@@ -6,6 +6,6 @@ list(JOIN aten_names ",\n" aten_names)
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/aten_names.inc CONTENT "${aten_names}\n")
 
 meshwright_library(ir
-  SOURCES allowed_ops.cpp constants.cpp conversion.cpp formula.cpp graph.cpp graph_builder.cpp layout.cpp plan.cpp
+  SOURCES allowed_ops.cpp channels_last.cpp constants.cpp conversion.cpp formula.cpp graph.cpp graph_builder.cpp layout.cpp plan.cpp
           probe.cpp region.cpp spellings.cpp strides.cpp tensor_type.cpp wire.cpp)
 meshwright_schema(meshwright_ir ir)

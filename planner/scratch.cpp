@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "ir/channels_last.h"
 #include "ir/ops.h"
 #include "ir/overloaded.h"
 
@@ -130,9 +131,10 @@ std::string key_of(const Plan& plan, const Op& op) {
 
 int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing) {
   int64_t bytes = 0;
-  for (const auto& [from, to] : boxing.conversions) {
-    if (communicates(boxing.kind))
-      bytes += conversion_scratch(boxing, plan.buffers[from], plan.buffers[to], plan.turns);
+  if (!communicates(boxing.kind)) return bytes;
+  for (const Conversion& ends : boxing.conversions) {
+    const auto [from, to] = as_stored(plan.buffers[ends.from], plan.buffers[ends.to]);
+    bytes += conversion_scratch(boxing, from, to, plan.turns);
   }
   return bytes;
 }

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "ir/channels_last.h"
 #include "ir/formula.h"
 #include "ir/ops.h"
 #include "planner/verify_memory.h"
@@ -96,6 +97,9 @@ void check_layouts(const Site& at, const Boxing& boxing) {
     }
     at.expect(sound, name_of(boxing.kind), " cannot turn ", before.type, ' ', before.layout, " into ", after.type, ' ',
               after.layout);
+    at.expect(!moves_channels_last(before, after) ||
+                  (is_channels_last(before, at.plan.turns) && is_channels_last(after, at.plan.turns)),
+              name_of(boxing.kind), " has ends that lie in different orders");
     at.expect(boxing.joins_stages() ? at.is_here(from) != at.is_here(to) : at.is_here(from) && at.is_here(to),
               name_of(boxing.kind), " is in the wrong lane for where its buffers lie");
   }

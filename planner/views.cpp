@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "ir/channels_last.h"
 #include "ir/formula.h"
 #include "ir/ops.h"
 #include "ir/strides.h"
 
 namespace meshwright {
 namespace {
-
-const Ints kChannelsLast = {4, 1, 3, 2};
 
 class ViewResolver {
  public:
@@ -21,10 +20,13 @@ class ViewResolver {
     for (const Binding& output : draft_.plan.outputs)
       facts_[output.buffer].is_output = facts_[output.buffer].wants_rows = true;
     for (auto task = draft_.tasks.rbegin(); task != draft_.tasks.rend(); ++task) {
-      const bool passes_wish =
-          task->is_view() && task->compute()->op.name == ops::kReshape && facts_[task->writes()[0]].wants_rows;
-      if (task->boxing() != nullptr || passes_wish) facts_[task->reads()[0]].wants_rows = true;
-      if (task->communicates() && !task->just_in_time) facts_[task->reads()[0]].leaves_early = true;
+      const bool reshapes = task->is_view() && task->compute()->op.name == ops::kReshape;
+      if (!reshapes && task->boxing() == nullptr) continue;
+      const Facts& result = facts_[task->writes()[0]];
+      Facts& source = facts_[task->reads()[0]];
+      source.wants_rows = source.wants_rows || result.wants_rows || (reshapes && result.travels);
+      source.travels = source.travels || !reshapes;
+      if (task->communicates() && !task->just_in_time) source.leaves_early = true;
     }
     std::vector<Draft::Task> given = std::exchange(draft_.tasks, {});
     draft_.tasks.reserve(given.size());
@@ -44,6 +46,7 @@ class ViewResolver {
     bool is_part = false;  // It is a view that may leave out or repeat elements.
     bool is_output = false;
     bool wants_rows = false;
+    bool travels = false;       // It is converted, and so must be row-major or a channels-last image.
     bool leaves_early = false;  // A collective or send begins as soon as it is there.
     BufferId copy = kNoValue;
   };
@@ -56,6 +59,18 @@ class ViewResolver {
 
   void set_strides(BufferId id, Ints strides) {
     if (!same_strides(shape(id), strides, {})) buffer(id).strides = std::move(strides);
+  }
+
+  bool may_lie_as(BufferId id, const Ints& model) {
+    if (facts_[id].wants_rows) return false;
+    if (!facts_[id].travels) return true;
+    return channels_last_ && model.size() == kChannelsLast.size() &&
+           same_strides(shape(id), dense_strides(shape(id), model), dense_strides(shape(id), kChannelsLast));
+  }
+
+  bool can_travel(BufferId id) {
+    return buffer(id).strides.empty() ||
+           (may_lie_as(id, kChannelsLast) && is_channels_last(buffer(id), draft_.plan.turns));
   }
 
   bool can_leave(BufferId id) {
@@ -98,11 +113,11 @@ class ViewResolver {
 
   // A pointwise op keeps the order of its first input of full size, as ATen's own do.
   void follow_inputs(std::span<const BufferId> inputs, std::span<const BufferId> outputs) {
-    if (std::ranges::any_of(outputs, [&](BufferId id) { return facts_[id].wants_rows; })) return;
     for (const BufferId id : inputs) {
       if (id == kNoValue || buffer(id).type.shape != buffer(outputs[0]).type.shape) continue;
       if (std::ranges::count(buffer(id).strides, 0) > 0) continue;
-      if (buffer(id).strides.empty()) return;
+      auto may_follow = [&](BufferId output) { return may_lie_as(output, buffer(id).strides); };
+      if (buffer(id).strides.empty() || !std::ranges::all_of(outputs, may_follow)) return;
       for (const BufferId output : outputs) set_strides(output, dense_strides(shape(output), buffer(id).strides));
       return;
     }
@@ -116,8 +131,7 @@ class ViewResolver {
     if (convolves)
       return is_floating(buffer(op.outputs[0]).type.dtype) && buffer(op.outputs[0]).type.dtype != DType::kFloat64;
     auto is_so = [&](BufferId id) {
-      return buffer(id).strides.size() == 4 &&
-             same_strides(shape(id), strides(id), dense_strides(shape(id), kChannelsLast));
+      return !buffer(id).strides.empty() && is_channels_last(buffer(id), draft_.plan.turns);
     };
     if (op.name == "aten::cat") return std::ranges::all_of(op.inputs, is_so);
     return image_input(op) && is_so(op.inputs.at(*image_input(op)));
@@ -125,7 +139,7 @@ class ViewResolver {
 
   void order_results(const Op& op) {
     auto order = [&](BufferId id, const Ints& model) {
-      if (id != kNoValue && !facts_[id].wants_rows) set_strides(id, dense_strides(shape(id), model));
+      if (id != kNoValue && may_lie_as(id, model)) set_strides(id, dense_strides(shape(id), model));
     };
     if (op.name == ops::kFused) {
       for (int64_t member = 0; member < op.arg<int64_t>(kFusedMembers); ++member) {
@@ -152,8 +166,10 @@ class ViewResolver {
     }
     if (task.boxing() != nullptr) {
       BufferId& source = task.reads()[0];
-      if (!buffer(source).strides.empty())
+      if (!can_travel(source))
         source = facts_[source].copy != kNoValue ? facts_[source].copy : copy(source, task.phase);
+      const BufferId result = task.writes()[0];
+      if (!buffer(source).strides.empty()) set_strides(result, dense_strides(shape(result), kChannelsLast));
       return draft_.tasks.push_back(std::move(task));
     }
     Compute& compute = *task.compute();
@@ -172,8 +188,7 @@ class ViewResolver {
     const Phase phase = draft_.tasks.emplace_back(std::move(task)).phase;
     for (const BufferId id : outputs) {
       if (id == kNoValue) continue;
-      const bool must_copy =
-          (facts_[id].leaves_early && !buffer(id).strides.empty()) || (facts_[id].is_output && !can_leave(id));
+      const bool must_copy = (facts_[id].leaves_early && !can_travel(id)) || (facts_[id].is_output && !can_leave(id));
       if (!must_copy) continue;
       const BufferId made = copy(id, phase);
       facts_[id].copy = made;

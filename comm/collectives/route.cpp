@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "ir/channels_last.h"
+
 namespace meshwright {
 namespace {
 
@@ -27,8 +29,8 @@ class Route::Builder {
         });
     uses_collectives_ = follows_axis && style == Style::kCollectives;
     for (size_t index = 0; index < boxing_.conversions.size(); ++index) {
-      const Buffer& from = buffers_[boxing_.conversions[index].from];
-      const Buffer& to = buffers_[boxing_.conversions[index].to];
+      const Conversion& ends = boxing_.conversions[index];
+      const auto [from, to] = as_stored(buffers_[ends.from], buffers_[ends.to]);
       boxing_.kind == BoxingKind::kSend ? add_send(index, from, to) : add_collective(index, from, to);
     }
     route_.group_ = follows_axis ? group_ : everyone();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ir/channels_last.h"
 #include "ir/ops.h"
 #include "ir/overloaded.h"
 
@@ -185,8 +186,12 @@ std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int positio
       std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, turn, plan_.turns}, queues_.style());
   if (communicates(boxing.kind)) routes_.push_back(route);
   sent_bytes_ += static_cast<int64_t>(route->sent_bytes());
-  std::vector<std::pair<Slot*, Slot*>> ends;
-  for (const auto& [from, to] : boxing.conversions) ends.emplace_back(slot(from, turn), slot(to, turn));
+  std::vector<std::tuple<Slot*, Slot*, at::MemoryFormat>> ends;
+  for (const auto& [from, to] : boxing.conversions) {
+    const bool images = moves_channels_last(plan_.buffers[from], plan_.buffers[to]);
+    ends.emplace_back(slot(from, turn), slot(to, turn),
+                      images ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+  }
   const bool last = position + 1 == std::ssize(stage_.instructions);
   const auto* next = last ? nullptr : std::get_if<Wait>(&stage_.instructions[position + 1].action);
   const bool awaited_next = next != nullptr && next->instruction == position && !boxing.joins_stages();
@@ -204,8 +209,8 @@ std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int positio
     Route::Memory memory;
     memory.scratch =
         block != nullptr ? arena_ + block->offset_in(turn) : hold(at::empty(scratch_bytes, target_.options(at::kByte)));
-    for (const auto& [from, to] : ends) {
-      memory.sources.push_back(from == nullptr ? nullptr : hold(from->tensor.contiguous()));
+    for (const auto& [from, to, order] : ends) {
+      memory.sources.push_back(from == nullptr ? nullptr : hold(from->tensor.contiguous(order)));
       memory.results.push_back(to == nullptr ? nullptr : hold(to->make()));
     }
     if (!communicates(boxing.kind)) return route->run_locally(memory, queues_.mover());

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from jobs import launch
 
 RESNET = """
@@ -40,8 +41,9 @@ def details(path, *options):
     return launch("--details", *options, path, verb="plan").succeeded().out
 
 
-def test_a_resnet_stays_channels_last_from_its_first_convolution_to_its_last_and_back(script):
-    text = details(script(RESNET), "--devices-per-node", 2, "--set", "parallel.data=2")
+@pytest.mark.parametrize("kind", ["data", "tensor", "pipeline"])
+def test_a_resnet_stays_channels_last_from_its_first_convolution_to_its_last_and_back(script, kind):
+    text = details(script(RESNET), "--devices-per-node", 2, "--set", f"parallel.{kind}=2")
     images = [line for line in text.splitlines() if re.search(r"-> f32\[4,\d+,([2-9]|\d\d),\1\]", line)]
     names = [line.removeprefix("  backward").split()[0] for line in images]
     assert (names.count("convolution"), names.count("convolution_input_grad")) == (53, 52)
@@ -65,6 +67,34 @@ def test_kernels_are_timed_once_and_later_jobs_keep_the_verdicts(script, tmp_pat
 
     for link, verdict in verdicts.items():
         link.unlink()
-        link.symlink_to({"own": "onednn", "onednn": "own"}[verdict])
+        link.symlink_to("onednn" if verdict == "direct" else "direct")
     other = launch(script(MULTIPLYING)).succeeded().out
     assert set(other.split()).isdisjoint(first.split())
+
+
+CONVOLVING = """
+import copy, torch
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Conv2d(3, 47, 1), *(nn.Conv2d(47, 47, 3, padding=padding) for padding in (1, 0, 2)))
+images = torch.randn(5, 3, 31, 30)
+found = []
+for net, device in (copy.deepcopy(model).to("mesh"), "mesh"), (model, "cpu"):
+    net(images.to(device)).square().mean().backward()
+    found.append([weight.grad.cpu() for weight in net.parameters()])
+for ours, expected in zip(*found):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=2e-5 * expected.abs().max().item())
+"""
+
+
+@pytest.mark.parametrize("kind", ["data", "tensor", "pipeline"])
+def test_winograds_kernels_give_the_gradients_on_images_that_travel_between_ranks(script, kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    job = "--devices-per-node", 2, "--set", f"parallel.{kind}=2", script(CONVOLVING)
+    launch(*job).succeeded()
+    verdicts = list(tmp_path.glob("meshwright/choices/*/convolution-?w-*"))
+    assert {link.name.split("-")[1] for link in verdicts} == {"0w", "1w", "2w"}
+    for link in verdicts:
+        link.unlink()
+        link.symlink_to("winograd")
+    launch(*job).succeeded()
