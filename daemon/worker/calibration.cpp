@@ -1,14 +1,16 @@
 #include "daemon/worker/calibration.h"
 
-#include <ATen/ops/full.h>
+#include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
 #include <chrono>
 #include <ctime>
 
 #include "daemon/worker/executor.h"
+#include "ir/channels_last.h"
 #include "ir/graph_builder.h"
 #include "ir/ops.h"
+#include "ir/strides.h"
 
 namespace meshwright {
 namespace {
@@ -83,10 +85,11 @@ class Probe {
     const ValueId weight = input({to, from, window, window});
     std::vector<Arg> args = {TensorArg{}, TensorArg{}, TensorArg{}, Ints{1, 1}, Ints(2, window / 2),
                              Ints{1, 1},  false,       Ints{0, 0},  int64_t{1}};
-    builder.emit("aten::convolution", args, {x, weight, kNoValue}, builder.type(y));
+    images_.insert(images_.end(),
+                   {x, y, builder.emit("aten::convolution", args, {x, weight, kNoValue}, builder.type(y))});
     args.insert(args.begin() + 3, Arg());
     args.emplace_back(Ints{1, 1, 0});
-    builder.emit(ops::kConvolutionInputGrad, args, {y, x, weight}, builder.type(x));
+    images_.push_back(builder.emit(ops::kConvolutionInputGrad, args, {y, x, weight}, builder.type(x)));
     builder.emit(ops::kConvolutionWeightGrad, args, {y, x, weight}, builder.type(weight));
     work += static_cast<double>(3 * 2 * builder.type(y).elements() * from * window * window);
   }
@@ -105,12 +108,16 @@ class Probe {
     work += static_cast<double>(2 * 7 * type.elements() * type.shape[2]);
   }
 
-  // Appends the ops to a plan's one stage. Each result dies at its last use.
-  void append_to(Plan& plan) const {
+  // Appends the ops to a plan's one stage. Each result dies at its last use. To get the kernels that a step would, its
+  // values are terms and not copies.
+  void append_to(Plan& plan, bool channels_last = false) const {
     const auto offset = static_cast<BufferId>(plan.buffers.size());
     Stage& stage = plan.stages[0];
     const Buffer whole{{}, Layout(stage.mesh.axes.size()), stage.mesh};
-    for (const TensorType& type : graph.values) plan.buffers.emplace_back(whole).type = type;
+    for (const TensorType& type : graph.values)
+      plan.buffers.push_back({type, Layout(stage.mesh.axes.size(), Sbp::partial()), stage.mesh});
+    for (const ValueId image : channels_last ? images_ : std::vector<ValueId>())
+      plan.buffers[image + offset].strides = dense_strides(graph.values[image].shape, kChannelsLast);
     std::vector<bool> needed_later(graph.values.size());
     for (const GraphInput& each : graph.inputs) {
       plan.inputs.push_back({each.value + offset});
@@ -135,6 +142,9 @@ class Probe {
   Graph graph;
   GraphBuilder builder;
   double work = 0;
+
+ private:
+  std::vector<ValueId> images_;
 };
 
 class Bench {
@@ -152,7 +162,7 @@ class Bench {
     Probe probe;
     build(probe);
     Plan plan = empty_plan();
-    probe.append_to(plan);
+    probe.append_to(plan, backend_.target().tuned);
     const auto run = prepare(std::move(plan));
     run();
     slowest(0);
@@ -216,8 +226,9 @@ class Bench {
     Tensors inputs;
     for (const Binding& input : plan.inputs) {
       const Buffer& buffer = plan.buffers[input.buffer];
-      inputs.push_back(at::full(buffer.local_shape({rank_}), fill,
-                                backend_.target().options(static_cast<at::ScalarType>(buffer.type.dtype))));
+      const Shape shape = buffer.local_shape({rank_});
+      const at::TensorOptions options = backend_.target().options(static_cast<at::ScalarType>(buffer.type.dtype));
+      inputs.push_back(at::empty_strided(shape, dense_strides(shape, buffer.strides), options).fill_(fill));
     }
     plan.stages[0].passes = {{0, static_cast<int>(plan.stages[0].instructions.size())}};
     return [this, inputs,
@@ -287,7 +298,7 @@ Rates measure_rates(Bench& bench) {
         bench.rate([&](Probe& probe) { probe.linear(sizes.half_linear[0], sizes.half_linear[1], DType::kBFloat16); });
   }
   rates.convolution_flops = bench.rate([&](Probe& probe) {
-    probe.convolution(sizes.images, 128, 128, 20, 3);
+    probe.convolution(sizes.images, 128, 128, 14, 3);
     probe.convolution(sizes.images, 128, 512, 20, 1);
     probe.convolution(sizes.images, 512, 128, 20, 1);
   });
