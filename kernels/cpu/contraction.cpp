@@ -16,7 +16,6 @@
 namespace meshwright {
 namespace {
 
-constexpr int64_t kLine = 16;
 constexpr int64_t kMostSteps = 512;
 constexpr int64_t kMostCopiedSteps = 288;
 constexpr int64_t kFewRows = 256;

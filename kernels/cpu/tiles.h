@@ -7,6 +7,7 @@
 // The innermost loops of a contraction, for each width of vector.
 namespace meshwright {
 
+constexpr int64_t kLine = 16;  // The floats of a cache line.
 constexpr int kTileRows = 6;
 constexpr int kWidestTile = 64;
 // A tile fetches one cache line for later in so many steps of its depth.

@@ -13,7 +13,6 @@ namespace meshwright {
 namespace {
 
 constexpr int kPlanes = 16;
-constexpr int64_t kLine = 16;
 constexpr int64_t kFewestChannels = 16;
 // The planes of a block of tiles should stay in the cache, but the filters' planes are packed anew for each block.
 constexpr int64_t kBlockFloats = 1 << 18;

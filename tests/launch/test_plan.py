@@ -67,6 +67,6 @@ def test_a_cluster_is_measured_once_and_again_if_the_cache_is_damaged(script, tm
 
     assert seconds() > 0
     assert seconds() == 0
-    (cached,) = Path(tmp_path, "meshwright").iterdir()
+    (cached,) = Path(tmp_path, "meshwright").glob("cluster-*")
     cached.write_text("nodes: [")
     assert seconds() > 0
