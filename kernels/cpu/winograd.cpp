@@ -254,11 +254,7 @@ class WinogradConvolution final : public Primitive {
     });
     for (int64_t first = 0; first < count_; first += block_) {
       const int64_t count = std::min(block_, count_ - first);
-#pragma omp for
-      for (int64_t row = 0; row < count; ++row) {
-        read_patch(patches_, images, first + row, zeros_.data(), patch_planes_,
-                   planes.patches + row * patch_planes_.row_stride);
-      }
+      read_patches(images, first, count, planes.patches);
 #pragma omp for
       for (int plane = 0; plane < kPlanes; ++plane) {
         // Each pixel of a tile has that plane in its sum once.
@@ -280,10 +276,9 @@ class WinogradConvolution final : public Primitive {
   void correlate(const float* gradient, const float* images, float* result, Scratch planes) const {
     for (int64_t first = 0; first < count_; first += block_) {
       const int64_t count = std::min(block_, count_ - first);
+      read_patches(images, first, count, planes.patches);
 #pragma omp for
       for (int64_t row = 0; row < count; ++row) {
-        read_patch(patches_, images, first + row, zeros_.data(), patch_planes_,
-                   planes.patches + row * patch_planes_.row_stride);
         read_tile(tiles_, gradient, first + row, zeros_.data(), tile_planes_,
                   planes.tiles + row * tile_planes_.row_stride);
       }
@@ -302,6 +297,12 @@ class WinogradConvolution final : public Primitive {
     for_each_run_of_filters([&](int64_t row, int64_t first) {
       write_filters(filter_planes_, planes.filters, row, first, filters_, result);
     });
+  }
+
+  void read_patches(const float* images, int64_t first, int64_t count, float* planes) const {
+#pragma omp for
+    for (int64_t row = 0; row < count; ++row)
+      read_patch(patches_, images, first + row, zeros_.data(), patch_planes_, planes + row * patch_planes_.row_stride);
   }
 
   // In the weight's own order.
