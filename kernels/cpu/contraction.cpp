@@ -21,9 +21,10 @@ constexpr int64_t kMostCopiedSteps = 288;
 constexpr int64_t kFewRows = 256;
 constexpr int64_t kFewColumns = 128;
 constexpr int64_t kMostColumns = 1024;
-// So many rows of a are listed, fetched and perhaps copied together.
-constexpr int64_t kBandRows = 4 * kTileRows;
+// So many rows of a are listed, fetched and perhaps copied together. Side by side, they fill whole cache lines.
+constexpr int64_t kBandRows = 8 * kTileRows;
 constexpr int64_t kMostFetches = 1 << 14;
+constexpr int64_t kMostFetchesInTile = kMostSteps / steps_per_fetch(kWidestTile);
 constexpr int64_t kMultiplicationsPerThread = 1 << 20;
 constexpr size_t kOwnBytes = size_t{2} << 20;  // One huge page.
 
@@ -56,12 +57,11 @@ struct Thinned {
     for (const int64_t offset : all) {
       if (count == 0 || std::abs(offset - offsets[count - 1]) >= kLine) offsets[count++] = offset;
     }
-    if (count > 0 && offsets[count - 1] != all.back()) offsets[count++] = all.back();
   }
 
   int64_t given;
   int64_t count;
-  std::array<int64_t, kMostColumns + 1> offsets;
+  std::array<int64_t, kMostColumns> offsets;
 };
 
 // The cache lines that the tiles are to fetch.
@@ -78,17 +78,22 @@ class Fetches {
     clear();
     if (one.count * other.count > std::min(kMostFetches, one.given * other.given / 4)) return;
     const float** next = lines_.data();
+    const int64_t count = across.count;
+    const int64_t* columns = across.offsets.data();
     for (const int64_t row : std::span(down.offsets).first(down.count)) {
-      for (const int64_t column : std::span(across.offsets).first(across.count)) *next++ = base + row + column;
+      const float* start = base + row;
+#pragma omp simd
+      for (int64_t at = 0; at < count; ++at) next[at] = start + columns[at];
+      next += count;
     }
     count_ = next - lines_.data();
-    std::fill_n(next, kMostSteps / kStepsPerFetch, base);
+    std::fill_n(next, kMostFetchesInTile, base);
   }
 
   const float* const* take(int64_t count) { return &lines_[std::exchange(taken_, taken_ + count)]; }
 
  private:
-  std::array<const float*, kMostFetches + kMostSteps / kStepsPerFetch> lines_;
+  std::array<const float*, kMostFetches + kMostFetchesInTile> lines_;
   int64_t count_;
   int64_t taken_;
 };
@@ -174,8 +179,8 @@ class Contractor {
       is_direct_[column / width] =
           count % kernels_->lanes == 0 && lie_side_by_side(&block.columns.second[column], count);
     }
-    const int64_t per_band =
-        kBandRows / kTileRows * parts(block.columns.count, width) * (block.steps.count / kStepsPerFetch);
+    fetches_in_tile_ = block.steps.count / steps_per_fetch(width);
+    const int64_t per_band = kBandRows / kTileRows * parts(block.columns.count, width) * fetches_in_tile_;
     thinned_steps_.take(block.steps_of_a());
     Band* band = bands_.data();
     Band* next = band + 1;
@@ -191,26 +196,28 @@ class Contractor {
   }
 
   void copy(const Block& block, const Band& band) {
-    const bool whole = band.count == kBandRows && lie_side_by_side(band.first.data(), kBandRows);
+    const int64_t whole = lie_side_by_side(band.first.data(), band.count) ? band.count / kTileRows * kTileRows : 0;
     const int64_t steps = block.steps.count;
-    for (int64_t step = 0; step < steps; ++step) {
-      const float* from = work_->a + block.steps.first[step];
+    const float* a = work_->a;
+    const int64_t corner = band.first[0];
+    for (int64_t step = 0; whole > 0 && step < steps; ++step) {
+      const float* from = a + block.steps.first[step] + corner;
       float* to = &copy_[step * kTileRows];
-      if (whole) {
-        from += band.first[0];
-#pragma GCC unroll 4
-        for (int64_t row = 0; row < kBandRows; row += kTileRows)
-          std::memcpy(to + row * steps, from + row, kTileRows * sizeof(float));
-      } else {
-        for (int64_t row = 0; row < band.count; ++row)
-          to[row / kTileRows * kTileRows * steps + row % kTileRows] = from[band.first[row]];
+#pragma GCC unroll 8
+      for (int64_t row = 0; row < kBandRows; row += kTileRows) {
+        if (row < whole) std::memcpy(to + row * steps, from + row, kTileRows * sizeof(float));
       }
+    }
+    for (int64_t row = whole; row < band.count; ++row) {
+      const float* from = a + band.first[row];
+      float* to = &copy_[row / kTileRows * kTileRows * steps + row % kTileRows];
+      for (int64_t step = 0; step < steps; ++step) to[step * kTileRows] = from[block.steps.first[step]];
     }
   }
 
-  const float* const* fetches_for(int64_t steps) {
-    if (next_band_.left() > 0) return next_band_.take(steps / kStepsPerFetch);
-    if (fetches_block_ && next_block_.left() > 0) return next_block_.take(steps / kStepsPerFetch);
+  const float* const* take_fetches() {
+    if (next_band_.left() > 0) return next_band_.take(fetches_in_tile_);
+    if (fetches_block_ && next_block_.left() > 0) return next_block_.take(fetches_in_tile_);
     return idle_.data();
   }
 
@@ -222,21 +229,27 @@ class Contractor {
     const bool adds = work_->accumulates || block.steps.start > 0;
     const float* bias = adds || work_->bias == nullptr ? nullptr : work_->bias + block.columns.start;
     Tile tile{.a_offsets = copies_a_ ? copy_offsets_.data() : block.steps.first.data(), .steps = steps};
-    for (int64_t row = 0; row < rows; ++row)
-      tile.a[row] = copies_a_ ? &copy_[top * steps + row] : work_->a + band.first[top + row];
+    std::array<float*, kTileRows> c_rows{};
+#pragma GCC unroll 6
+    for (int64_t row = 0; row < kTileRows; ++row) {
+      const int64_t own = top + std::min(row, rows - 1);
+      tile.a[row] = copies_a_ ? &copy_[top * steps + row] : work_->a + band.first[own];
+      c_rows[row] = work_->c + band.second[own];
+    }
     for (int64_t column = 0, panel = 0; column < block.columns.count; column += width, ++panel) {
       const int64_t count = std::min(width, block.columns.count - column);
       const int64_t* places = &block.columns.second[column];
       const bool direct = is_direct_[panel];
-      for (int64_t row = 0; row < rows; ++row)
-        tile.c[row] = direct ? work_->c + band.second[top + row] + places[0] : &detour_[row * width];
+      const int64_t left = places[0];
+#pragma GCC unroll 6
+      for (int64_t row = 0; row < kTileRows; ++row) tile.c[row] = direct ? c_rows[row] + left : &detour_[row * width];
       tile.panel = &panels_[column * steps];
       tile.bias = direct && bias != nullptr ? bias + column : nullptr;
       tile.accumulates = direct && adds;
-      tile.fetches = fetches_for(steps);
+      tile.fetches = take_fetches();
       kernels_->multiply[rows - 1][(count - 1) >> std::countr_zero(static_cast<uint64_t>(lanes))](tile);
       for (int64_t row = 0; !direct && row < rows; ++row) {
-        float* c = work_->c + band.second[top + row];
+        float* c = c_rows[row];
         for (int64_t at = 0; at < count; ++at)
           c[places[at]] = tile.c[row][at] + (adds ? c[places[at]] : (bias == nullptr ? 0 : bias[column + at]));
       }
@@ -247,7 +260,7 @@ class Contractor {
   std::array<float, kBandRows * kMostCopiedSteps> copy_;
   std::array<float, size_t{kTileRows} * kWidestTile> detour_;  // For a tile that is cut short, or scattered.
   std::array<int64_t, kMostSteps> copy_offsets_;
-  std::array<const float*, kMostSteps / kStepsPerFetch> idle_;
+  std::array<const float*, kMostFetchesInTile> idle_;
   std::array<bool, kMostColumns> is_direct_;  // By panel.
   std::array<Block, 2> blocks_;
   std::array<Band, 2> bands_;
@@ -257,6 +270,7 @@ class Contractor {
   Fetches next_block_;
   const Contraction* work_;
   const TileKernels* kernels_;
+  int64_t fetches_in_tile_;
   bool copies_a_;
   bool fetches_block_;
 };

@@ -16,12 +16,7 @@ template <class Unit, int kRows, int kVectors>
   std::array<std::array<Vector, kVectors>, kRows> sums{};
   std::array<const float*, kRows> a{};
 #pragma GCC unroll 6
-  for (int row = 0; row < kRows; ++row) {
-    a[row] = tile.a[row];
-#pragma GCC unroll 4
-    for (int64_t lane = 0; lane < kVectors * kLanes; lane += 16) __builtin_prefetch(tile.c[row] + lane, 1);
-    __builtin_prefetch(tile.c[row] + kVectors * kLanes - 1, 1);
-  }
+  for (int row = 0; row < kRows; ++row) a[row] = tile.a[row];
   const auto* b = reinterpret_cast<const Loose<Vector>*>(tile.panel);
   const int64_t* offset = tile.a_offsets;
   auto step = [&]() __attribute__((always_inline)) {
@@ -33,12 +28,24 @@ template <class Unit, int kRows, int kVectors>
     }
     b += Unit::kWidth / kLanes;
   };
-  for (const float* const* fetch = tile.fetches; fetch < tile.fetches + tile.steps / kStepsPerFetch; ++fetch) {
-    __builtin_prefetch(*fetch, 0, 2);
+  constexpr int kStepsPerFetch = steps_per_fetch(Unit::kWidth);
+  const float* const* fetch = tile.fetches;
+  auto fetch_and_step = [&]() __attribute__((always_inline)) {
+    __builtin_prefetch(*fetch++, 0, 2);
     // Unrolled, it would have the compiler spill sums.
 #pragma GCC unroll 1
     for (int count = 0; count < kStepsPerFetch; ++count) step();
+  };
+  const float* const* const end = fetch + tile.steps / kStepsPerFetch;
+  // Asked for all at once, the result's lines would take every buffer through which the panel has to come. Of a row
+  // that is not aligned, the tile to the left has touched the first.
+  constexpr uint64_t kLinesInRow = (kVectors * kLanes + kLine - 1) / kLine;
+#pragma GCC unroll 1
+  for (uint64_t line = 0; line < kRows * kLinesInRow; ++line) {
+    __builtin_prefetch(tile.c[line / kLinesInRow] + line % kLinesInRow * kLine + kLine - 1, 0, 2);
+    if (fetch < end) fetch_and_step();
   }
+  while (fetch < end) fetch_and_step();
   while (offset < tile.a_offsets + tile.steps) step();
 
   const auto* bias = reinterpret_cast<const Loose<Vector>*>(tile.bias);
@@ -67,15 +74,49 @@ template <class Unit, int kRows, int kVectors>
   row(3)->lanes = __builtin_shufflevector(late, other_late, 2, 3, 6, 7);
 }
 
+// The same for a cache line of each of sixteen.
+[[gnu::always_inline]] inline void transpose_lines(const float* from, const int64_t* columns, float* to,
+                                                   int64_t width) {
+  std::array<Sixteen, kLine> lines;
+#pragma GCC unroll 16
+  for (int at = 0; at < kLine; ++at) lines[at] = reinterpret_cast<const Loose<Sixteen>*>(from + columns[at])->lanes;
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    std::array<Sixteen, kLine> mixed;
+#pragma GCC unroll 8
+    for (size_t at = 0; at < kLine / 2; ++at) {
+      const Sixteen one = lines[at];
+      const Sixteen other = lines[at + kLine / 2];
+      mixed[2 * at] = __builtin_shufflevector(one, other, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      mixed[2 * at + 1] =
+          __builtin_shufflevector(one, other, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+#pragma GCC unroll 16
+    for (int at = 0; at < kLine; ++at) lines[at] = mixed[at];
+  }
+#pragma GCC unroll 16
+  for (int at = 0; at < kLine; ++at) reinterpret_cast<Loose<Sixteen>*>(to + at * width)->lanes = lines[at];
+}
+
 template <int64_t kWidth>
 [[gnu::always_inline]] inline void gather_panel(const float* b, std::span<const int64_t> columns,
                                                 std::span<const int64_t> steps, float* panel) {
   const int64_t count = std::ssize(columns);
   if (count < kWidth) std::fill_n(panel, kWidth * steps.size(), 0.0F);
+  int64_t turned_steps = 0;
+  const int64_t turned_columns = kWidth == kWidestTile ? count / kLine * kLine : 0;
+  if constexpr (kWidth == kWidestTile) {
+    while (turned_steps + kLine <= std::ssize(steps) && lie_side_by_side(&steps[turned_steps], kLine))
+      turned_steps += kLine;
+    for (int64_t first = 0; first < turned_columns; first += kLine) {
+      for (int64_t step = 0; step < turned_steps; step += kLine)
+        transpose_lines(b + steps[step], &columns[first], panel + step * kWidth + first, kWidth);
+    }
+  }
   // So many columns at a time that their lines stay in the first-level cache, even if all fall into one set.
   for (int64_t first = 0; first < count; first += 8) {
     const int64_t end = std::min(first + 8, count);
-    for (int64_t step = 0; step < std::ssize(steps);) {
+    for (int64_t step = first < turned_columns ? turned_steps : 0; step < std::ssize(steps);) {
       const float* from = b + steps[step];
       float* to = panel + step * kWidth;
       if (end == first + 8 && step + 4 <= std::ssize(steps) && lie_side_by_side(&steps[step], 4)) {

@@ -10,8 +10,8 @@ namespace meshwright {
 constexpr int64_t kLine = 16;  // The floats of a cache line.
 constexpr int kTileRows = 6;
 constexpr int kWidestTile = 64;
-// A tile fetches one cache line for later in so many steps of its depth.
-constexpr int kStepsPerFetch = 4;
+// A tile fetches one cache line for later in so many steps of its depth. The widest one's steps take twice as long.
+constexpr int steps_per_fetch(int64_t width) { return width == kWidestTile ? 2 : 4; }
 
 // A part of the result that fits in registers. It reads a where that lies, and b from a panel.
 struct Tile {
