@@ -3,7 +3,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 meshwright_library(native
   SOURCES backing.cpp pointwise.cpp pointwise_loops.cpp pool.cpp cpu/banded_attention.cpp cpu/contest.cpp
-          cpu/contraction.cpp cpu/direct.cpp cpu/onednn.cpp cpu/tiles.cpp cpu/uniform.cpp cpu/winograd.cpp
+          cpu/contraction.cpp cpu/depthwise.cpp cpu/direct.cpp cpu/onednn.cpp cpu/tiles.cpp cpu/uniform.cpp
+          cpu/winograd.cpp
   USES ir PRIVATE ${DNNL_LIBRARY})
 target_link_options(meshwright_native INTERFACE ${OpenMP_CXX_FLAGS})
 target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})

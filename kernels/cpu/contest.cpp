@@ -14,6 +14,7 @@
 #include "ir/strides.h"
 #include "ir/user_folders.h"
 #include "kernels/cpu/contraction.h"
+#include "kernels/cpu/depthwise.h"
 #include "kernels/cpu/direct.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/winograd.h"
@@ -22,7 +23,7 @@ namespace meshwright {
 namespace {
 
 // Raise it when a kernel changes so much that earlier verdicts no longer hold.
-constexpr int kEdition = 2;
+constexpr int kEdition = 3;
 constexpr int64_t kLeastMultiplications = 1 << 24;
 constexpr int64_t kLongestSide = 1024;
 constexpr int64_t kMostPixels = 4096;
@@ -131,6 +132,11 @@ std::string kind_of(const Array& array) {
   return kind;
 }
 
+Entrant own_convolution(const Convolution& problem) {
+  const Entrant depthwise = depthwise_convolution(problem);
+  return depthwise ? depthwise : direct_convolution(problem);
+}
+
 }  // namespace
 
 Entrant fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repeated) {
@@ -148,7 +154,7 @@ Entrant fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repea
 }
 
 Entrant fastest_convolution(const Convolution& problem, Repeated repeated) {
-  Entrant own = direct_convolution(problem);
+  Entrant own = own_convolution(problem);
   if (!own) return onednn::convolution(problem);
   const int64_t pixels = product(std::span(problem.y.shape).subspan(2));
   Convolution sample = problem;
@@ -170,7 +176,7 @@ Entrant fastest_convolution(const Convolution& problem, Repeated repeated) {
   for (const int64_t step : problem.dilation) kind += concat('-', step);
   const std::string verdict = verdict_on(kind, [&] {
     const std::array<std::array<int64_t, 3>, 3> by_pass = {{{x, weight, y}, {y, weight, x}, {y, x, weight}}};
-    return Heat{{{kDirect, direct_convolution(sample)},
+    return Heat{{{kDirect, own_convolution(sample)},
                  {kOneDnn, onednn::convolution(sample)},
                  {kWinograd, winograd_convolution(sample)}},
                 by_pass[static_cast<int>(problem.pass)]};

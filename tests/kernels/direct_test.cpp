@@ -10,6 +10,7 @@
 
 #include "ir/strides.h"
 #include "kernels/cpu/contraction.h"
+#include "kernels/cpu/depthwise.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/uniform.h"
 #include "kernels/cpu/winograd.h"
@@ -88,15 +89,13 @@ TEST(Contraction, IsTheProductForAnySizeOrderWidthOfVectorAndNumberOfThreads) {
   omp_set_num_threads(usual_threads);
 }
 
-Convolution random_convolution(Dice& dice) {
-  Convolution problem;
-  problem.groups = dice.between(0, 2) == 0 ? 2 : 1;
-  const int64_t channels = dice.coin() ? 16 : dice.between(problem.groups == 1 ? 1 : 8, 20);
-  const int64_t filters = dice.between(problem.groups == 1 ? 1 : 8, 20);
+// The channels and filters are those of each group.
+Convolution random_convolution(Dice& dice, int64_t dims, int64_t groups, int64_t channels, int64_t filters) {
+  Convolution problem{.groups = groups};
   Shape x = {dice.between(1, 3), channels * problem.groups};
   Shape y = {x[0], filters * problem.groups};
   Shape weight = {y[1], channels};
-  for (int64_t dims = dice.between(1, 3), dim = 0; dim < dims; ++dim) {
+  for (int64_t dim = 0; dim < dims; ++dim) {
     const int64_t stride = problem.stride.emplace_back(dice.between(1, 3));
     const int64_t padding = problem.padding.emplace_back(dice.between(0, 3));
     const int64_t window = (weight.emplace_back(dice.between(1, dims == 3 ? 2 : 4)) - 1) *
@@ -190,8 +189,11 @@ TEST(Convolution, BothLibrariesGiveTheDefinitionAndItsGradientsInAnyLayout) {
   for (int seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const auto passes =
-        expect_the_definition(random_convolution(dice), dice, {direct_convolution, onednn::convolution});
+    const int64_t groups = dice.between(0, 2) == 0 ? 2 : 1;
+    const int64_t channels = dice.coin() ? 16 : dice.between(groups == 1 ? 1 : 8, 20);
+    const int64_t filters = dice.between(groups == 1 ? 1 : 8, 20);
+    const Convolution problem = random_convolution(dice, dice.between(1, 3), groups, channels, filters);
+    const auto passes = expect_the_definition(problem, dice, {direct_convolution, onednn::convolution});
     EXPECT_EQ(passes[0], 3);
     on_onednn += passes[1];
   }
@@ -199,6 +201,20 @@ TEST(Convolution, BothLibrariesGiveTheDefinitionAndItsGradientsInAnyLayout) {
 }
 
 Array channels_last(const Shape& shape) { return {shape, dense_strides(shape, Ints{4, 1, 3, 2})}; }
+
+TEST(Depthwise, GivesTheDefinitionAndItsGradientsForAnyWindowAndNumberOfChannelsAndThreads) {
+  const int usual_threads = omp_get_max_threads();
+  for (int seed = 0; seed < 100; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    omp_set_num_threads(seed % 4 == 0 ? 3 : 1);
+    Convolution problem = random_convolution(dice, 2, dice.between(2, seed % 4 == 0 ? 1500 : 150), 1, 1);
+    problem.x = channels_last(problem.x.shape);
+    problem.y = channels_last(problem.y.shape);
+    EXPECT_EQ(expect_the_definition(problem, dice, {depthwise_convolution})[0], 3);
+  }
+  omp_set_num_threads(usual_threads);
+}
 
 Convolution random_three_by_three(Dice& dice, int64_t shortest, int64_t longest) {
   Convolution problem{.stride = {1, 1}, .padding = {dice.between(0, 3), dice.between(0, 3)}, .dilation = {1, 1}};
