@@ -124,6 +124,15 @@ Real silu_backward(S& s) {
   return s[0] * gate * (s(1) + s[1] * (s(1) - gate));
 }
 
+// From 0 at -3 to 6 at 3.
+Real ramp(S& s, Real x) { return (x + s(3)).apply(kMaximum, s(0)).apply(kMinimum, s(6)); }
+
+Real hardtanh_backward(S& s) { return (s[1] <= s[2]).apply(kMaximum, s[3] <= s[1]).select(s(0), s[0]); }
+Real hardsigmoid_backward(S& s) { return (s[1].apply(kAbs) < s(3)).select(s[0] * s(1.0 / 6), s(0)); }
+Real hardswish_backward(S& s) {
+  return (s[1] <= s(-3)).select(s(0), (s[1] < s(3)).select(s[0] * (s[1] / s(3) + s(0.5)), s[0]));
+}
+
 const Entry* find_entry(const Op& op) {
   static const std::unordered_map<std::string_view, Entry> table = {
       {ops::kCast, {1, [](S& s) { return s[0]; }}},
@@ -164,6 +173,14 @@ const Entry* find_entry(const Op& op) {
       {"aten::gelu_backward", {3, gelu_backward}},
       {"aten::relu", {1, [](S& s) { return s[0].apply(kMaximum, s(0)); }}},
       {"aten::threshold_backward", {3, [](S& s) { return (s[1] <= s[2]).select(s(0), s[0]); }}},
+      {"aten::hardtanh", {3, clamp}},
+      {"aten::hardtanh_backward", {4, hardtanh_backward}},
+      {"aten::hardsigmoid", {1, [](S& s) { return ramp(s, s[0]) / s(6); }}},
+      {"aten::hardsigmoid_backward", {2, hardsigmoid_backward}},
+      {"aten::hardswish", {1, [](S& s) { return s[0] * ramp(s, s[0]) / s(6); }}},
+      {"aten::hardswish_backward", {2, hardswish_backward}},
+      {"aten::leaky_relu", {2, [](S& s) { return (s(0) < s[0]).select(s[0], s[0] * s[1]); }}},
+      {"aten::leaky_relu_backward", {4, [](S& s) { return (s(0) < s[1]).select(s[0], s[0] * s[2]); }}},
       {"aten::native_dropout_backward", {3, [](S& s) { return s[0] * s[1] * s[2]; }}},
       {"aten::where", {3, [](S& s) { return s[0].select(s[1], s[2]); }}},
       {"aten::masked_fill", {3, [](S& s) { return s[1].select(s[2], s[0]); }}},

@@ -1,4 +1,6 @@
 // The loops behind Pointwise, compiled once for each width of vector.
+#include <numeric>
+
 #include "ir/elements.h"
 #include "kernels/cpu/vector_math.h"
 #include "kernels/pointwise.h"
@@ -8,6 +10,7 @@ namespace {
 
 // Loops take so many elements at a time, padding included, so that no result depends on where its element lies.
 constexpr int64_t kLanes = 16;
+constexpr int64_t kStride = 4 * kLanes;  // Where they can, they take these between two counts.
 constexpr int64_t kTile = Pointwise::kTile;
 
 // The compiler vectorises no load of a bool.
@@ -24,30 +27,42 @@ class Machine {
         operands_(operands),
         slots_(program.slots),
         index_(operands.shape.size()),
-        patterns_(operands.inputs.size()) {
+        sources_(operands.inputs.size()) {
     thread_local std::vector<Line> lines;
-    lines.resize(std::max<size_t>(lines.size(), (program.tiles + patterns_.size()) * kTile / kLanes + program.slots));
+    lines.resize(
+        std::max<size_t>(lines.size(), ((program.tiles + sources_.size()) * kTile + program.slots * kStride) / kLanes));
     Real* next = lines.data()->lanes.data();
     for (int number = 0; number < program.slots; ++number) {
       const bool is_tile = number < program.tiles;
-      slots_[number] = {next, next, is_tile ? kLanes : 0};
-      next += is_tile ? kTile : kLanes;
+      slots_[number] = {next, next, is_tile ? kStride : 0};
+      next += is_tile ? kTile : kStride;
     }
-    for (size_t number = 0; number < patterns_.size(); ++number, next += kTile) {
+    const int64_t row = operands.shape.back();
+    const int64_t period = std::lcm(row, kLanes);
+    for (size_t number = 0; number < sources_.size(); ++number, next += kTile) {
       const std::span strides(operands.inputs[number].strides);
       const bool repeats = std::ranges::count(strides.first(strides.size() - 1), 0) + 1 == std::ssize(strides);
-      if (repeats && kTile % operands.shape.back() == 0) patterns_[number].tile = next;
+      sources_[number].is_dense = is_dense(strides);
+      if (repeats && !sources_[number].is_dense && period <= kTile) {
+        sources_[number].pattern = next;
+        tile_ = kTile / period * period;
+      } else if (!sources_[number].is_dense && strides.back() == 1 && period == row && row > kTile) {
+        const int64_t parts = (row + kTile - 1) / kTile;
+        tile_ = (row / kLanes + parts - 1) / parts * kLanes;
+        keeps_to_rows_ = true;
+      }
     }
   }
 
   void run(int64_t begin, int64_t end) {
-    count_ = kLanes;
+    count_ = kStride;
     for (const Pointwise::Loop& loop : program_.once) compute(loop);
-    for (first_ = begin; first_ < end; first_ += kTile) {
-      count_ = std::min(kTile, end - first_);
+    for (first_ = begin; first_ < end; first_ += count_) {
+      count_ = std::min(tile_, end - first_);
+      if (keeps_to_rows_) count_ = std::min(count_, operands_.shape.back() - first_ % operands_.shape.back());
       ahead_.clear();
       for (const Pointwise::Output& output : operands_.outputs) {
-        if (is_real(output.dtype)) ahead_.push_back(static_cast<const Real*>(output.data) + first_ + kTile);
+        if (is_real(output.dtype)) ahead_.push_back(static_cast<const Real*>(output.data) + first_ + count_);
       }
       for (const Pointwise::Loop& loop : program_.each_tile) compute(loop);
       // Only now, as an output may be the memory of an input.
@@ -67,11 +82,19 @@ class Machine {
     int64_t step = 0;
   };
 
-  // For an input that is the same in every tile, such as a number for each channel.
-  struct Pattern {
-    Real* tile = nullptr;
+  struct Source {
+    bool is_dense = false;
+    Real* pattern = nullptr;  // For an input that is the same in every tile, such as a number for each channel.
     bool is_filled = false;
   };
+
+  bool is_dense(std::span<const int64_t> strides) const {
+    int64_t inner = 1;
+    for (size_t dim = strides.size(); dim-- > 0; inner *= operands_.shape[dim]) {
+      if (strides[dim] != inner) return false;
+    }
+    return true;
+  }
 
   static bool is_real(DType dtype) {
     return dtype == (sizeof(Real) == sizeof(float) ? DType::kFloat32 : DType::kFloat64);
@@ -87,16 +110,22 @@ class Machine {
     slots_[loop.result].values = out;
     const Real* ahead = ahead_.empty() ? out : ahead_.back();
     if (!ahead_.empty()) ahead_.pop_back();
-    for (const Real* end = out + count_; out < end; out += kLanes, ahead += kLanes) {
+    auto take_lanes = [&](int64_t first) {
       for (size_t line = 0; line < sizeof(Line); line += alignof(Line))
-        __builtin_prefetch(ahead + line / sizeof(Real), 0, 2);
+        __builtin_prefetch(ahead + first + line / sizeof(Real), 0, 2);
 #pragma omp simd
       for (int64_t lane = 0; lane < kLanes; ++lane)
-        out[lane] = function(a.values[lane], b.values[lane], c.values[lane]);
+        out[first + lane] = function(a.values[first + lane], b.values[first + lane], c.values[first + lane]);
+    };
+    int64_t left = count_;
+    for (; left >= kStride; left -= kStride, out += kStride, ahead += kStride) {
+#pragma GCC unroll 4
+      for (int64_t first = 0; first < kStride; first += kLanes) take_lanes(first);
       a.values += a.step;
       b.values += b.step;
       c.values += c.step;
     }
+    for (int64_t first = 0; first < left; first += kLanes) take_lanes(first);
   }
 
   template <class Format>
@@ -125,9 +154,9 @@ class Machine {
     const int first = loop.term.operands[0];
     switch (loop.term.opcode) {
       case Opcode::kInput:
-        return load(operands_.inputs[first], patterns_[first], slots_[loop.result]);
+        return load(operands_.inputs[first], sources_[first], slots_[loop.result]);
       case Opcode::kNumber:
-        return std::fill(slots_[loop.result].own, slots_[loop.result].own + kLanes, operands_.numbers[first]);
+        return std::fill(slots_[loop.result].own, slots_[loop.result].own + kStride, operands_.numbers[first]);
       case Opcode::kRound:
         if (static_cast<DType>(loop.term.operands[1]) == DType::kBFloat16) return round<BFloat16>(loop);
         if (static_cast<DType>(loop.term.operands[1]) == DType::kFloat16) return round<Float16>(loop);
@@ -176,8 +205,14 @@ class Machine {
     const Shape& shape = operands_.shape;
     int64_t offset = 0;
     int64_t rest = first_;
-    for (size_t dim = shape.size() - 1; dim > 0; rest /= shape[dim--])
-      offset += (index_[dim] = rest % shape[dim]) * strides[dim];
+    for (size_t dim = shape.size() - 1; dim > 0; --dim) {
+      // Some processors take four times as long to divide 64 bits.
+      const int64_t outer = (rest | shape[dim]) >> 32 == 0
+                                ? static_cast<uint32_t>(rest) / static_cast<uint32_t>(shape[dim])
+                                : rest / shape[dim];
+      offset += (index_[dim] = rest - outer * shape[dim]) * strides[dim];
+      rest = outer;
+    }
     return offset + (index_[0] = rest) * strides[0];
   }
 
@@ -201,25 +236,19 @@ class Machine {
   }
 
   // Reads the input where it lies if it can, and otherwise gathers the tile row by row.
-  void load(const Pointwise::Input& input, Pattern& pattern, Slot& slot) {
-    slot.values = pattern.tile;
-    if (pattern.is_filled) return;
+  void load(const Pointwise::Input& input, Source& source, Slot& slot) {
+    slot.values = source.pattern;
+    if (source.is_filled) return;
     const int64_t stride = input.strides.back();
-    const int64_t start = seek(input.strides);
-    auto is_dense = [&] {
-      int64_t inner = 1;
-      for (size_t dim = index_.size(); dim-- > 0; inner *= operands_.shape[dim]) {
-        if (input.strides[dim] != inner) return false;
-      }
-      return true;
-    };
-    if (is_real(input.dtype) && stride == 1 && count_ % kLanes == 0 &&
-        (index_.back() + count_ <= operands_.shape.back() || is_dense())) {
+    const bool is_usable = is_real(input.dtype) && stride == 1 && count_ % kLanes == 0;
+    const int64_t start = is_usable && source.is_dense ? first_ : seek(input.strides);
+    source.is_filled = source.pattern != nullptr;
+    if (is_usable && !source.is_filled && (source.is_dense || index_.back() + count_ <= operands_.shape.back())) {
       slot.values = static_cast<const Real*>(input.data) + start;
-      return ahead_.push_back(slot.values + kTile);
+      if (input.strides[0] != 0) ahead_.push_back(slot.values + count_);
+      return;
     }
-    pattern.is_filled = pattern.tile != nullptr;
-    Real* tile = pattern.is_filled ? pattern.tile : slot.own;
+    Real* tile = source.is_filled ? source.pattern : slot.own;
     slot.values = tile;
     with_numeric_format(input.dtype, [&]<class Format>(Format) {
       for_each_row(input.strides, start, [&](int64_t offset, int64_t done, int64_t length) {
@@ -285,7 +314,10 @@ class Machine {
   const Pointwise::Operands& operands_;
   std::vector<Slot> slots_;
   Ints index_;
-  std::vector<Pattern> patterns_;  // By input.
+  std::vector<Source> sources_;  // By input.
+  // Tiles are cut so that patterns repeat, or so that rows can be read where they lie.
+  int64_t tile_ = kTile;
+  bool keeps_to_rows_ = false;
   // The operands' next tiles. Memory would idle while a tile is computed, so each loop fetches one of them.
   std::vector<const Real*> ahead_;
   int64_t first_ = 0;

@@ -26,6 +26,8 @@ EXACT = {
     "clamp": lambda x, y: (x.clamp(-1, 2), x.clamp(min=y), x.clamp(max=0.25), x.clamp_min(0), x.clamp_max(y)),
     "relu": lambda x, _: x.relu(),
     "threshold_backward": lambda x, y: aten.threshold_backward(x, y, 0),
+    "hardtanh": lambda x, y: (F.relu6(x), F.hardtanh(x), aten.hardtanh_backward(y, x.nan_to_num(), -1, 3)),
+    "leaky_relu": lambda x, y: (F.leaky_relu(x, 0.25), aten.leaky_relu_backward(y, x, 0.25, False)),
     "where": lambda x, y: torch.where(x > y, x, y),
     "masked_fill": lambda x, y: (x.masked_fill(y < 0, -math.inf), x.masked_fill(y < 0, y[0, 2])),
     "comparisons": lambda x, y: [
@@ -45,6 +47,10 @@ ROUNDED = {
     "functions": lambda x, _: (x.exp(), x.log(), x.erf(), x.tanh(), x.sigmoid(), F.silu(x)),
     "gelu": lambda x, _: (F.gelu(x), F.gelu(x, approximate="tanh")),
     "gelu_backward": lambda x, y: (aten.gelu_backward(y, x), aten.gelu_backward(y, x, approximate="tanh")),
+    "hard_gates": lambda x, _: (F.hardsigmoid(x), F.hardswish(x)),
+    "hard_gates_backward": lambda x, y: [
+        backward(y, sign * x) for backward in (aten.hardsigmoid_backward, aten.hardswish_backward) for sign in (1, -1)
+    ],
     "backward": lambda x, y: (aten.tanh_backward(y, x), aten.sigmoid_backward(y, x), aten.silu_backward(y, x)),
     "dropout_backward": lambda x, y: aten.native_dropout_backward(x, y > 0, 1.25),
 }
@@ -95,6 +101,16 @@ def test_sums_of_a_chain_along_any_dimensions(shape):
         return [(x * y + turn).tanh().sum(dims) for turn, dims in enumerate([0, 1, 2, (0, 2), (1, 2), (0, 1, 2)])]
 
     assert_same_as_eager(sums)
+
+
+@pytest.mark.parametrize("width", [3, 24, 100, 144, 384, 576, 1000, 1552])
+def test_a_chain_reads_numbers_for_each_column_and_slices_of_rows_at_any_width(width):
+    def chain(make):
+        x, wider = make(90_000 // width, width), make(90_000 // width, width + 16)
+        y = (x - make(width)).mul(make(width)).tanh() + wider[:, :width]
+        return y, y.square().sum(0)
+
+    assert_same_as_eager(chain)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
