@@ -123,8 +123,8 @@ class Rewriter {
   Replacement cat(const Op& op) {
     const TensorType type = b_.type(op.outputs[0]);
     std::vector<ValueId> parts = op.inputs;
-    if (std::erase_if(parts, [&](ValueId part) { return b_.type(part).elements() == 0; }) == 0 || parts.empty())
-      return std::nullopt;
+    const bool has_empty = std::erase_if(parts, [&](ValueId part) { return b_.type(part).elements() == 0; }) > 0;
+    if (parts.empty() || (parts.size() > 1 && !has_empty)) return std::nullopt;
     for (ValueId& part : parts) part = b_.cast(part, type.dtype);
     if (parts.size() == 1) return parts;
     return {{b_.emit("aten::cat", {TensorListArg{static_cast<int>(parts.size())}, op.args.at(1)}, parts, type)}};

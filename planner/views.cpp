@@ -130,8 +130,10 @@ class ViewResolver {
     // cuDNN has no such kernels in double precision.
     if (convolves)
       return is_floating(buffer(op.outputs[0]).type.dtype) && buffer(op.outputs[0]).type.dtype != DType::kFloat64;
-    auto is_so = [&](BufferId id) {
-      return !buffer(id).strides.empty() && is_channels_last(buffer(id), draft_.plan.turns);
+    auto is_so = [&](BufferId id) {  // Or a slice of such images.
+      const Ints& strides = buffer(id).strides;
+      return strides.size() == kChannelsLast.size() && std::ranges::count(strides, 0) == 0 &&
+             same_strides(shape(id), dense_strides(shape(id), strides), dense_strides(shape(id), kChannelsLast));
     };
     if (op.name == "aten::cat") return std::ranges::all_of(op.inputs, is_so);
     return image_input(op) && is_so(op.inputs.at(*image_input(op)));

@@ -75,17 +75,35 @@ struct Grid {
     }
     return true;
   }
+
+  // Takes apart the dimensions that are not cut, where the storage's own end.
+  void divide_as(const Shape& storage) {
+    for (size_t own = 1; own < storage.size(); ++own) {
+      const int64_t before = product(std::span(storage).first(own));
+      int64_t outer = 1;
+      size_t dim = 0;
+      while (dim < shape.size() && outer * shape[dim] <= before) outer *= shape[dim++];
+      const int64_t size = before / outer;
+      if (size == 1 || before % outer != 0 || shape[dim] % size != 0 || cuts[dim].length != shape[dim]) continue;
+      cuts[dim] = {0, shape[dim] /= size, 1};
+      shape.insert(shape.begin() + static_cast<ptrdiff_t>(dim), size);
+      cuts.insert(cuts.begin() + static_cast<ptrdiff_t>(dim), {0, size, 1});
+    }
+  }
 };
 
-std::optional<Grid> find_grid(int64_t elements, const Geometry& view) {
+std::optional<Grid> find_grid(const Shape& storage, const Geometry& view) {
   Grid grid;
-  int64_t outer = elements;  // The stride of the last dimension added.
+  int64_t outer = product(storage);  // The stride of the last dimension added.
   for (const Stride& stride : merged_strides(view)) {
     const int64_t place = std::gcd(stride.step, outer);
     if (!grid.add(outer / place, {view.offset % outer / place, stride.size, stride.step / place})) return std::nullopt;
     outer = place;
   }
   grid.add(outer, {view.offset % outer, 1, 1});
+  // A plan may keep images channels-last, and would have to copy them to merge the channels with another dimension.
+  if (storage.size() == 4 && !std::ranges::equal(grid.cuts, grid.shape, {}, &Grid::Cut::length))
+    grid.divide_as(storage);
   return grid;
 }
 
@@ -134,7 +152,7 @@ ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, co
   if (view == base) return value;
   if (product(view.sizes) == 0) return builder.emit(ops::kFull, {int64_t{0}}, {}, view.type());
   const ValueId memory = memory_of(builder, value, base, view.dtype);
-  const std::optional<Grid> grid = find_grid(builder.type(memory).elements(), view);
+  const std::optional<Grid> grid = find_grid(builder.type(memory).shape, view);
   if (!grid) {
     return builder.emit(ops::kStrided, {TensorArg{}, view.strides, view.offset}, {flatten(builder, memory)},
                         view.type());
@@ -149,7 +167,7 @@ ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, co
 ValueId write_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view, ValueId part) {
   if (product(view.sizes) == 0) return value;
   const ValueId memory = memory_of(builder, value, base, view.dtype);
-  if (const std::optional<Grid> grid = find_grid(builder.type(memory).elements(), view)) {
+  if (const std::optional<Grid> grid = find_grid(builder.type(memory).shape, view)) {
     const std::vector<ValueId> stages = narrow_down(builder, memory, *grid);
     part = builder.reshape(builder.permute(part, memory_order(view)), builder.type(stages.back()).shape);
     for (int64_t dim = std::ssize(grid->cuts) - 1; dim >= 0; --dim) {
