@@ -19,7 +19,7 @@ Kernel random_kernel(const KernelSpec& spec);
 // Forward or backward.
 Kernel attention_kernel(const KernelSpec& spec);
 Kernel enter_turn_kernel(const KernelSpec& spec);
-// Its second input is its own result of the turn before, which is absent in the first.
+// Its last input is its own result of the turn before, which is absent in the first.
 Kernel leave_turn_kernel(const KernelSpec& spec);
 // The steps of a log_softmax whose rows may be split.
 Kernel softmax_kernel(const KernelSpec& spec);
@@ -30,6 +30,8 @@ Kernel nll_loss_kernel(const KernelSpec& spec);
 // These use the faster of their own code and oneDNN where those apply, and ATen otherwise.
 Kernel matmul_kernel(const KernelSpec& spec);
 Kernel convolution_kernel(const KernelSpec& spec);
+// A kLeaveTurn that has taken in the matmul before it.
+Kernel accumulating_matmul_kernel(const KernelSpec& spec);
 // A convolution or one of its gradients, on ATen.
 Kernel plain_convolution_kernel(const KernelSpec& spec, Operands operands);
 // The same, with its operands put in the layout that the plan has for it.

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -10,6 +11,7 @@
 #include "ir/strides.h"
 #include "kernels/allocator.h"
 #include "kernels/cpu/contest.h"
+#include "kernels/cpu/contraction.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -48,6 +50,13 @@ at::Tensor as_matrix(const at::Tensor& tensor) {
   return (by_rows || by_columns) && batches_apart ? tensor : row_major(tensor);
 }
 
+// A slice of channels-last images stays so.
+at::Tensor without_gaps(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return tensor;
+  const Steering into_scratch;
+  return tensor.contiguous(tensor.suggest_memory_format());
+}
+
 bool is_one(const Arg& arg) { return arg == Arg(int64_t{1}) || arg == Arg(1.0); }
 
 bool tunable(const KernelSpec& spec) {
@@ -56,6 +65,12 @@ bool tunable(const KernelSpec& spec) {
            (spec.buffers[id].type.dtype == DType::kFloat32 && product(spec.buffers[id].local_shape(spec.seat)) > 0);
   };
   return spec.target.tuned && std::ranges::all_of(spec.op.inputs, usable);
+}
+
+bool is_worth_tuning(const KernelSpec& matmul, int64_t depth) {
+  const Shape shape = matmul.output_shape();
+  const bool has_vector = depth == 1 || shape.back() == 1 || shape[shape.size() - 2] == 1;
+  return tunable(matmul) && !has_vector && product(shape) * depth >= kLeastMultiplications;
 }
 
 // PyTorch lets one number stand for all spatial dimensions.
@@ -107,9 +122,7 @@ Kernel matmul_kernel(const KernelSpec& spec) {
   const Shape shape = spec.output_shape();
   const bool bias = spec.op.inputs.size() == 3;
   const size_t first = bias ? 1 : 0;
-  const int64_t depth = spec.input_shape(first).back();
-  const bool has_vector = depth == 1 || shape.back() == 1 || shape[shape.size() - 2] == 1;
-  if (!tunable(spec) || has_vector || product(shape) * depth < kLeastMultiplications) return plain;
+  if (!is_worth_tuning(spec, spec.input_shape(first).back())) return plain;
   if (bias && !(spec.input_shape(0) == Shape{shape.back()} && is_one(spec.op.args[3]) && is_one(spec.op.args[4]))) {
     return plain;
   }
@@ -122,6 +135,26 @@ Kernel matmul_kernel(const KernelSpec& spec) {
     if (!primitive) primitive = fastest_matmul(a, b, bias, repeated);
     if (bias) operands.push_back(row_major(inputs[0]));
     return run(*primitive, operands, made);
+  };
+}
+
+Kernel accumulating_matmul_kernel(const KernelSpec& spec) {
+  const bool contracts = spec.target.gpu == nullptr && is_worth_tuning(spec, spec.input_shape(0).back());
+  return [contracts, transposed = spec.op.arg<bool>(2)](Tensors& inputs, Scalars) -> Tensors {
+    const at::Tensor a = transposed ? inputs[1].t() : inputs[0];
+    const at::Tensor b = transposed ? inputs[0].t() : inputs[1];
+    const bool adds = inputs[2].defined();
+    if (!contracts) return {adds ? inputs[2].addmm_(a, b) : at::mm(a, b)};
+    const at::Tensor sum = adds ? inputs[2] : at::empty({a.size(0), b.size(1)}, at::kFloat);
+    contract({{a.size(0), a.stride(0), sum.stride(0)},
+              {b.size(1), b.stride(1), sum.stride(1)},
+              {a.size(1), a.stride(1), b.stride(0)},
+              a.const_data_ptr<float>(),
+              b.const_data_ptr<float>(),
+              sum.mutable_data_ptr<float>(),
+              nullptr,
+              adds});
+    return {sum};
   };
 }
 
@@ -141,37 +174,45 @@ Kernel plain_convolution_kernel(const KernelSpec& spec, Operands operands) {
 Kernel convolution_kernel(const KernelSpec& spec) {
   using Pass = Convolution::Pass;
   const Op& op = spec.op;
-  Convolution problem;
-  if (op.name == ops::kConvolutionInputGrad) problem.pass = Pass::kInputGrad;
-  if (op.name == ops::kConvolutionWeightGrad) problem.pass = Pass::kWeightGrad;
-  const bool forward = problem.pass == Pass::kForward;
+  const bool forward = op.name == "aten::convolution";
   const size_t shift = forward ? 0 : 1;  // A gradient's operands and arguments follow that of y.
   Kernel plain =
       spec.target.tuned ? aten_convolution_kernel(spec) : plain_convolution_kernel(spec, Operands::kRowMajor);
-  if (!tunable(spec) || op.arg<bool>(6 + shift)) return plain;
+  if (!tunable(spec)) return plain;
 
   const Array made{spec.output_shape(), dense_strides(spec.output_shape(), spec.output().strides)};
   const size_t dims = made.shape.size() - 2;
+  // A transposed convolution is the input's gradient of a plain one with the same weight.
+  const bool transposed = op.arg<bool>(6 + shift);
+  Convolution problem{.pass = forward == transposed ? Pass::kInputGrad : Pass::kForward};
+  if (op.name == ops::kConvolutionWeightGrad) problem.pass = Pass::kWeightGrad;
   problem.stride = per_dimension(op.arg<Ints>(3 + shift), dims);
   problem.padding = per_dimension(op.arg<Ints>(4 + shift), dims);
   problem.dilation = per_dimension(op.arg<Ints>(5 + shift), dims);
   problem.groups = op.arg<int64_t>(8 + shift);
-  problem.bias = forward && op.inputs[2] != kNoValue;
+  // With so much output padding, the plain one would have more pixels.
+  const Ints extra = per_dimension(op.arg<Ints>(7 + shift), dims);
+  if (transposed && !std::ranges::equal(extra, problem.stride, std::less())) return plain;
+  const bool has_bias = forward && op.inputs[2] != kNoValue;
+  problem.bias = has_bias && !transposed;
   return [=, repeated = repetition_of(spec.output()), primitives = Primitives()](Tensors& inputs,
                                                                                  Scalars scalars) mutable {
-    Tensors operands = {inputs[0], inputs[problem.pass == Pass::kInputGrad ? 2 : 1]};
-    for (at::Tensor& operand : operands)
-      operand = operand.is_non_overlapping_and_dense() ? operand : row_major(operand);
+    const bool of_weight = problem.pass == Pass::kWeightGrad;
+    Tensors operands = {inputs[0], inputs[forward || of_weight ? 1 : 2]};
+    if (transposed && of_weight) std::swap(operands[0], operands[1]);
+    for (at::Tensor& operand : operands) operand = without_gaps(operand);
     const auto [entry, added] = primitives.try_emplace({operands[0].strides().vec(), operands[1].strides().vec()});
     if (added) {
-      problem.x = problem.pass == Pass::kInputGrad ? made : array_of(operands[shift]);
-      problem.weight = problem.pass == Pass::kWeightGrad ? made : array_of(operands[1]);
-      problem.y = forward ? made : array_of(operands[0]);
+      problem.x = problem.pass == Pass::kInputGrad ? made : array_of(operands[of_weight ? 1 : 0]);
+      problem.weight = of_weight ? made : array_of(operands[1]);
+      problem.y = problem.pass == Pass::kForward ? made : array_of(operands[0]);
       entry->second = fastest_convolution(problem, repeated);
     }
     if (!entry->second) return plain(inputs, scalars);
     if (problem.bias) operands.push_back(row_major(inputs[2]));
-    return run(*entry->second, operands, made);
+    Tensors results = run(*entry->second, operands, made);
+    if (has_bias && transposed) results[0].movedim(1, -1).add_(inputs[2]);
+    return results;
   };
 }
 

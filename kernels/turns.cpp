@@ -41,6 +41,7 @@ Kernel enter_turn_kernel(const KernelSpec& spec) {
 }
 
 Kernel leave_turn_kernel(const KernelSpec& spec) {
+  if (spec.op.inputs.size() == 2) return accumulating_matmul_kernel(spec);
   const Sbp state = spec.input(0).turn.value();
   if (state.is_partial()) {
     return [reduction = state.reduction](Tensors& in, Scalars) -> Tensors {

@@ -64,10 +64,11 @@ class BlockAssigner {
   // Element for element, with nothing else in the block and no other operand on it.
   bool may_overwrite(const Instruction& instruction, const Op& op, BufferId input, BufferId output) {
     if (input == kNoValue || std::ranges::count(instruction.dying, input) == 0) return false;
+    if (std::ranges::count(op.inputs, input) != 1) return false;
     const Buffer& old = buffer(input);
     const Buffer& made = buffer(output);
     const Use& use = uses_[old.block];
-    if (use.holders != 1 || use.life.sent_at >= 0 || std::ranges::count(op.inputs, input) != 1) return false;
+    if (use.holders != 1 || use.life.sent_at >= 0) return false;
     if (old.type.shape != made.type.shape || item_size(old.type.dtype) != item_size(made.type.dtype)) return false;
     const Shape shape = made.largest_shape(plan_.turns);
     return old.layout == made.layout && old.turn == made.turn &&
@@ -85,7 +86,14 @@ class BlockAssigner {
     if (in_place && !op.inputs.empty() && op.outputs.at(0) != kNoValue) overwrite(op.inputs[0], op.outputs[0]);
     for (const BufferId output : op.outputs) {
       const auto old = hints_.replaces.find(output);
-      if (old != hints_.replaces.end() && op.name != ops::kFusedSums) overwrite(old->second, output);
+      if (old != hints_.replaces.end()) overwrite(old->second, output);
+    }
+    if (op.name == ops::kFusedSums) {
+      for (const BufferId output :
+           std::span(op.outputs).first(op.outputs.size() - op.arg<int64_t>(op.args.size() - 2))) {
+        if (born_[output]) continue;
+        for (const BufferId input : op.inputs) overwrite(input, output);
+      }
     }
     for (int64_t member = 0; fused && member < op.arg<int64_t>(kFusedMembers); ++member) {
       for (const BufferId output : share_of_member(op, op.outputs, member)) {

@@ -52,7 +52,8 @@ std::vector<ModuleOps> list_by_module(const SegmentPlan& segment, const std::vec
       auto remarks = [&](bool fused) {
         return remarks_on(plan, compute->op, fused, constants.group_of[position] >= 0);
       };
-      if (!compute->op.name.starts_with(ops::kFused)) describe(compute->op, stage, remarks(false));
+      if (compute->op.outputs.empty() || !segment.fused.contains(compute->op.outputs[0]))
+        describe(compute->op, stage, remarks(false));
       for (const BufferId id : compute->op.outputs) {
         const auto chain = segment.fused.find(id);
         if (chain == segment.fused.end()) continue;

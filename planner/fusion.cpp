@@ -260,4 +260,40 @@ void carry_casts(Draft& draft, const std::vector<int>& successors) {
   draft.sort_tasks(places);
 }
 
+void accumulate_in_matmuls(Draft& draft) {
+  if (draft.plan.turns == 1) return;
+  const std::vector<int> makers = draft.makers();
+  std::vector<int> readers(makers.size());
+  for (const Draft::Task& task : draft.tasks) {
+    for (const BufferId id : task.reads()) {
+      if (id != kNoValue) ++readers[id];
+    }
+  }
+  for (Draft::Task& task : draft.tasks) {
+    Compute* leave = task.compute();
+    if (leave == nullptr || leave->op.name != ops::kLeaveTurn) continue;
+    const Buffer& terms = draft.plan.buffers[leave->op.inputs[0]];
+    if (!terms.turn->is_partial() || terms.turn->reduction != Reduction::kSum || terms.type.rank() != 2) continue;
+    auto sole_maker = [&](BufferId id) -> const Compute* {
+      const bool is_sole = readers[id] == 1 && makers[id] >= 0 && draft.tasks[makers[id]].phase == task.phase;
+      return is_sole ? draft.tasks[makers[id]].compute() : nullptr;
+    };
+    bool transposed = false;
+    const Compute* maker = sole_maker(leave->op.inputs[0]);
+    for (; maker != nullptr && maker->op.name == ops::kPermute; maker = sole_maker(maker->op.inputs[0]))
+      transposed = transposed != (dims_of(maker->op.args[1], 2)[0] == 1);
+    if (maker == nullptr || maker->op.name != "aten::mm") continue;
+    // Under autocast the sum is wider than the operands.
+    if (draft.plan.buffers[maker->op.inputs[0]].type.dtype != terms.type.dtype) continue;
+
+    Compute both = *maker;
+    both.op.name = ops::kLeaveTurn;
+    both.op.args.emplace_back(transposed);
+    both.op.outputs = leave->op.outputs;
+    draft.fused[both.op.outputs[0]] = {*maker, *leave};
+    *leave = std::move(both);
+  }
+  draft.remove_dead_tasks();
+}
+
 }  // namespace meshwright

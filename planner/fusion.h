@@ -22,4 +22,9 @@ void join_small_updates(Draft& draft);
 // `successors` gives for each input the output that takes its place, or -1.
 void carry_casts(Draft& draft, const std::vector<int>& successors);
 
+// Lets a matmul whose results are only summed over the turns add them to the accumulator itself. The kLeaveTurn then
+// has its two operands, and a last argument that says whether the accumulator is the product's transpose. Views must
+// have been resolved.
+void accumulate_in_matmuls(Draft& draft);
+
 }  // namespace meshwright

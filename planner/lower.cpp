@@ -8,6 +8,7 @@
 #include "planner/lifetimes.h"
 #include "planner/recompute.h"
 #include "planner/reorder.h"
+#include "planner/saved_chains.h"
 #include "planner/schedule.h"
 #include "planner/views.h"
 #include "planner/widenings.h"
@@ -97,6 +98,7 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
     for (const GraphInput& input : step.parts[part].inputs) successors.push_back(input.successor);
     carry_casts(draft, successors);
   }
+  if (conditions.pins.fuses) repeat_saved_chains(draft, step.graph, conditions.pins.recompute);
   shedding = recompute(draft, decisions, conditions.pins.recompute, costs);
   if (conditions.pins.fuses_sums) repeat_widenings(draft);
   if (conditions.pins.fuses) fuse_chains(draft, conditions.pins.fuses_sums);
@@ -104,6 +106,7 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
   hoist_updates(draft, tight);
   join_small_updates(draft);
   resolve_views(draft, costs, conditions.pins.channels_last);
+  if (conditions.pins.fuses) accumulate_in_matmuls(draft);
 
   SegmentPlan segment{
       .recomputed_ops = shedding.ops, .values = std::move(draft.values), .fused = std::move(draft.fused)};

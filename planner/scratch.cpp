@@ -70,7 +70,8 @@ int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffe
 bool needs_none(const Compute& compute) {
   static const std::set<std::string_view> names = {ops::kFused, ops::kCopy, ops::kReshape,
                                                    ops::kFull,  ops::kCast, ops::kLeaveTurn};
-  return compute.view || names.contains(compute.op.name);
+  const bool multiplies = compute.op.name == ops::kLeaveTurn && compute.op.inputs.size() == 2;
+  return compute.view || (names.contains(compute.op.name) && !multiplies);
 }
 
 int64_t estimate(const Plan& plan, const Op& op) {
@@ -90,8 +91,8 @@ int64_t estimate(const Plan& plan, const Op& op) {
     return total;
   }
   const bool reorders = op.name.find("convolution") != std::string::npos;
-  const bool takes_strides = op.family().ends_with("mm") || op.family() == "aten::sum" || op.family() == "aten::cat" ||
-                             op.name == ops::kSliceScatter;
+  const bool takes_strides = op.family().ends_with("mm") || op.name == ops::kLeaveTurn || op.family() == "aten::sum" ||
+                             op.family() == "aten::cat" || op.name == ops::kSliceScatter;
   for (const BufferId id : op.inputs) {
     if (id != kNoValue && (reorders || (!takes_strides && !plan.buffers[id].strides.empty()))) total += bytes(id);
   }

@@ -103,7 +103,7 @@ class MemoryChecker {
     if (op.name == ops::kLeaveTurn && turn() > 0) return;
     const bool writes_first = op.in_place() || op.name == ops::kSliceScatter || op.name == ops::kStridedScatter;
     const size_t overwritable =
-        op.name == ops::kFused ? op.inputs.size() : std::min<size_t>(op.inputs.size(), writes_first ? 1 : 0);
+        op.name.starts_with(ops::kFused) ? op.inputs.size() : std::min<size_t>(op.inputs.size(), writes_first ? 1 : 0);
     for (const BufferId id : op.outputs) {
       if (id != kNoValue) claim(id, std::span(op.inputs).first(overwritable));
     }

@@ -152,6 +152,7 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
   if (compute.op.name == ops::kLeaveTurn) sources.push_back(targets.at(0));
 
   if (work.share.idle) {
+    if (compute.op.name == ops::kLeaveTurn && turn > 0) return [](Scalars) {};
     return [this, &outputs = compute.op.outputs, targets](Scalars) {
       for (size_t index = 0; index < outputs.size(); ++index) {
         if (targets[index] == nullptr) continue;

@@ -77,14 +77,16 @@ Three batch_norm_backward(const Tensor& gradient, const Tensor& input, Optional 
   const Channels channels(input);
   const Tensor dy = channels.widen(gradient);
   const Tensor inverse = training ? saved_inverse.value() : channels.widen(running_var.value()).add(epsilon).rsqrt_();
-  const Tensor centred = channels.widen(input).sub(channels.spread((training ? saved_mean : running_mean).value()));
+  const Tensor mean = channels.spread((training ? saved_mean : running_mean).value());
+  // Each of the two passes works it out, which costs less than storing it.
+  auto centred = [&] { return channels.widen(input).sub(mean); };
   const Tensor dbias = dy.sum(channels.others);
-  const Tensor dweight = dy.mul(centred).sum(channels.others).mul_(inverse);
+  const Tensor dweight = dy.mul(centred()).sum(channels.others).mul_(inverse);
 
   Tensor dx = dy.clone();
   if (training) {
     dx.sub_(channels.spread(dbias), 1 / channels.count);
-    dx.addcmul_(centred, channels.spread(dweight.mul(inverse)), -1 / channels.count);
+    dx.addcmul_(centred(), channels.spread(dweight.mul(inverse)), -1 / channels.count);
   }
   dx.mul_(channels.spread(given(weight) ? inverse.mul(*weight) : inverse));
   const at::ScalarType parameter_type = given(weight) ? weight->scalar_type() : input.scalar_type();

@@ -51,6 +51,63 @@ def test_a_resnet_stays_channels_last_from_its_first_convolution_to_its_last_and
     assert [line for line in images if "channels last" not in line and " expand " not in line] == []
 
 
+def test_images_stay_channels_last_where_they_are_joined_and_cut(script):
+    text = details(
+        script(RESNET.replace("resnet50", "densenet121")), "--devices-per-node", 2, "--set", "parallel.data=2"
+    )
+    images = [line for line in text.splitlines() if re.search(r"-> f32\[4,\d+,([2-9]|\d\d),\1\]", line)]
+    assert any(" cat " in line for line in images)
+    assert [line for line in images if "channels last" not in line and " expand " not in line] == []
+
+
+GRADIENTS = """
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(90, 200), nn.Linear(130, 3)
+        self.middle = nn.Parameter(torch.randn(200, 130) / 14)
+    def forward(self, x):
+        x = self.first(x)
+        return self.last((0.5 * x * (1 + (x + x.pow(3) / 20).tanh())) @ self.middle)
+found = []
+for device in "mesh", "cpu":
+    torch.manual_seed(0)
+    model = Net().to(device)
+    model(torch.randn(5, 40, 90).to(device)).square().mean().backward()
+    found.append([weight.grad for weight in model.parameters()])
+"""
+COMPARISON = """
+for ours, expected in zip(*found):
+    torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=2e-5 * expected.abs().max().item())
+"""
+
+
+def backward_ops(script, *options):
+    lines = details(script(GRADIENTS + "torch.mesh.synchronize()"), *options).splitlines()
+    return [line.removeprefix("  backward").strip() for line in lines if line.startswith("  backward")]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_micro_batches_add_their_gradients_inside_the_matmuls(script, ranks):
+    options = "--devices-per-node", ranks, "--set", f"parallel.data={ranks}", "--set", "parallel.micro_batches=3"
+    fused = [line for line in backward_ops(script, *options) if line.startswith("mm ") and "(fused)" in line]
+    assert len(fused) == 3
+    launch(*options, script(GRADIENTS + COMPARISON)).succeeded()
+
+
+def test_a_matmul_of_16_bits_stays_apart_from_its_wider_sum(script):
+    step = "model(torch.randn(5, 40, 90).to(device)).square().mean().backward()"
+    text = GRADIENTS.replace(step, f"with torch.autocast(device, torch.bfloat16): {step}")
+    launch("--set", "parallel.micro_batches=3", script(text + COMPARISON.replace("2e-5", "2e-2"))).succeeded()
+
+
+def test_the_backward_pass_repeats_a_pointwise_chain_unless_recomputation_is_forbidden(script):
+    assert any(line.startswith("tanh ") and "(fused)" in line for line in backward_ops(script))
+    assert not any(line.startswith("tanh ") for line in backward_ops(script, "--set", "memory.recompute=never"))
+
+
 def test_what_depends_on_no_tensor_is_a_constant(script):
     lines = [line for line in details(script(MASKED)).splitlines() if "->" in line]
     constant = {line.split()[0] for line in lines if "constant" in line}

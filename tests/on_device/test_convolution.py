@@ -25,3 +25,28 @@ def test_what_follows_a_convolution(follower):
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_same_as_eager(network, 1e-3)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_transposed_convolutions(dims):
+    def network(make):
+        convolve = getattr(F, f"conv_transpose{dims}d")
+        x = make(2, 16, *[4] * dims, dtype=torch.float32)
+        return [
+            convolve(
+                x,
+                make(16, filters, *[3] * dims, dtype=torch.float32),
+                make(filters * options.get("groups", 1), dtype=torch.float32),
+                **options,
+            )
+            for filters, options in [
+                (17, {}),
+                (5, {"stride": 2, "padding": 1, "output_padding": 1}),
+                (8, {"stride": 4, "groups": 2, "output_padding": 2}),
+                (1, {"stride": 2, "groups": 16}),
+                (3, {"dilation": 2, "padding": 3, "output_padding": 1}),
+            ]
+        ]
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_as_eager(network, 1e-3)
