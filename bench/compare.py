@@ -17,6 +17,7 @@ from contestants import ALONE, ONE_WORKER, ONEDNN, OURS, OWN_OPTIONS, PEERS, PLA
 from matplotlib.figure import Figure
 from networks import NETWORKS
 from running import BENCH, MIB, WORKERS, Verdicts, cpu_name
+from workloads import CLASSIFIERS
 
 PEAK_PROGRAM = BENCH.parent / "build" / "release" / "bin" / "peak"
 # A row that is ahead of every peer also meets its target with this share of the cores' peak.
@@ -33,22 +34,36 @@ class Row:
     rows: int
     network: str
     target: float
+    draws: bool = False  # It has dropout.
+
+    @property
+    def convolves(self) -> bool:
+        return self.model in CLASSIFIERS
 
     def contestants(self) -> list[str]:
         names = [OURS, "DDP", "DDP, compiled", "FSDP2"]
-        names += ["DDP, row-major"] if self.model == "resnet50" else [ONEDNN]
+        names += ["DDP, row-major"] if self.convolves else [ONEDNN]
         names += ["Tensor parallel", "1F1B pipeline"] if self.model == "llama" else []
         return [*names, PLAIN_KERNELS, PLAIN_LAYOUT, *([ONE_WORKER, ALONE] if self.network == "machine" else [])]
 
 
 ROWS = {
     "llama": Row("Llama", "llama", 8, "machine", 1.6),
-    "gpt2": Row("GPT-2", "gpt2", 4, "machine", 1.8),
+    "gpt2": Row("GPT-2", "gpt2", 4, "machine", 1.8, draws=True),
     "resnet50-2": Row("ResNet-50 (2)", "resnet50", 2, "machine", 1.6),
     "resnet50-4": Row("ResNet-50 (4)", "resnet50", 4, "machine", 1.5),
     "resnet50-16": Row("ResNet-50 (16)", "resnet50", 16, "machine", 1.4),
     "llama-1gbit": Row("Llama, 1 Gbit/s", "llama", 8, "1gbit", 1.7),
-    "gpt2-1gbit": Row("GPT-2, 1 Gbit/s", "gpt2", 4, "1gbit", 2.3),
+    "gpt2-1gbit": Row("GPT-2, 1 Gbit/s", "gpt2", 4, "1gbit", 2.3, draws=True),
+}
+# They show whether the kernels suit kinds of op, rather than the shapes above.
+OTHER_ROWS = {
+    "bert": Row("BERT", "bert", 8, "machine", 1.4, draws=True),
+    "vit": Row("ViT", "vit", 8, "machine", 1.4),
+    "mobilenet": Row("MobileNetV2", "mobilenet_v2", 8, "machine", 1.3, draws=True),
+    "efficientnet": Row("EfficientNet-B0", "efficientnet_b0", 8, "machine", 1.3, draws=True),
+    "convnext": Row("ConvNeXt-T", "convnext_tiny", 4, "machine", 1.3, draws=True),
+    "densenet": Row("DenseNet-121", "densenet121", 4, "machine", 1.3),
 }
 Field = dict[str, Contestant]
 
@@ -60,9 +75,9 @@ def measure_peak() -> float:
 
 
 def disagreement(row: Row, ours: Contestant, other: Contestant) -> str | None:
-    tolerance, steps = DRAWS if row.model == "gpt2" and other.name not in OWN_OPTIONS else ROUNDING, len(ours.losses)
-    if row.model == "resnet50":  # From its second step on, an untrained one magnifies any rounding.
-        tolerance, steps = HALF_BATCHES if other.name in PEERS else ROUNDING, 1
+    tolerance, steps = DRAWS if row.draws and other.name not in OWN_OPTIONS else ROUNDING, len(ours.losses)
+    if row.convolves:  # From its second step on, an untrained one magnifies any rounding.
+        tolerance, steps = HALF_BATCHES if other.name in PEERS else tolerance, 1
     for step, (loss, expected) in enumerate(zip(ours.losses[:steps], other.losses, strict=False)):
         if not abs(loss - expected) <= tolerance * expected:
             return f"at step {step} the loss is {loss}, but that of {other.name} is {expected}"
@@ -108,7 +123,7 @@ def plot(fields: dict[Row, Field], file: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS | OTHER_ROWS, default=list(ROWS))
     parser.add_argument("--only", nargs="+", choices=[*OWN_OPTIONS, *PEERS, ALONE], help="beside Meshwright")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=10)
@@ -123,7 +138,7 @@ def main() -> int:
     print(cpu_name())
     judge = Verdicts()
     fields: dict[Row, Field] = {}
-    for row in map(ROWS.__getitem__, args.rows):
+    for row in map((ROWS | OTHER_ROWS).__getitem__, args.rows):
         names = [name for name in row.contestants() if args.only is None or name in (OURS, *args.only)]
         field = fields[row] = {name: Contestant(name) for name in names}
         peak = measure_peak()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from workloads import WORKLOADS, Share
+from workloads import CLASSIFIERS, WORKLOADS, Share
 
 
 def main() -> None:
@@ -49,7 +49,7 @@ def main() -> None:
     else:
         share = Share(model)
     # PyTorch has no fused SGD for sharded weights.
-    fuses = args.tuned and not (args.model == "resnet50" and args.peer and args.peer[0] == "fsdp2")
+    fuses = args.tuned and not (args.model in CLASSIFIERS and args.peer and args.peer[0] == "fsdp2")
     optimizer = workload.optimizer(share.groups(), fused=fuses or None)
     forward = torch.compile(share.model) if args.compile else share.model
 

@@ -72,12 +72,35 @@ def gpt2(layers: int = 12, rows: int = 4, tokens: int = 128) -> Workload:
     return language_model(GPT2LMHeadModel(config), config.vocab_size, rows, tokens)
 
 
-def resnet50(rows: int = 4) -> Workload:
+def bert(rows: int = 8, tokens: int = 128) -> Workload:
+    from transformers import BertConfig, BertForMaskedLM
+
+    config = BertConfig(num_hidden_layers=4, hidden_size=512, num_attention_heads=8, intermediate_size=2048)
+    return language_model(BertForMaskedLM(config), config.vocab_size, rows, tokens)
+
+
+def vit(rows: int = 8) -> Workload:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, num_labels=1000)
+    return Workload(
+        ViTForImageClassification(config),
+        partial(labelled_images, rows),
+        lambda model, images, labels: model(pixel_values=images, labels=labels).loss,
+        partial(torch.optim.AdamW, lr=3e-4),
+    )
+
+
+def labelled_images(rows: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(rows, 3, 224, 224), torch.randint(1000, (rows,))
+
+
+def classifier(name: str, rows: int = 4) -> Workload:
     from torchvision import models  # type: ignore[import-untyped]
 
     return Workload(
-        models.resnet50(),
-        lambda: (torch.randn(rows, 3, 224, 224), torch.randint(1000, (rows,))),
+        models.get_model(name),
+        partial(labelled_images, rows),
         lambda model, images, labels: F.cross_entropy(model(images), labels),
         partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
     )
@@ -92,10 +115,13 @@ def mlp(rows: int = 16) -> Workload:
     )
 
 
+CLASSIFIERS = "resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "densenet121"
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "llama": llama,
     "gpt2": gpt2,
-    "resnet50": resnet50,
+    "bert": bert,
+    "vit": vit,
+    **{name: partial(classifier, name) for name in CLASSIFIERS},
     "mlp": mlp,
     "llama-400m": partial(llama, layers=23, width=1024, hidden=4096, heads=16, groups=16, rows=4, tokens=64),
     "llama-8b": partial(llama, layers=32, width=4096, hidden=14336, heads=32, groups=8, vocabulary=128256, tokens=2048),
