@@ -82,7 +82,8 @@ def bert(rows: int = 8, tokens: int = 128) -> Workload:
 def vit(rows: int = 8) -> Workload:
     from transformers import ViTConfig, ViTForImageClassification
 
-    config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, num_labels=1000)
+    config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536)
+    config.num_labels = 1000
     return Workload(
         ViTForImageClassification(config),
         partial(labelled_images, rows),
