@@ -10,7 +10,7 @@ namespace {
 
 // Loops take so many elements at a time, padding included, so that no result depends on where its element lies.
 constexpr int64_t kLanes = 16;
-constexpr int64_t kStride = 4 * kLanes;  // Where they can, they take these between two counts.
+constexpr int64_t kStride = 4 * kLanes;  // One round of an unrolled loop.
 constexpr int64_t kTile = Pointwise::kTile;
 
 // The compiler vectorises no load of a bool.

@@ -62,9 +62,7 @@ class Recomputer {
   // Conversions and views compute nothing, so no pin forbids them.
   Recompute pin_on(const Draft::Task& task) const {
     if (task.compute() == nullptr || task.is_view()) return pin_ == Recompute::kNever ? Recompute::kAuto : pin_;
-    const int module = task.compute()->op.module;
-    const Recompute own = module < 0 ? Recompute::kAuto : decisions_.study->graph().modules[module].recompute;
-    return own == Recompute::kAuto ? pin_ : own;
+    return recompute_pin_of(task.compute()->op, decisions_.study->graph(), pin_);
   }
 
   void classify() {
@@ -225,6 +223,11 @@ class Recomputer {
 };
 
 }  // namespace
+
+Recompute recompute_pin_of(const Op& op, const Graph& graph, Recompute job_pin) {
+  const Recompute own = op.module < 0 ? Recompute::kAuto : graph.modules[op.module].recompute;
+  return own == Recompute::kAuto ? job_pin : own;
+}
 
 Shedding recompute(Draft& draft, const Decisions& decisions, Recompute pin, const CostModel& costs) {
   auto is_pinned = [](const Module& module) { return module.recompute == Recompute::kAlways; };

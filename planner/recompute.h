@@ -4,6 +4,9 @@
 
 namespace meshwright {
 
+// Its module's pin, or else the job's.
+Recompute recompute_pin_of(const Op& op, const Graph& graph, Recompute job_pin);
+
 struct Shedding {
   int ops = 0;                  // That run a second time, views and conversions apart.
   std::vector<bool> exhausted;  // By stage: it could not shed as much as was asked.

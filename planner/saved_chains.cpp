@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/formula.h"
+#include "planner/recompute.h"
 
 namespace meshwright {
 namespace {
@@ -31,8 +32,7 @@ class ChainRepeater {
     for (const Draft::Task& task : std::span(draft_.tasks).first(late_)) {
       if (!is_fusable(task)) continue;
       const Op& op = task.compute()->op;
-      const Recompute own = op.module < 0 ? Recompute::kAuto : graph.modules[op.module].recompute;
-      if ((own == Recompute::kAuto ? pin : own) != Recompute::kNever) trace(op);
+      if (recompute_pin_of(op, graph, pin) != Recompute::kNever) trace(op);
     }
     if (std::ranges::none_of(facts_, &Facts::is_dropped)) return;
 
