@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import re
 import time
 
 import meshwright as mw
@@ -115,8 +116,13 @@ def test_the_switch_gives_the_real_cuda_back():
 def test_the_queries_describe_the_workers():
     assert torch.cuda.device_count() == 1 and torch.cuda.current_device() == 0 and torch.cuda.is_bf16_supported()
     properties = torch.cuda.get_device_properties(MESH)
-    assert torch.cuda.get_device_name() == f"Meshwright ({properties.multi_processor_count} CPU workers)"
-    assert torch.cuda.get_device_capability("cuda") == (8, 0)
+    count = properties.multi_processor_count
+    if "CPU" in torch.cuda.get_device_name():
+        assert torch.cuda.get_device_name() == f"Meshwright ({count} CPU worker{'s' * (count > 1)})"
+        assert torch.cuda.get_device_capability("cuda") == (8, 0)
+    else:
+        assert re.fullmatch(r"Meshwright \(\d+ x .+\)", torch.cuda.get_device_name())
+        assert torch.cuda.get_device_capability("cuda") == (properties.major, properties.minor)
     dtypes = torch.accelerator.get_device_capability()["supported_dtypes"]
     assert torch.bfloat16 in dtypes and torch.qint8 not in dtypes
     assert torch.cuda.mem_get_info() == torch.accelerator.get_memory_info("cuda")
