@@ -6,6 +6,8 @@ meshwright_library(native
           cpu/contraction.cpp cpu/depthwise.cpp cpu/direct.cpp cpu/onednn.cpp cpu/tiles.cpp cpu/uniform.cpp
           cpu/winograd.cpp
   USES ir PRIVATE ${DNNL_LIBRARY})
+# How much a compiler inlines into these loops depends on the size of their unit.
+set_target_properties(meshwright_native PROPERTIES UNITY_BUILD OFF)
 target_link_options(meshwright_native INTERFACE ${OpenMP_CXX_FLAGS})
 target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 # Without contraction, a product and a sum round alike on every processor.
@@ -19,9 +21,9 @@ if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 meshwright_library(kernels
-  SOURCES allocator.cpp aten_convolution.cpp aten_kernel.cpp attention.cpp fused.cpp kernel.cpp layout_kernels.cpp
-          probe.cpp random.cpp tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp gpu/formula_kernel.cpp
-          gpu/formula_source.cpp gpu/fused.cpp gpu/fused_attention.cpp gpu/moves.cpp
+  SOURCES allocator.cpp aten_convolution.cpp aten_kernel.cpp aten_matmul.cpp attention.cpp fused.cpp kernel.cpp
+          layout_kernels.cpp probe.cpp random.cpp tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp
+          gpu/formula_kernel.cpp gpu/formula_source.cpp gpu/fused.cpp gpu/fused_attention.cpp gpu/moves.cpp
   USES ir native torch)
 # at::parallel_for is inline, and runs on one thread without this.
 set_source_files_properties(fused.cpp random.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")

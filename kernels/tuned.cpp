@@ -10,6 +10,7 @@
 #include "ir/ragged_ops.h"
 #include "ir/strides.h"
 #include "kernels/allocator.h"
+#include "kernels/aten_matmul.h"
 #include "kernels/cpu/contest.h"
 #include "kernels/cpu/contraction.h"
 #include "kernels/families.h"
@@ -127,24 +128,32 @@ Kernel matmul_kernel(const KernelSpec& spec) {
     return plain;
   }
   return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec.output()),
-          primitives = Primitives()](Tensors& inputs, Scalars) mutable {
+          primitives = Primitives()](Tensors& inputs, Scalars scalars) mutable {
     Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
     const Array a = array_of(operands[0]);
     const Array b = array_of(operands[1]);
-    auto& primitive = primitives[{a.strides, b.strides}];
-    if (!primitive) primitive = fastest_matmul(a, b, bias, repeated);
+    const auto [entry, added] = primitives.try_emplace({a.strides, b.strides});
+    if (added) entry->second = fastest_matmul(a, b, bias, repeated, aten_matmul);
+    if (!entry->second) {
+      std::ranges::move(operands, &inputs[first]);
+      return plain(inputs, scalars);
+    }
     if (bias) operands.push_back(row_major(inputs[0]));
-    return run(*primitive, operands, made);
+    return run(*entry->second, operands, made);
   };
 }
 
 Kernel accumulating_matmul_kernel(const KernelSpec& spec) {
-  const bool contracts = spec.target.gpu == nullptr && is_worth_tuning(spec, spec.input_shape(0).back());
-  return [contracts, transposed = spec.op.arg<bool>(2)](Tensors& inputs, Scalars) -> Tensors {
+  std::optional<bool> contracts;
+  if (spec.target.gpu != nullptr || !is_worth_tuning(spec, spec.input_shape(0).back())) contracts = false;
+  return [contracts, repeated = repetition_of(spec.output()), transposed = spec.op.arg<bool>(2)](
+             Tensors& inputs, Scalars) mutable -> Tensors {
     const at::Tensor a = transposed ? inputs[1].t() : inputs[0];
     const at::Tensor b = transposed ? inputs[0].t() : inputs[1];
     const bool adds = inputs[2].defined();
-    if (!contracts) return {adds ? inputs[2].addmm_(a, b) : at::mm(a, b)};
+    if (!contracts.has_value())
+      contracts = fastest_matmul(array_of(a), array_of(b), false, repeated, aten_matmul) != nullptr;
+    if (!*contracts) return {adds ? inputs[2].addmm_(a, b) : at::mm(a, b)};
     const at::Tensor sum = adds ? inputs[2] : at::empty({a.size(0), b.size(1)}, at::kFloat);
     contract({{a.size(0), a.stride(0), sum.stride(0)},
               {b.size(1), b.stride(1), sum.stride(1)},
@@ -206,7 +215,7 @@ Kernel convolution_kernel(const KernelSpec& spec) {
       problem.x = problem.pass == Pass::kInputGrad ? made : array_of(operands[of_weight ? 1 : 0]);
       problem.weight = of_weight ? made : array_of(operands[1]);
       problem.y = problem.pass == Pass::kForward ? made : array_of(operands[0]);
-      entry->second = fastest_convolution(problem, repeated);
+      entry->second = fastest_convolution(problem, repeated, aten_matmul);
     }
     if (!entry->second) return plain(inputs, scalars);
     if (problem.bias) operands.push_back(row_major(inputs[2]));

@@ -23,7 +23,7 @@ namespace meshwright {
 namespace {
 
 // Raise it when a kernel changes so much that earlier verdicts no longer hold.
-constexpr int kEdition = 3;
+constexpr int kEdition = 4;
 constexpr int64_t kLeastMultiplications = 1 << 24;
 constexpr int64_t kLongestSide = 1024;
 constexpr int64_t kMostPixels = 4096;
@@ -33,7 +33,9 @@ constexpr double kEnoughSeconds = 0.06;
 // Here the operands are in the cache, where fetching ahead only costs time. The direct kernels also need the least
 // scratch memory.
 constexpr double kMargin = 1.12;
+constexpr double kBlasMargin = 1.03;  // It fetches ahead too.
 
+constexpr const char* kBlas = "blas";
 constexpr const char* kDirect = "direct";
 constexpr const char* kOneDnn = "onednn";
 constexpr const char* kWinograd = "winograd";
@@ -76,7 +78,8 @@ std::string winner_of(Heat heat) {
     for (const auto& [name, entrant] : heat.entrants) {
       const double start = seconds_now();
       entrant->run(inputs, operands[2].get(), reinterpret_cast<std::byte*>(scratch.get()));
-      best = std::min(best, {(seconds_now() - start) * (name == kDirect ? 1 : kMargin), name});
+      const double margin = name == kBlas ? kBlasMargin : kMargin;
+      best = std::min(best, {(seconds_now() - start) * (name == kDirect ? 1 : margin), name});
     }
   }
   return best.second;
@@ -137,23 +140,45 @@ Entrant own_convolution(const Convolution& problem) {
   return depthwise ? depthwise : direct_convolution(problem);
 }
 
+// With a window of one pixel and the channels innermost, each pass is a matmul of its inputs. Null for any other.
+Entrant convolution_on(Blas blas, const Convolution& problem) {
+  const int64_t filters = problem.y.shape[1];
+  const int64_t channels = problem.x.shape[1];
+  const int64_t pixels = product(problem.y.shape) / filters;
+  auto is_by_rows = [](const Array& array) {
+    Array moved = array;
+    for (Ints* list : {&moved.shape, &moved.strides}) std::rotate(list->begin() + 1, list->begin() + 2, list->end());
+    return same_strides(moved.shape, moved.strides, {});
+  };
+  const bool pointwise = problem.groups == 1 && product(problem.weight.shape) == filters * channels &&
+                         product(problem.stride) == 1 && std::ranges::max(problem.padding) == 0;
+  if (!pointwise || !is_by_rows(problem.x) || !is_by_rows(problem.y) || !is_by_rows(problem.weight)) return nullptr;
+  const Array x{{pixels, channels}, {channels, 1}};
+  if (problem.pass == Convolution::Pass::kForward) return blas(x, {{channels, filters}, {1, channels}}, problem.bias);
+  if (problem.pass == Convolution::Pass::kWeightGrad) return blas({{filters, pixels}, {1, filters}}, x, false);
+  return blas({{pixels, filters}, {filters, 1}}, {{filters, channels}, {channels, 1}}, false);
+}
+
 }  // namespace
 
-Entrant fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repeated) {
+Entrant fastest_matmul(const Array& a, const Array& b, bool bias, Repeated repeated, Blas blas) {
   if (repeated == Repeated::kYes || product(a.shape) * b.shape.back() < kLeastMultiplications)
     return direct_matmul(a, b, bias);
   const Array left = clipped(a);
   const Array right = clipped(b);
   const std::string verdict = verdict_on(concat("matmul-", kind_of(left), '-', kind_of(right)), [&] {
     const int64_t results = product(left.shape) / left.shape.back() * right.shape.back();
-    return Heat{{{kDirect, direct_matmul(left, right, false)}, {kOneDnn, onednn::matmul(left, right, false)}},
+    return Heat{{{kBlas, blas(left, right, false)},
+                 {kDirect, direct_matmul(left, right, false)},
+                 {kOneDnn, onednn::matmul(left, right, false)}},
                 {product(left.shape), product(right.shape), results}};
   });
+  if (verdict == kBlas) return nullptr;
   const Entrant chosen = verdict == kOneDnn ? onednn::matmul(a, b, bias) : nullptr;
   return chosen ? chosen : direct_matmul(a, b, bias);
 }
 
-Entrant fastest_convolution(const Convolution& problem, Repeated repeated) {
+Entrant fastest_convolution(const Convolution& problem, Repeated repeated, Blas blas) {
   Entrant own = own_convolution(problem);
   if (!own) return onednn::convolution(problem);
   const int64_t pixels = product(std::span(problem.y.shape).subspan(2));
@@ -171,17 +196,20 @@ Entrant fastest_convolution(const Convolution& problem, Repeated repeated) {
   Entrant winograd = winograd_convolution(problem);
   // It takes no large weights, and wins on large images.
   if (std::max({x, y, weight}) > kLargestOperand) return winograd ? winograd : own;
-  std::string kind = concat("convolution-", static_cast<int>(problem.pass), winograd ? "w-" : "-", kind_of(sample.x),
-                            '-', kind_of(sample.weight), '-', kind_of(sample.y));
+  Entrant as_matmul = convolution_on(blas, problem);
+  std::string kind = concat("convolution-", static_cast<int>(problem.pass), winograd ? "w" : "", as_matmul ? "b-" : "-",
+                            kind_of(sample.x), '-', kind_of(sample.weight), '-', kind_of(sample.y));
   for (const int64_t step : problem.dilation) kind += concat('-', step);
   const std::string verdict = verdict_on(kind, [&] {
     const std::array<std::array<int64_t, 3>, 3> by_pass = {{{x, weight, y}, {y, weight, x}, {y, x, weight}}};
-    return Heat{{{kDirect, own_convolution(sample)},
+    return Heat{{{kBlas, convolution_on(blas, sample)},
+                 {kDirect, own_convolution(sample)},
                  {kOneDnn, onednn::convolution(sample)},
                  {kWinograd, winograd_convolution(sample)}},
                 by_pass[static_cast<int>(problem.pass)]};
   });
   if (verdict == kWinograd && winograd) return winograd;
+  if (verdict == kBlas && as_matmul) return as_matmul;
   const Entrant chosen = verdict == kOneDnn ? onednn::convolution(problem) : nullptr;
   return chosen ? chosen : own;
 }

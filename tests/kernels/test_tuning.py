@@ -144,6 +144,12 @@ for ours, expected in zip(*found):
 """
 
 
+def impose(verdict, links):
+    for link in links:
+        link.unlink()
+        link.symlink_to(verdict)
+
+
 @pytest.mark.parametrize("kind", ["data", "tensor", "pipeline"])
 def test_winograds_kernels_give_the_gradients_on_images_that_travel_between_ranks(script, kind, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -151,7 +157,22 @@ def test_winograds_kernels_give_the_gradients_on_images_that_travel_between_rank
     launch(*job).succeeded()
     verdicts = list(tmp_path.glob("meshwright/choices/*/convolution-?w-*"))
     assert {link.name.split("-")[1] for link in verdicts} == {"0w", "1w", "2w"}
-    for link in verdicts:
-        link.unlink()
-        link.symlink_to("winograd")
+    impose("winograd", verdicts)
     launch(*job).succeeded()
+
+
+def test_every_entrant_gives_the_gradients_of_matmuls_and_of_convolutions_of_one_pixel(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    layers = """model = nn.Sequential(
+    nn.Conv2d(3, 130, 3, padding=1), nn.Conv2d(130, 150, 1), nn.Conv2d(150, 190, 1, stride=2), nn.Conv2d(190, 210, 1),
+    nn.Flatten(2), nn.Linear(240, 200))"""
+    text = re.sub("model = .*", layers, CONVOLVING)
+    job = "--devices-per-node", 1, "--set", "parallel.micro_batches=2", script(text)
+    launch(*job).succeeded()
+    verdicts = list(tmp_path.glob("meshwright/choices/*/*"))
+    kinds = {"-".join(link.name.split("-")[:2]) for link in verdicts}
+    assert kinds >= {"convolution-0b", "convolution-1b", "convolution-2b"}
+    assert any(kind.startswith("matmul") for kind in kinds)
+    for entrant in "blas", "direct", "onednn":
+        impose(entrant, verdicts)
+        launch(*job).succeeded()
