@@ -3,6 +3,10 @@ project(meshwright VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHWRIGHT_BUILD_TESTS "Build the C++ tests and the benchmark programs" OFF)
 
+# Most of a source's time goes on its headers, so several of a target's are compiled as one unit.
+option(CMAKE_UNITY_BUILD "Compile several sources at once" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 9)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -9,3 +9,5 @@ meshwright_library(ir
   SOURCES allowed_ops.cpp channels_last.cpp constants.cpp conversion.cpp formula.cpp graph.cpp graph_builder.cpp layout.cpp plan.cpp
           probe.cpp region.cpp spellings.cpp strides.cpp tensor_type.cpp wire.cpp)
 meshwright_schema(meshwright_ir ir)
+# The tests under ThreadSanitizer link their own build of it in this one's place.
+set_source_files_properties(region.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -3,6 +3,8 @@ meshwright_library(collectives
           verbs/ports.cpp
   USES ir
   PRIVATE MPI::MPI_C PkgConfig::PMIX)
+# A GPU worker links neither MPI nor verbs.
+set_target_properties(meshwright_collectives PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(meshwright_collectives PRIVATE OMPI_SKIP_MPICXX)
 set_source_files_properties(reduce.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

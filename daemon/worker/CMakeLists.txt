@@ -2,6 +2,8 @@ meshwright_library(worker
   SOURCES activity.cpp calibration.cpp constant_keeper.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp saver.cpp serve.cpp slot.cpp
           store.cpp tracer.cpp worker.cpp
   USES ir control collectives kernels)
+# It would bring MPI into the GPU worker.
+set_source_files_properties(cpu_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(meshwright-worker main.cpp)
 target_link_libraries(meshwright-worker PRIVATE meshwright_worker)

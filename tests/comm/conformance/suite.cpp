@@ -8,7 +8,7 @@
 namespace meshwright {
 namespace {
 
-struct Trial {
+struct Crossing {
   BoxingKind kind;
   Buffer from;
   Buffer to;
@@ -26,24 +26,24 @@ std::vector<DType> all_types() {
 }
 
 // Small and whole, so that every type holds the sums exactly, in whatever order they are made.
-double term_at(const Trial& trial, int term, size_t index) {
+double term_at(const Crossing& crossing, int term, size_t index) {
   const uint64_t mixed = (index + 1) * 0x9e3779b97f4a7c15 * (2 * term + 1) >> 40;
-  const DType dtype = trial.from.type.dtype;
-  if (trial.with_nans && mixed % 7 == 0) return NAN;
+  const DType dtype = crossing.from.type.dtype;
+  if (crossing.with_nans && mixed % 7 == 0) return NAN;
   if (dtype == DType::kBool) return mixed % 3 == 0 ? 1 : 0;
   return static_cast<double>(mixed % 16) - (dtype == DType::kUInt8 ? 0 : 8);
 }
 
 // The rank's piece of the buffer, combined from the terms in `terms`.
-Bytes piece_of(const Trial& trial, const Buffer& buffer, int rank, Run terms) {
-  const Reduction reduction = trial.from.layout[trial.axis].reduction;
+Bytes piece_of(const Crossing& crossing, const Buffer& buffer, int rank, Run terms) {
+  const Reduction reduction = crossing.from.layout[crossing.axis].reduction;
   Bytes whole(buffer.type.bytes());
   with_format(buffer.type.dtype, [&]<class Format>(Format) {
     auto* stored = reinterpret_cast<typename Format::Stored*>(whole.data());
     for (size_t index = 0; index < whole.size() / sizeof *stored; ++index) {
-      double value = term_at(trial, static_cast<int>(terms.start), index);
+      double value = term_at(crossing, static_cast<int>(terms.start), index);
       for (auto term = static_cast<int>(terms.start + 1); term < terms.end(); ++term) {
-        const double next = term_at(trial, term, index);
+        const double next = term_at(crossing, term, index);
         const double extreme = reduction == Reduction::kMax ? std::max(value, next) : std::min(value, next);
         value = reduction == Reduction::kSum ? value + next : (std::isnan(next) ? next : extreme);
       }
@@ -72,7 +72,7 @@ bool same_numbers(const Bytes& a, const Bytes& b, DType dtype) {
 }
 
 // Each kind of collective along one axis, on [rows, columns]. The mesh's other axis splits a dimension in front.
-std::vector<Trial> collectives(const Mesh& mesh, int axis, DType dtype, int64_t rows, int64_t columns) {
+std::vector<Crossing> collectives(const Mesh& mesh, int axis, DType dtype, int64_t rows, int64_t columns) {
   const int64_t others = mesh.ranks() / mesh.axes[axis];
   auto lying = [&](Sbp state) {
     Buffer buffer{{dtype, {others, rows, columns}}, Layout(mesh.axes.size(), Sbp::split(0, 1, others)), mesh};
@@ -82,19 +82,19 @@ std::vector<Trial> collectives(const Mesh& mesh, int axis, DType dtype, int64_t 
   const Buffer whole = lying(Sbp::broadcast());
   const Buffer by_rows = lying(Sbp::split(1, 1, rows));
   const Buffer by_columns = columns == 0 ? by_rows : lying(Sbp::split(2, 1, columns));
-  std::vector<Trial> trials = {{BoxingKind::kAllGather, by_rows, whole, axis},
-                               {BoxingKind::kAllGather, by_columns, whole, axis},
-                               {BoxingKind::kAllToAll, by_rows, by_columns, axis},
-                               {BoxingKind::kReduceScatter, lying(Sbp::partial()), by_columns, axis}};
+  std::vector<Crossing> crossings = {{BoxingKind::kAllGather, by_rows, whole, axis},
+                                     {BoxingKind::kAllGather, by_columns, whole, axis},
+                                     {BoxingKind::kAllToAll, by_rows, by_columns, axis},
+                                     {BoxingKind::kReduceScatter, lying(Sbp::partial()), by_columns, axis}};
   for (const Reduction reduction : {Reduction::kSum, Reduction::kMax, Reduction::kMin}) {
     if (reduction != Reduction::kSum && is_complex(dtype)) continue;
-    trials.push_back({BoxingKind::kAllReduce, lying(Sbp::partial(reduction)), whole, axis});
-    trials.push_back({BoxingKind::kReduceScatter, lying(Sbp::partial(reduction)), by_rows, axis});
+    crossings.push_back({BoxingKind::kAllReduce, lying(Sbp::partial(reduction)), whole, axis});
+    crossings.push_back({BoxingKind::kReduceScatter, lying(Sbp::partial(reduction)), by_rows, axis});
   }
-  return trials;
+  return crossings;
 }
 
-Trial send(const Mesh& from, const Mesh& to, int64_t rows, int64_t columns, int lane) {
+Crossing send(const Mesh& from, const Mesh& to, int64_t rows, int64_t columns, int lane) {
   const TensorType type{DType::kInt16, {rows, columns}};
   return {BoxingKind::kSend, {type, {Sbp::split(0, 1, rows)}, from}, {type, {Sbp::split(1, 1, columns)}, to}, 0, lane};
 }
@@ -118,15 +118,15 @@ class Conformance {
   }
 
   void large_messages() {
-    const std::vector<Trial> trials = collectives(all(), 0, DType::kFloat32, 12, 200'003);
-    run({trials[0], trials[2], trials[4], trials[5]});
+    const std::vector<Crossing> crossings = collectives(all(), 0, DType::kFloat32, 12, 200'003);
+    run({crossings[0], crossings[2], crossings[4], crossings[5]});
   }
 
   void nan_wins() {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
-      std::vector<Trial> trials = collectives(all(), 0, dtype, ranks_, 33'000);
-      for (Trial& trial : trials) trial.with_nans = true;
-      run(trials);
+      std::vector<Crossing> crossings = collectives(all(), 0, dtype, ranks_, 33'000);
+      for (Crossing& crossing : crossings) crossing.with_nans = true;
+      run(crossings);
     }
   }
 
@@ -151,23 +151,23 @@ class Conformance {
   void lanes_do_not_wait_for_each_other() {
     const Mesh first{{1}};
     const Mesh last{{1}, ranks_ - 1};
-    std::vector<Trial> trials;
+    std::vector<Crossing> crossings;
     for (int lane = 0; lane < 4; ++lane) {
-      trials.push_back(send(lane < 2 ? first : last, lane < 2 ? last : first, 3, lane % 2 == 0 ? 2 : 90'000,
-                            Boxing::kFirstSendLane + lane));
+      crossings.push_back(send(lane < 2 ? first : last, lane < 2 ? last : first, 3, lane % 2 == 0 ? 2 : 90'000,
+                               Boxing::kFirstSendLane + lane));
     }
-    if (rank_ > 0) std::ranges::reverse(trials);
-    run(trials);
+    if (rank_ > 0) std::ranges::reverse(crossings);
+    run(crossings);
   }
 
   void a_lost_peer_is_an_error() {
-    const std::vector<Trial> trials = {collectives(all(), 0, DType::kFloat32, ranks_, 50'000)[4]};
-    run(trials);
-    const Routes routes = connect(trials);
+    const std::vector<Crossing> crossings = {collectives(all(), 0, DType::kFloat32, ranks_, 50'000)[4]};
+    run(crossings);
+    const Routes routes = connect(crossings);
     rendezvous_.share({});
     if (rank_ == ranks_ - 1) return;
     try {
-      carry(trials, routes);
+      carry(crossings, routes);
     } catch (const Error&) {
       return;
     }
@@ -179,31 +179,32 @@ class Conformance {
 
   Mesh all() const { return {{ranks_}}; }
 
-  Routes connect(const std::vector<Trial>& trials) {
+  Routes connect(const std::vector<Crossing>& crossings) {
     Routes routes;
-    for (const Trial& trial : trials) {
-      routes.push_back(std::make_shared<const Route>(std::vector{trial.from, trial.to},
-                                                     Boxing{trial.kind, trial.axis, {{0, 1}}, trial.lane}, Seat{rank_},
-                                                     member_.queues().style()));
+    for (const Crossing& crossing : crossings) {
+      routes.push_back(std::make_shared<const Route>(std::vector{crossing.from, crossing.to},
+                                                     Boxing{crossing.kind, crossing.axis, {{0, 1}}, crossing.lane},
+                                                     Seat{rank_}, member_.queues().style()));
     }
     member_.queues().connect(routes);
     return routes;
   }
 
   // All are under way at once. Gives the results.
-  std::vector<Bytes> carry(const std::vector<Trial>& trials, const Routes& routes) {
+  std::vector<Bytes> carry(const std::vector<Crossing>& crossings, const Routes& routes) {
     std::vector<std::pair<Queues::Receipt, std::shared_ptr<std::byte>>> running;
     auto result_bytes = [&](const Buffer& to) {
       return to.mesh.contains(rank_) ? product(to.local_shape({rank_})) * item_size(to.type.dtype) : 0;
     };
-    for (size_t index = 0; index < trials.size(); ++index) {
-      const Trial& trial = trials[index];
-      const bool holds = trial.from.mesh.contains(rank_);
-      const int term =
-          holds && trial.from.layout[trial.axis].is_partial() ? trial.from.mesh.coordinate(rank_, trial.axis) : 0;
+    for (size_t index = 0; index < crossings.size(); ++index) {
+      const Crossing& crossing = crossings[index];
+      const bool holds = crossing.from.mesh.contains(rank_);
+      const int term = holds && crossing.from.layout[crossing.axis].is_partial()
+                           ? crossing.from.mesh.coordinate(rank_, crossing.axis)
+                           : 0;
       const auto memory = std::make_shared<std::array<std::shared_ptr<std::byte>, 3>>();
-      *memory = {member_.upload(holds ? piece_of(trial, trial.from, rank_, {term, 1}) : Bytes()),
-                 member_.upload(Bytes(result_bytes(trial.to), std::byte{0x5a})),
+      *memory = {member_.upload(holds ? piece_of(crossing, crossing.from, rank_, {term, 1}) : Bytes()),
+                 member_.upload(Bytes(result_bytes(crossing.to), std::byte{0x5a})),
                  member_.upload(Bytes(routes[index]->scratch_bytes()))};
       const auto [source, result, scratch] = *memory;
       running.emplace_back(
@@ -214,20 +215,20 @@ class Conformance {
     std::vector<Bytes> results;
     for (const auto& [receipt, result] : running) {
       member_.queues().wait(receipt);
-      results.push_back(member_.download(result.get(), result_bytes(trials[results.size()].to)));
+      results.push_back(member_.download(result.get(), result_bytes(crossings[results.size()].to)));
     }
     return results;
   }
 
-  void run(const std::vector<Trial>& trials) {
-    const std::vector<Bytes> results = carry(trials, connect(trials));
-    for (size_t index = 0; index < trials.size(); ++index) {
-      const Trial& trial = trials[index];
-      if (!trial.to.mesh.contains(rank_)) continue;
-      const int terms = trial.from.layout[trial.axis].is_partial() ? trial.from.mesh.axes[trial.axis] : 1;
-      require(same_numbers(results[index], piece_of(trial, trial.to, rank_, {0, terms}), trial.to.type.dtype),
-              "a wrong result for ", trial.from.type, " from ", trial.from.layout, " on ", trial.from.mesh, " to ",
-              trial.to.layout, " on ", trial.to.mesh);
+  void run(const std::vector<Crossing>& crossings) {
+    const std::vector<Bytes> results = carry(crossings, connect(crossings));
+    for (size_t index = 0; index < crossings.size(); ++index) {
+      const Crossing& crossing = crossings[index];
+      if (!crossing.to.mesh.contains(rank_)) continue;
+      const int terms = crossing.from.layout[crossing.axis].is_partial() ? crossing.from.mesh.axes[crossing.axis] : 1;
+      require(same_numbers(results[index], piece_of(crossing, crossing.to, rank_, {0, terms}), crossing.to.type.dtype),
+              "a wrong result for ", crossing.from.type, " from ", crossing.from.layout, " on ", crossing.from.mesh,
+              " to ", crossing.to.layout, " on ", crossing.to.mesh);
     }
   }
 
