@@ -26,7 +26,11 @@ def test_a_hostfile_trains_over_ssh_beside_a_standing_daemon(cluster, daemon, sc
     assert nodes[0] == standing.address
     assert nodes[1].startswith(f"{second.address}:")
     assert nodes[1] != f"{second.address}:7300"
-    assert [file.name for file in (tmp_path / "home2").iterdir()] == [".bashrc"]
+    # Its worker times kernels if the cluster has not been measured lately.
+    home = tmp_path / "home2"
+    verdicts = home / ".cache" / "meshwright" / "choices"
+    others = [file for file in home.rglob("*") if not file.is_relative_to(verdicts) and file not in verdicts.parents]
+    assert others == [home / ".bashrc"]
 
 
 @pytest.mark.parametrize("ending", ["finished", "killed", "cut off"])
