@@ -4,16 +4,15 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/COW.h>
 #include <fcntl.h>
-#include <malloc.h>
 #include <sys/mman.h>
 #include <torch/library.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 
 #include "comm/control/descriptor.h"
 #include "comm/control/shared_inputs.h"
+#include "launch/client/heap.h"
 
 namespace meshwright {
 namespace {
@@ -82,15 +81,6 @@ at::Tensor copy_to_keep(const at::Tensor& host, const at::Tensor& copy) {
     release_file_pages(bytes_of(part));
   }
   return copy;
-}
-
-// Each original is freed after its copy, and leaves a hole in malloc's heap that is just too small for the next copy.
-void trim_heap_after(size_t copied_bytes) {
-  constexpr size_t kBytesBetweenTrims = size_t{1} << 27;
-  static std::atomic<size_t> untrimmed = 0;
-  if ((untrimmed += copied_bytes) < kBytesBetweenTrims) return;
-  untrimmed = 0;
-  malloc_trim(0);
 }
 
 }  // namespace
