@@ -10,7 +10,7 @@ namespace meshwright {
 
 // Turns orders into messages: gets their plans, moves their inputs, and keeps track of where each value lies.
 //
-// Each change to the workers is one journal entry, which is made without waiting. So when a call is Interrupted, all
+// Each change to the workers is one journal entry, which nothing can interrupt. So when a call is Interrupted, all
 // that it has done so far is in the journal, and it can be made again.
 class Dispatcher {
  public:

@@ -4,12 +4,6 @@
 #include <numeric>
 
 namespace meshwright {
-namespace {
-
-// Of a snapshot that passes through this process, so much may be on its way.
-constexpr int64_t kMostUnsentBytes = int64_t{128} << 20;
-
-}  // namespace
 
 template <class Work>
 auto Session::use(Work work) {

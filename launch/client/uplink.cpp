@@ -212,6 +212,13 @@ bool Uplink::look_up(const std::string& op) {
   return std::ranges::count(std::exchange(inbox_.found, {}), false) == 0;
 }
 
+void Uplink::await_delivery() {
+  try {
+    look_up("");
+  } catch (const Interrupted&) {  // The next wait throws it again.
+  }
+}
+
 void Uplink::note_run(int64_t run, bool advances, std::vector<Blob> lent) {
   const std::lock_guard lock(mutex_);
   inbox_.running[run] = {ranks_, advances, {}, std::move(lent)};
