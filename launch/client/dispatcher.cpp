@@ -234,14 +234,10 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
     }
   }
   std::vector<Blob> lent;
-  int64_t unsent = 0;
   for (const auto& [index, whole] : order.uploads) {
     const Program::Port& port = program.inputs[index];
     upload(order.inputs[index], port.type, plan.inputs[index], whole, lent);
-    // A weight's pieces may be copies, which are cut faster than they are sent.
-    if (!port.weight || (unsent += port.type.bytes()) < kMostUnsentBytes) continue;
-    uplink_.await_delivery();
-    unsent = 0;
+    if (port.weight) uplink_.pace(port.type.bytes());
   }
   wire::RunT run;
   run.run = order.run;

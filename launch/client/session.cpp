@@ -88,14 +88,11 @@ void Session::join_attempt() {
 
 void Session::restore_elsewhere() {
   const Snapshot& snapshot = history_.snapshot();
-  int64_t unsent = 0;
   for (const auto& [handle, held] : snapshot.values()) {
     const Terms terms =
         join_pieces(held.type, held.placement, uplink_.gather(snapshot.recall(handle, uplink_.roster())));
     dispatcher_.park(handle, held.type, held.weight, combine_(held.type, terms));
-    if ((unsent += held.type.bytes()) < kMostUnsentBytes) continue;
-    uplink_.look_up("");
-    unsent = 0;
+    uplink_.pace(held.type.bytes());
   }
 }
 

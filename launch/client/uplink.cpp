@@ -212,7 +212,10 @@ bool Uplink::look_up(const std::string& op) {
   return std::ranges::count(std::exchange(inbox_.found, {}), false) == 0;
 }
 
-void Uplink::await_delivery() {
+void Uplink::pace(int64_t bytes) {
+  constexpr int64_t kMostUnconfirmedBytes = int64_t{128} << 20;
+  if ((unconfirmed_bytes_ += bytes) < kMostUnconfirmedBytes) return;
+  unconfirmed_bytes_ = 0;
   try {
     look_up("");
   } catch (const Interrupted&) {  // The next wait throws it again.

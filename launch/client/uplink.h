@@ -11,9 +11,6 @@
 
 namespace meshwright {
 
-// So much of a model is sent before its delivery is waited for.
-constexpr int64_t kMostUnsentBytes = int64_t{128} << 20;
-
 // A script's connections: one to its launcher, and one to each node of the attempt that it has joined. Its own thread
 // does the sending and receiving. One other thread at a time may use it, except where noted.
 //
@@ -61,8 +58,9 @@ class Uplink {
   std::map<int, Blob> gather(std::vector<std::pair<size_t, Message>> requests);
   // Whether every worker has the op. They have then done all that they were sent before.
   bool look_up(const std::string& op);
-  // Waits until the workers have all that was sent. A lost worker ends the wait, and is left to the next one.
-  void await_delivery();
+  // Counts bytes of a model that have just been sent. Its pieces may be copies, which are cut faster than they travel,
+  // so now and then this waits until the workers have them all. A lost worker ends the wait, and is left to the next.
+  void pace(int64_t bytes);
 
   // `lent` is held until the run is done. `advances` is for a run of the script's own.
   void note_run(int64_t run, bool advances, std::vector<Blob> lent);
@@ -105,6 +103,7 @@ class Uplink {
   Roster roster_;
   wire::RosterT terms_;
   std::function<void()> on_roster_;
+  int64_t unconfirmed_bytes_ = 0;
 
   EventLoop loop_;
   OwnedChannel launcher_;
