@@ -20,6 +20,9 @@ constexpr double kLeastCalm = 0.85;
 constexpr std::chrono::minutes kDisturbedShelfLife{10};
 // A link that differs from its cached speed by more than this factor has changed.
 constexpr double kLinkTolerance = 1.5;
+// The slowest node sets the pace of every forecast, and among many nodes one is likely to be caught at a bad moment. So
+// if one falls below this share of the fastest, all get a second try.
+constexpr double kLaggingShare = 0.85;
 
 }  // namespace
 
@@ -40,17 +43,34 @@ Calibration::Calibration(const std::string& identity, const Hardware& now, bool 
   }
 }
 
+void Calibration::note_rates() {
+  const bool is_first = best_.empty();
+  best_.resize(now_.nodes);
+  for (int node = 0; node < now_.nodes; ++node) {
+    for (const NamedRate& each : kRates) {
+      // Ranks on one node are alike, so their differences are noise.
+      double mean = 0;
+      for (int rank = node * now_.devices_per_node; rank < (node + 1) * now_.devices_per_node; ++rank)
+        mean += answers_[rank].per_second.*each.rate / now_.devices_per_node;
+      double& best = best_[node].*each.rate;
+      best = is_first ? mean : std::max(best, mean);
+    }
+  }
+}
+
+bool Calibration::has_laggard() const {
+  return std::ranges::any_of(std::array{&Rates::matmul_flops, &Rates::convolution_flops}, [&](double Rates::*rate) {
+    const auto [least, most] = std::ranges::minmax(best_, {}, rate);
+    return least.*rate < kLaggingShare * most.*rate;
+  });
+}
+
 // Links are timed on the slowest rank already.
 Hardware Calibration::slowest() const {
   Hardware hardware = answers_.front();
   hardware.memory_bytes = now_.memory_bytes;
-  for (const NamedRate& each : kRates) {
-    // Ranks on one node are alike, so their differences are noise.
-    std::vector<double> by_node(now_.nodes);
-    for (size_t rank = 0; rank < answers_.size(); ++rank)
-      by_node[rank / now_.devices_per_node] += answers_[rank].per_second.*each.rate;
-    hardware.per_second.*each.rate = std::ranges::min(by_node) / now_.devices_per_node;
-  }
+  for (const NamedRate& each : kRates)
+    hardware.per_second.*each.rate = std::ranges::min(best_, {}, each.rate).*each.rate;
   if (!loopback_ && now_.nodes > 1) {
     hardware.from_script.bytes_per_second =
         std::min(hardware.from_script.bytes_per_second, hardware.between_nodes.bytes_per_second);
@@ -70,6 +90,9 @@ bool Calibration::add(int rank, const Hardware& measured, double calm) {
     if (!trusted_) cached_.reset();
     return true;
   }
+  const bool is_first = best_.empty();
+  note_rates();
+  if (is_first && has_laggard()) return true;
   cached_ = slowest();
   trusted_ = true;
   save();

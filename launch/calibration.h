@@ -25,6 +25,8 @@ class Calibration {
   bool add(int rank, const Hardware& measured, double calm);
 
  private:
+  void note_rates();
+  bool has_laggard() const;
   Hardware slowest() const;
   void save() const;
 
@@ -35,7 +37,8 @@ class Calibration {
   bool trusted_ = false;
   std::vector<Hardware> answers_;  // By rank.
   int answered_ = 0;
-  double calm_ = 0;  // Their mean.
+  double calm_ = 0;          // Their mean.
+  std::vector<Rates> best_;  // By node, over the rounds so far.
 };
 
 }  // namespace meshwright
