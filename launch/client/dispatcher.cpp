@@ -197,6 +197,7 @@ Terms Dispatcher::read(Handle handle, const Holdings::Held& value) {
   std::vector<std::pair<size_t, Message>> requests;
   for (const int rank : originals_in(value.placement))
     requests.emplace_back(uplink_.roster().node_of(rank), Message(fetch, rank));
+  heap_.count(value.type.bytes());
   return join_pieces(value.type, value.placement, uplink_.gather(std::move(requests)));
 }
 
@@ -237,8 +238,10 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   for (const auto& [index, whole] : order.uploads) {
     const Program::Port& port = program.inputs[index];
     upload(order.inputs[index], port.type, plan.inputs[index], whole, lent);
-    if (port.weight) uplink_.pace(port.type.bytes());
+    if (port.weight) pace(port.type);
   }
+  // What is read at every step fits the holes of the step before, which would only have to be faulted in again.
+  if (program.segment >= 0) heap_.reset();
   wire::RunT run;
   run.run = order.run;
   run.plan = plan.id;
@@ -249,6 +252,11 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   run.ends_step = program.ends_step();
   uplink_.note_run(order.run, program.segment >= 0, std::move(lent));
   uplink_.send_to_ranks(Message(std::move(run)));
+}
+
+void Dispatcher::pace(const TensorType& sent) {
+  heap_.count(sent.bytes());
+  uplink_.pace(sent.bytes());
 }
 
 void Dispatcher::upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole,
@@ -286,6 +294,7 @@ void Dispatcher::park(Handle handle, const TensorType& type, bool weight, const 
   std::vector<Blob> none;
   upload(handle, type, placement, whole, none);
   holdings_.put(handle, {type, std::move(placement), weight, true});
+  pace(type);
 }
 
 }  // namespace meshwright

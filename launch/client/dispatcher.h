@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ir/step_trace.h"
+#include "launch/client/heap.h"
 #include "launch/client/journal.h"
 #include "launch/client/pieces.h"
 #include "launch/client/uplink.h"
@@ -75,6 +76,7 @@ class Dispatcher {
   void apply(const Journal::Entry& entry);
   void send(const Journal::Entry& entry);
   void send_run(const Order& order, const KnownPlan& plan);
+  void pace(const TensorType& sent);
   void upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole,
               std::vector<Blob>& lent);
 
@@ -82,6 +84,7 @@ class Dispatcher {
   bool computes_;
   int64_t most_moves_;
   Hooks hooks_;
+  HeapTrimmer heap_;
   int64_t next_run_ = 0;
   int64_t next_serial_ = 0;
   int first_plan_ = 0;

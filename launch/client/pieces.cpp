@@ -1,7 +1,5 @@
 #include "launch/client/pieces.h"
 
-#include "launch/client/heap.h"
-
 namespace meshwright {
 namespace {
 
@@ -35,14 +33,12 @@ Shape piece_shape(const TensorType& type, const Placement& placement, int rank) 
 Blob cut_piece(const TensorType& type, const Placement& placement, int rank, const Blob& whole) {
   const Slice slice = slice_on(type, placement, rank);
   if (const std::optional<size_t> offset = slice.contiguous_offset()) return whole.part(*offset, slice.bytes());
-  trim_heap_after(slice.bytes());
   Blob piece = Blob::allocate(slice.bytes());
   slice.pack(whole.bytes.data(), piece.bytes.data());
   return piece;
 }
 
 Terms join_pieces(const TensorType& type, const Placement& placement, const std::map<int, Blob>& pieces) {
-  trim_heap_after(type.bytes());
   Terms whole;
   auto term_of = [&](int rank) {
     int term = 0;

@@ -92,7 +92,6 @@ void Session::restore_elsewhere() {
     const Terms terms =
         join_pieces(held.type, held.placement, uplink_.gather(snapshot.recall(handle, uplink_.roster())));
     dispatcher_.park(handle, held.type, held.weight, combine_(held.type, terms));
-    uplink_.pace(held.type.bytes());
   }
 }
 

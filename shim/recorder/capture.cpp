@@ -96,7 +96,8 @@ Blob capture(const at::Tensor& host, at::ScalarType dtype, bool shares) {
   }
   const bool takes_over = is_offered && can_take_over(host, dtype);
   const at::Tensor kept = takes_over ? host : copy_to_keep(host, at::empty(host.sizes(), dtype));
-  if (is_one_off && !takes_over) trim_heap_after(kept.nbytes());
+  static HeapTrimmer heap;
+  if (is_one_off && !takes_over) heap.count(static_cast<int64_t>(kept.nbytes()));
   const std::span<std::byte> idle =
       is_one_off && kept.nbytes() >= kFewestReleasedBytes ? whole_pages(bytes_of(kept)) : std::span<std::byte>();
   auto release = [idle](const c10::Storage* storage) {
