@@ -11,6 +11,7 @@
 #include "ir/graph_builder.h"
 #include "ir/ops.h"
 #include "ir/ragged_ops.h"
+#include "planner/repeats.h"
 
 namespace meshwright {
 namespace {
@@ -264,6 +265,7 @@ Graph rewrite(const Graph& graph) {
     }
   }
   for (GraphOutput& output : result.outputs) rename(output.value);
+  merge_repeats(result);
   remove_dead_ops(result);
   widen_gradients(result);
   return result;
