@@ -6,12 +6,6 @@
 
 namespace meshwright {
 
-int Term::arity() const {
-  if (opcode < Opcode::kRound) return 0;
-  if (opcode < Opcode::kAdd) return 1;
-  return opcode == Opcode::kSelect ? 3 : 2;
-}
-
 std::vector<bool> Formula::uniform_terms() const {
   std::vector<bool> uniform;
   for (const Term& term : terms) {

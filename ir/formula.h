@@ -41,7 +41,11 @@ struct Term {
   std::array<int, 3> operands{};
 
   // How many of its operands are earlier terms.
-  int arity() const;
+  int arity() const {
+    if (opcode < Opcode::kRound) return 0;
+    if (opcode < Opcode::kAdd) return 1;
+    return opcode == Opcode::kSelect ? 3 : 2;
+  }
 };
 
 // What a chain of pointwise ops computes for each element.

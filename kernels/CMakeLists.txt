@@ -3,8 +3,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 meshwright_library(native
   SOURCES backing.cpp pointwise.cpp pointwise_loops.cpp pool.cpp cpu/banded_attention.cpp cpu/contest.cpp
-          cpu/contraction.cpp cpu/depthwise.cpp cpu/direct.cpp cpu/onednn.cpp cpu/tiles.cpp cpu/uniform.cpp
-          cpu/winograd.cpp
+          cpu/contraction.cpp cpu/depthwise.cpp cpu/direct.cpp cpu/one_thread.cpp cpu/onednn.cpp cpu/tiles.cpp
+          cpu/uniform.cpp cpu/winograd.cpp
   USES ir PRIVATE ${DNNL_LIBRARY})
 # How much a compiler inlines into these loops depends on the size of their unit.
 set_target_properties(meshwright_native PROPERTIES UNITY_BUILD OFF)

@@ -23,6 +23,7 @@ Kernel enter_turn_kernel(const KernelSpec& spec);
 Kernel leave_turn_kernel(const KernelSpec& spec);
 // The steps of a log_softmax whose rows may be split.
 Kernel softmax_kernel(const KernelSpec& spec);
+Kernel fused_softmax_kernel(const KernelSpec& spec);
 // These take indices into a table, or into classes, of which the rank may hold only some.
 Kernel embedding_kernel(const KernelSpec& spec);
 Kernel embedding_backward_kernel(const KernelSpec& spec);

@@ -7,6 +7,8 @@
 #include <numeric>
 
 #include "ir/elements.h"
+#include "ir/ops.h"
+#include "kernels/allocator.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -127,6 +129,19 @@ Pointwise::Operands walk_of(std::span<const at::Tensor> tensors, at::IntArrayRef
   return operands;
 }
 
+Formula softmax_formula(const std::string& name, DType precision) {
+  using enum Opcode;
+  std::vector<Term> terms = {{kInput, {0}}, {kInput, {1}}};
+  if (name == ops::kSumExp) {
+    terms.insert(terms.end(), {{kSubtract, {0, 1}}, {kExp, {2}}});
+  } else if (name == ops::kLogSoftmax) {
+    terms.insert(terms.end(), {{kInput, {2}}, {kSubtract, {0, 1}}, {kSubtract, {3, 2}}});
+  } else {
+    terms.insert(terms.end(), {{kInput, {2}}, {kExp, {1}}, {kMultiply, {3, 2}}, {kSubtract, {0, 4}}});
+  }
+  return {precision, terms, {static_cast<int>(terms.size() - 1)}};
+}
+
 std::vector<double> numbers_of(std::span<const Arg> args, Scalars scalars) {
   std::vector<double> numbers;
   for (const Arg& number : args) numbers.push_back(real_of(scalar_of(number, scalars)));
@@ -154,6 +169,20 @@ Kernel fused_sums_kernel(const KernelSpec& spec) {
     }
     run_with_sums(pointwise, parts, shape);
     return Tensors();
+  };
+}
+
+Kernel fused_softmax_kernel(const KernelSpec& spec) {
+  return [sums = spec.op.name == ops::kSumExp, shape = spec.output_shape(),
+          pointwise = Pointwise(softmax_formula(spec.op.name, spec.output().type.dtype))](Tensors& in, Scalars) {
+    Tensors results = {at::empty(shape, in[0].options())};
+    const Steering into_scratch;
+    if (sums) {
+      run_with_sums(pointwise, {in, results, {in[0].dim() - 1}}, in[0].sizes().vec());
+    } else {
+      run_member(pointwise, in, results, {});
+    }
+    return results;
   };
 }
 

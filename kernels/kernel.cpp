@@ -9,6 +9,7 @@
 #include "ir/ops.h"
 #include "ir/overloaded.h"
 #include "kernels/allocator.h"
+#include "kernels/cpu/one_thread.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -62,14 +63,34 @@ const Maker* find_maker(const Op& op) {
   return found == makers.end() ? nullptr : &found->second;
 }
 
-}  // namespace
+bool is_tiny(const KernelSpec& spec) {
+  constexpr int64_t kMostElements = 1 << 13;
+  int64_t elements = 0;
+  for (const auto* operands : {&spec.op.inputs, &spec.op.outputs}) {
+    for (const BufferId id : *operands)
+      elements += id == kNoValue ? 0 : product(spec.buffers[id].local_shape(spec.seat));
+  }
+  return elements <= kMostElements;
+}
 
-Kernel make_kernel(const KernelSpec& spec) {
+Kernel kernel_of_family(const KernelSpec& spec) {
   if (const Maker* maker = find_maker(spec.op)) {
     if (const auto make = spec.target.gpu == nullptr ? maker->make : maker->make_for_gpu) return make(spec);
   }
   if (Kernel kernel = layout_kernel(spec)) return kernel;
   return with_default_dtype(spec, aten_kernel(spec.op, spec.target));
+}
+
+}  // namespace
+
+// Some of ATen's ops wake all threads for any size. Those then spin for milliseconds, on cores that the script needs.
+Kernel make_kernel(const KernelSpec& spec) {
+  Kernel kernel = kernel_of_family(spec);
+  if (spec.target.gpu != nullptr || !spec.op.name.starts_with("aten::") || !is_tiny(spec)) return kernel;
+  return [kernel = std::move(kernel)](Tensors& inputs, Scalars scalars) {
+    const OneThread alone;
+    return kernel(inputs, scalars);
+  };
 }
 
 bool fills_results(const Op& op) { return op.name == ops::kFused || op.name == ops::kFusedSums; }

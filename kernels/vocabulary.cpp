@@ -120,6 +120,7 @@ Kernel nll_loss_kernel(const KernelSpec& spec) {
 }
 
 Kernel softmax_kernel(const KernelSpec& spec) {
+  if (spec.target.tuned) return fused_softmax_kernel(spec);
   return [&name = spec.op.name, shape = spec.output_shape()](Tensors& in, Scalars) {
     const int64_t width = in[0].size(-1);
     const bool sums = name == ops::kSumExp;

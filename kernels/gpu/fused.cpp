@@ -8,22 +8,6 @@
 #include "kernels/gpu/formula_kernel.h"
 
 namespace meshwright {
-namespace {
-
-Formula softmax_formula(const std::string& name, DType precision) {
-  using enum Opcode;
-  std::vector<Term> terms = {{kInput, {0}}, {kInput, {1}}};
-  if (name == ops::kSumExp) {
-    terms.insert(terms.end(), {{kSubtract, {0, 1}}, {kExp, {2}}});
-  } else if (name == ops::kLogSoftmax) {
-    terms.insert(terms.end(), {{kInput, {2}}, {kSubtract, {0, 1}}, {kSubtract, {3, 2}}});
-  } else {
-    terms.insert(terms.end(), {{kInput, {2}}, {kExp, {1}}, {kMultiply, {3, 2}}, {kSubtract, {0, 4}}});
-  }
-  return {precision, terms, {static_cast<int>(terms.size() - 1)}};
-}
-
-}  // namespace
 
 Kernel gpu_fused_kernel(const KernelSpec& spec) {
   return [&op = spec.op, formula = GpuFormula(*spec.target.gpu, formula_of(spec.op))](Tensors& in,

@@ -176,3 +176,24 @@ def test_every_entrant_gives_the_gradients_of_matmuls_and_of_convolutions_of_one
     for entrant in "blas", "direct", "onednn":
         impose(entrant, verdicts)
         launch(*job).succeeded()
+
+
+LOSSES = """
+import torch
+torch.manual_seed(0)
+for classes, dtype in (3, torch.float32), (5003, torch.float32), (700, torch.float64):
+    scores, labels = 40 * torch.randn(classes, 38, dtype=dtype).t(), torch.randint(1, classes, (38,))
+    scores[:, 0] = -torch.inf
+    found = []
+    for device in "mesh", "cpu":
+        leaf = scores.to(device).clone().requires_grad_()
+        loss = torch.nn.functional.cross_entropy(leaf, labels.to(device))
+        loss.backward()
+        found.append([loss, leaf.grad])
+    torch.testing.assert_close(*found, check_device=False)
+"""
+
+
+@pytest.mark.parametrize("setting", ["cluster.threads_per_device=2", "kernels.tuned=false"])
+def test_a_loss_takes_wide_transposed_and_masked_scores(script, setting):
+    launch("--set", setting, script(LOSSES)).succeeded()
