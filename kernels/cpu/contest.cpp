@@ -23,7 +23,7 @@ namespace meshwright {
 namespace {
 
 // Raise it when a kernel changes so much that earlier verdicts no longer hold.
-constexpr int kEdition = 4;
+constexpr int kEdition = 5;
 constexpr int64_t kLeastMultiplications = 1 << 24;
 constexpr int64_t kLongestSide = 1024;
 constexpr int64_t kMostPixels = 4096;

@@ -179,6 +179,12 @@ class Contractor {
       is_direct_[column / width] =
           count % kernels_->lanes == 0 && lie_side_by_side(&block.columns.second[column], count);
     }
+    multiply_whole_ = kernels_->multiply.back()[width / kernels_->lanes - 1];
+    if (copies_a_) {
+      multiply_whole_ = kernels_->multiply_interleaved;
+    } else if (block.steps.count > 0 && lie_side_by_side(block.steps.first.data(), block.steps.count)) {
+      multiply_whole_ = kernels_->multiply_adjacent;
+    }
     fetches_in_tile_ = block.steps.count / steps_per_fetch(width);
     const int64_t per_band = kBandRows / kTileRows * parts(block.columns.count, width) * fetches_in_tile_;
     thinned_steps_.take(block.steps_of_a());
@@ -247,7 +253,8 @@ class Contractor {
       tile.bias = direct && bias != nullptr ? bias + column : nullptr;
       tile.accumulates = direct && adds;
       tile.fetches = take_fetches();
-      kernels_->multiply[rows - 1][(count - 1) >> std::countr_zero(static_cast<uint64_t>(lanes))](tile);
+      const int64_t last_vector = (count - 1) >> std::countr_zero(static_cast<uint64_t>(lanes));
+      (rows == kTileRows && count == width ? multiply_whole_ : kernels_->multiply[rows - 1][last_vector])(tile);
       for (int64_t row = 0; !direct && row < rows; ++row) {
         float* c = c_rows[row];
         for (int64_t at = 0; at < count; ++at)
@@ -270,6 +277,7 @@ class Contractor {
   Fetches next_block_;
   const Contraction* work_;
   const TileKernels* kernels_;
+  void (*multiply_whole_)(const Tile&);
   int64_t fetches_in_tile_;
   bool copies_a_;
   bool fetches_block_;

@@ -9,7 +9,24 @@
 namespace meshwright {
 namespace {
 
-template <class Unit, int kRows, int kVectors>
+// A core that runs two threads decodes too slowly for any spare instruction, so the tiles' loops are unrolled. The
+// compiler would then move sums between registers, or spill them, unless it is given the instruction.
+#if defined(__x86_64__)
+[[gnu::target("avx2,fma")]] inline void add_product(Eight& sum, const Eight& b, float a) {
+  Eight own = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(own) : "x"(b), "x"(a - Eight{}));
+  sum = own;
+}
+
+[[gnu::target("avx512f,fma")]] inline void add_product(Sixteen& sum, const Sixteen& b, float a) {
+  Sixteen own = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(b), "v"(a - Sixteen{}));
+  sum = own;
+}
+#endif
+
+// With a `kStride`, a's steps lie so far apart, and only the first's offset is read.
+template <class Unit, int kRows, int kVectors, int kStride>
 [[gnu::always_inline]] inline void multiply_tile(const Tile& tile) {
   using Vector = typename Unit::Vector;
   constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
@@ -19,12 +36,23 @@ template <class Unit, int kRows, int kVectors>
   for (int row = 0; row < kRows; ++row) a[row] = tile.a[row];
   const auto* b = reinterpret_cast<const Loose<Vector>*>(tile.panel);
   const int64_t* offset = tile.a_offsets;
+  int64_t next = kStride == 0 ? 0 : *offset;
   auto step = [&]() __attribute__((always_inline)) {
-    const int64_t at = *offset++;
+    const int64_t at = kStride == 0 ? *offset++ : std::exchange(next, next + kStride);
+    std::array<Vector, kVectors> columns{};
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector) columns[vector] = b[vector].lanes;
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
+      const float factor = a[row][at];
 #pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] += b[vector].lanes * a[row][at];
+      for (int vector = 0; vector < kVectors; ++vector) {
+        if constexpr (Unit::kIsNative) {
+          add_product(sums[row][vector], columns[vector], factor);
+        } else {
+          sums[row][vector] += columns[vector] * factor;
+        }
+      }
     }
     b += Unit::kWidth / kLanes;
   };
@@ -32,9 +60,13 @@ template <class Unit, int kRows, int kVectors>
   const float* const* fetch = tile.fetches;
   auto fetch_and_step = [&]() __attribute__((always_inline)) {
     __builtin_prefetch(*fetch++, 0, 2);
-    // Unrolled, it would have the compiler spill sums.
+    if constexpr (Unit::kIsNative) {
+#pragma GCC unroll 4
+      for (int count = 0; count < kStepsPerFetch; ++count) step();
+    } else {
 #pragma GCC unroll 1
-    for (int count = 0; count < kStepsPerFetch; ++count) step();
+      for (int count = 0; count < kStepsPerFetch; ++count) step();
+    }
   };
   const float* const* const end = fetch + tile.steps / kStepsPerFetch;
   // Asked for all at once, the result's lines would take every buffer through which the panel has to come. Of a row
@@ -46,7 +78,8 @@ template <class Unit, int kRows, int kVectors>
     if (fetch < end) fetch_and_step();
   }
   while (fetch < end) fetch_and_step();
-  while (offset < tile.a_offsets + tile.steps) step();
+  // Counted in any other way, these last steps make GCC move the sums about in the loops above.
+  while (b < reinterpret_cast<const Loose<Vector>*>(tile.panel + tile.steps * Unit::kWidth)) step();
 
   const auto* bias = reinterpret_cast<const Loose<Vector>*>(tile.bias);
   const bool accumulates = tile.accumulates;
@@ -158,13 +191,14 @@ template <int64_t kWidth>
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define MESHWRIGHT_VECTOR_UNIT(Name, Type, width, attributes)                                                     \
+#define MESHWRIGHT_VECTOR_UNIT(Name, Type, width, is_native, attributes)                                          \
   struct Name {                                                                                                   \
     using Vector = Type;                                                                                          \
     static constexpr int64_t kWidth = width;                                                                      \
-    template <int kRows, int kVectors>                                                                            \
+    static constexpr bool kIsNative = is_native;                                                                  \
+    template <int kRows, int kVectors, int kStride = 0>                                                           \
     attributes static void multiply(const Tile& tile) {                                                           \
-      multiply_tile<Name, kRows, kVectors>(tile);                                                                 \
+      multiply_tile<Name, kRows, kVectors, kStride>(tile);                                                        \
     }                                                                                                             \
     attributes static void pack(const float* b, std::span<const int64_t> columns, std::span<const int64_t> steps, \
                                 float* panels) {                                                                  \
@@ -173,20 +207,27 @@ template <int64_t kWidth>
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-MESHWRIGHT_VECTOR_UNIT(AnyUnit, Four, 8, [[gnu::hot]]);
+MESHWRIGHT_VECTOR_UNIT(AnyUnit, Four, 8, false, [[gnu::hot]]);
 #if defined(__x86_64__)
-MESHWRIGHT_VECTOR_UNIT(MiddleUnit, Eight, 16, [[gnu::target("avx2,fma")]]);
-MESHWRIGHT_VECTOR_UNIT(WideUnit, Sixteen, kWidestTile, [[gnu::target("avx512f,fma")]]);
+MESHWRIGHT_VECTOR_UNIT(MiddleUnit, Eight, 16, true, [[gnu::target("avx2,fma")]]);
+MESHWRIGHT_VECTOR_UNIT(WideUnit, Sixteen, kWidestTile, true, [[gnu::target("avx512f,fma")]]);
 #endif
 // The same tiles on narrower instructions, so that any processor can test them.
-MESHWRIGHT_VECTOR_UNIT(AnyMiddleUnit, Eight, 16, [[gnu::cold]]);
-MESHWRIGHT_VECTOR_UNIT(AnyWideUnit, Sixteen, kWidestTile, [[gnu::cold]]);
+MESHWRIGHT_VECTOR_UNIT(AnyMiddleUnit, Eight, 16, false, [[gnu::cold]]);
+MESHWRIGHT_VECTOR_UNIT(AnyWideUnit, Sixteen, kWidestTile, false, [[gnu::cold]]);
 
 template <class Unit>
 TileKernels kernels_of(int64_t most_steps, int64_t panel_kib) {
   constexpr int kLanes = sizeof(typename Unit::Vector) / sizeof(float);
   constexpr int kVectors = Unit::kWidth / kLanes;
-  TileKernels kernels{kLanes, Unit::kWidth, most_steps, (panel_kib << 10) / int64_t{sizeof(float)}, {}, Unit::pack};
+  TileKernels kernels{kLanes,
+                      Unit::kWidth,
+                      most_steps,
+                      (panel_kib << 10) / int64_t{sizeof(float)},
+                      {},
+                      Unit::template multiply<kTileRows, kVectors, 1>,
+                      Unit::template multiply<kTileRows, kVectors, kTileRows>,
+                      Unit::pack};
   [&]<int... kShape>(std::integer_sequence<int, kShape...>) {
     ((kernels.multiply[kShape / kVectors][kShape % kVectors] =
           Unit::template multiply<kShape / kVectors + 1, kShape % kVectors + 1>),

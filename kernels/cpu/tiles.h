@@ -32,6 +32,9 @@ struct TileKernels {
   int64_t panel_floats;  // Of all the panels that stay in the second-level cache together.
   // By rows and by vectors, each less one.
   std::array<std::array<void (*)(const Tile&), 4>, kTileRows> multiply;
+  // For a whole tile, where a's steps lie side by side, or kTileRows apart.
+  void (*multiply_adjacent)(const Tile&);
+  void (*multiply_interleaved)(const Tile&);
   // Makes the panels for these columns and steps of b. The last is filled up with zeros.
   void (*pack)(const float* b, std::span<const int64_t> columns, std::span<const int64_t> steps, float* panels);
 };
