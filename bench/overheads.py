@@ -15,6 +15,7 @@ from running import BENCH, WORKERS, Verdicts, cpu_name, meshwright, run_alone, s
 
 MICROSECONDS_PER_OP, FIRST_STEP_SECONDS, TINY_EXTRA_SECONDS = 15, 10, 1e-3
 TINY = "--model", "mlp", "--steps", 2000
+TINY_ROUNDS = 3  # A run lasts only a second or two, so one alone may fall wholly into a slow spell of the machine's.
 
 
 def measure_feed(options: list[str]) -> float:
@@ -46,7 +47,8 @@ def main() -> int:
         )
         judge(f"first step ends after {first:.1f} s (at most {FIRST_STEP_SECONDS})", first <= FIRST_STEP_SECONDS)
 
-    eager, ours = steady([run_alone(1, *TINY)], "seconds"), steady([train([], *TINY)[0]], "seconds")
+    rounds = [(run_alone(1, *TINY), train([], *TINY, quiet=True)[0]) for _ in range(TINY_ROUNDS)]
+    eager, ours = (steady(list(runs), "seconds") for runs in zip(*rounds, strict=True))
     print(f"A tiny MLP in eager PyTorch: {eager * 1e3:.2f} ms a step")
     judge(f"{ours * 1e3:.2f} ms on one worker (at most 1 more)", ours <= eager + TINY_EXTRA_SECONDS)
     print(f"One script feeds {measure_feed(['--nodes', str(WORKERS)]) / 1e6:.0f} MB/s to two nodes")
