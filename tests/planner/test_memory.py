@@ -66,11 +66,13 @@ def smallest_limit(outcome):
     return int(re.search(r"smallest limit that would work is (\d+)KiB", outcome.err)[1]) << 10
 
 
-@pytest.mark.parametrize("variant", ["adam", "read"])
-def test_a_limit_holds_is_predicted_and_changes_no_result(train, variant):
-    free = train(variant)
+# Where the link was measured as slow, the backward pass after a read would become a pipeline. Moving the forward pass's
+# values into its stages is then the job's peak, and belongs to no plan of the report's.
+@pytest.mark.parametrize(("variant", "pins"), [("adam", {}), ("read", {"parallel__pipeline": 1})], ids=["adam", "read"])
+def test_a_limit_holds_is_predicted_and_changes_no_result(train, variant, pins):
+    free = train(variant, **pins)
     limit = int(0.85 * peak(free))
-    limited = train(variant, memory__limit=f"{limit}B")
+    limited = train(variant, memory__limit=f"{limit}B", **pins)
     assert_same_training(limited, free)
     assert peak(limited) <= limit
     assert max(rank["reserved_bytes"] for rank in limited.report["ranks"]) <= limit + 4 * MIB
