@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
+from meshwright._signals import handlers_deferred
+
 State = TypeVar("State")
 
 
@@ -18,17 +20,18 @@ def save(state: object, folder: str | os.PathLike[str]) -> None:
     from meshwright import _shards, _state_tree
 
     tensors: dict[str, torch.Tensor] = {}
-    _shards.write(Path(folder), _state_tree.flatten(state, tensors), tensors)
+    with handlers_deferred():
+        _shards.write(Path(folder), _state_tree.flatten(state, tensors), tensors)
 
 
 def load(state: State, folder: str | os.PathLike[str]) -> State:
     """Fills `state` from the checkpoint in `folder`, and returns it. An empty dict gets everything, on the CPU.
 
-    Tensors are overwritten in place, and objects get `load_state_dict`. If a shard is damaged, or a name or shape does
-    not fit, it raises CheckpointError and changes nothing.
+    Tensors are overwritten in place, and objects get `load_state_dict`. If a shard is damaged, or any part of the state
+    does not fit, it raises CheckpointError and changes nothing.
     """
     from meshwright import _filling, _shards
 
-    with _shards.locked(Path(folder), fcntl.LOCK_SH):
+    with handlers_deferred(), _shards.locked(Path(folder), fcntl.LOCK_SH):
         _filling.Filling(_shards.Reader(Path(folder)), state).apply()
     return state

@@ -1,13 +1,16 @@
 """Puts a checkpoint into a script's state. All that can go wrong is found before the first change."""
 
+import contextlib
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from meshwright import _fitting
 from meshwright._manifest import MAPPINGS, CheckpointError
 from meshwright._shards import Reader
-from meshwright._state_tree import Path, is_stateful, name_of, tag_of, unflatten
+from meshwright._state_tree import Path, dtype_named, is_stateful, shown, tag_of, unflatten
 
 
 def _holds_places(value: object) -> bool:
@@ -17,23 +20,42 @@ def _holds_places(value: object) -> bool:
     return isinstance(value, torch.Tensor) or is_stateful(value)
 
 
+def _loads_plainly(module: torch.nn.Module) -> bool:
+    """Whether its state is just its own tensors, so that writing to those is all that a load would do."""
+    hooks = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    methods = "state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict"
+    plain = torch.nn.Module, torch.nn.BatchNorm1d  # A norm's only adds what very old checkpoints lack.
+    return not any(hooks) and all(
+        getattr(getattr(module, name), "__func__", None) in [getattr(kind, name) for kind in plain] for name in methods
+    )
+
+
 class Filling:
     def __init__(self, reader: Reader, state: object) -> None:
         self._reader = reader
         self._changes: list[Callable[[], object]] = []
         # An object of unknown habits may still refuse its state, so those go first.
-        self._uncertain: list[Callable[[], object]] = []
+        self._uncertain: list[tuple[Path, Callable[[], object], Callable[[Any], object], object]] = []
         if not isinstance(state, MutableMapping | list) and not _holds_places(state):
             raise TypeError(f"mw.load fills a dict, a list, a tensor or an object with a state_dict, not {type(state)}")
         self._plan(state, reader.manifest.state, ())
 
     def apply(self) -> None:
         with torch.no_grad():
-            for change in self._uncertain + self._changes:
+            with contextlib.ExitStack() as undoing:
+                for path, get_state, set_state, saved in self._uncertain:
+                    # It may have taken half of the state by the time that it refuses.
+                    undoing.callback(set_state, tree_map_only(torch.Tensor, torch.clone, get_state()))
+                    try:
+                        set_state(saved)
+                    except Exception as error:
+                        raise self._refuse(path, f"refuses what is there: {error!r}") from error
+                undoing.pop_all()
+            for change in self._changes:
                 change()
 
     def _refuse(self, path: Path, problem: str) -> CheckpointError:
-        return CheckpointError(f"nothing was loaded from {self._reader.folder}, as {name_of(path)} {problem}")
+        return CheckpointError(f"nothing was loaded from {self._reader.folder}, as {shown(path)} {problem}")
 
     def _value(self, node: object, path: Path) -> Any:  # noqa: ANN401
         try:
@@ -44,17 +66,14 @@ class Filling:
     def _plan(self, target: Any, node: Any, path: Path) -> None:  # noqa: ANN401
         tag = tag_of(node)
         if isinstance(target, torch.Tensor) and tag == "tensor":
-            shape = self._reader.manifest.tensors[node[tag]].shape
-            if list(target.shape) != shape:
-                raise self._refuse(path, f"has the shape {list(target.shape)}, but {shape} there")
+            stored = self._reader.manifest.tensors[node[tag]]
+            if problem := _fitting.of_tensor(target, stored.shape, dtype_named(stored.dtype)):
+                raise self._refuse(path, problem)
             self._changes.append(lambda: target.copy_(self._reader.fetch(node[tag])))
         elif isinstance(target, torch.nn.Module) and tag in MAPPINGS:
             self._plan_module(target, node, path)
         elif is_stateful(target):
-            saved = self._value(node, path)
-            if isinstance(target, torch.optim.Optimizer):
-                self._check_groups(target, saved, path)
-            self._uncertain.append(lambda: target.load_state_dict(saved))
+            self._plan_stateful(target, self._value(node, path), path)
         elif isinstance(target, MutableMapping) and tag in MAPPINGS:
             self._plan_items(target, {self._value(key, path): item for key, item in node[tag]}, path)
         elif isinstance(target, list | tuple) and tag in ("list", "tuple"):
@@ -68,14 +87,23 @@ class Filling:
         for key in saved.keys() - own.keys():
             raise self._refuse((*path, key), "is there, but not in the module")
         self._plan_items(own, saved, path)
-        # Its hooks and its extra state need the call, even though the tensors have their values by then.
-        self._changes.append(lambda: module.load_state_dict(own))
+        for name, part in module.named_modules():
+            key = f"{name}._extra_state".lstrip(".")
+            if key in saved:
+                extra = self._value(saved[key], (*path, key))
+                self._uncertain.append(((*path, key), part.get_extra_state, part.set_extra_state, extra))
+        # Its hooks need the call, even though the tensors have their values by then. It visits every key for each child.
+        if not all(map(_loads_plainly, module.modules())):
+            self._changes.append(lambda: module.load_state_dict(own))
 
-    def _check_groups(self, optimizer: torch.optim.Optimizer, saved: Any, path: Path) -> None:  # noqa: ANN401
-        groups = saved.get("param_groups", []) if isinstance(saved, dict) else []
-        ours, theirs = ([len(group["params"]) for group in each] for each in (optimizer.param_groups, groups))
-        if ours != theirs:
-            raise self._refuse(path, f"has groups of {ours} parameters, but of {theirs} there")
+    def _plan_stateful(self, target: Any, saved: object, path: Path) -> None:  # noqa: ANN401
+        for place, problem in _fitting.misfits(target, saved):
+            raise self._refuse((*path, *place), problem)
+        # A copy of an optimizer's state could be too large, and PyTorch's refuse nothing that fits.
+        if isinstance(target, torch.optim.Optimizer) and type(target).__module__.startswith("torch.optim."):
+            self._changes.append(lambda: target.load_state_dict(saved))
+        else:
+            self._uncertain.append((path, target.state_dict, target.load_state_dict, saved))
 
     def _plan_sequence(self, target: Any, nodes: list[Any], path: Path) -> None:  # noqa: ANN401
         if not _holds_places(target):

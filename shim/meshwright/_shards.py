@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import secrets
+import shutil
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,21 +40,24 @@ def write(folder: Path, state: object, tensors: dict[str, torch.Tensor]) -> None
         current = folder / _manifest.NAME
         _sweep(folder, _shards_in_use(current))  # What a killed save has left may take the room that this one needs.
         stem = f"shard-{secrets.token_hex(6)}"
-        draft = folder / f"{stem}-manifest"
+        # safetensors writes through hidden files of its own, so those get a folder that a later save can recognise.
+        drafts = folder / f"{stem}-drafts"
+        draft = drafts / _manifest.NAME
         try:
-            manifest = Manifest(*_write_shards(folder, stem, tensors), state)
+            drafts.mkdir()
             with draft.open("w") as file:
+                manifest = Manifest(*_write_shards(drafts, stem, tensors), state)
                 file.write(manifest.text())
                 file.flush()
                 os.fsync(file.fileno())
+            for shard in manifest.shards:
+                shutil.copymode(draft, drafts / shard.file)  # safetensors ignores the umask.
+                (drafts / shard.file).rename(folder / shard.file)
             _sync(descriptor)
-        except BaseException:
-            for own in folder.glob(f"{stem}-*"):
-                own.unlink()
-            raise
-        draft.replace(current)
-        _sync(descriptor)
-        _sweep(folder, manifest.shards)
+            draft.replace(current)
+            _sync(descriptor)
+        finally:
+            _sweep(folder, _shards_in_use(current))
 
 
 def _shards_in_use(manifest: Path) -> list[Shard]:
@@ -70,7 +75,9 @@ def _sync(folder: int) -> None:
 def _sweep(folder: Path, kept: list[Shard]) -> None:
     names = {shard.file for shard in kept}
     for file in folder.glob(f"shard-{'[0-9a-f]' * 12}-*"):
-        if file.name not in names and (_manifest.SHARD_NAME.fullmatch(file.name) or file.name.endswith("-manifest")):
+        if file.name.endswith("-drafts"):
+            shutil.rmtree(file)
+        elif file.name not in names and _manifest.SHARD_NAME.fullmatch(file.name):
             file.unlink()
 
 
@@ -130,6 +137,11 @@ class Reader:
         if not file.exists():
             raise FileNotFoundError(f"{folder} holds no checkpoint: it has no {_manifest.NAME}")
         self.manifest = _manifest.parse(file.read_bytes(), str(file))
+        self._stored_in: dict[str, list[Stored]] = {shard.file: [] for shard in self.manifest.shards}
+        for stored in self.manifest.tensors.values():
+            self._stored_in[stored.file].append(stored)
+        # Opening a shard reads the list of all its tensors. Those are fetched mostly in the order of saving.
+        self._open = functools.lru_cache(maxsize=2)(lambda name: safe_open(folder / name, "pt"))
         with ThreadPoolExecutor(THREADS) as pool:
             if problems := [problem for problem in pool.map(self._check, self.manifest.shards) if problem]:
                 raise CheckpointError(f"nothing was loaded, as {'; '.join(problems)}")
@@ -148,15 +160,14 @@ class Reader:
                 shapes = {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
         except SafetensorError as error:
             return f"{path} cannot be read: {error}"
-        for stored in self.manifest.tensors.values():
+        for stored in self._stored_in[shard.file]:
             shape = [*stored.shape, 2] if stored.dtype.startswith("complex") else stored.shape
-            if stored.file == shard.file and shapes.get(stored.key) != shape:
+            if shapes.get(stored.key) != shape:
                 return f"{path} does not hold {stored.key} as the manifest says"
         return None
 
     def fetch(self, name: str) -> torch.Tensor:
         """On the CPU, in memory of its own."""
         stored = self.manifest.tensors[name]
-        with safe_open(self.folder / stored.file, "pt") as opened:
-            tensor: torch.Tensor = opened.get_tensor(stored.key).clone()
+        tensor: torch.Tensor = self._open(stored.file).get_tensor(stored.key).clone()
         return torch.view_as_complex(tensor) if stored.dtype.startswith("complex") else tensor

@@ -18,6 +18,11 @@ def name_of(path: Path) -> str:
     return ".".join(map(str, path)) or "state"
 
 
+def shown(path: Path) -> str:
+    """For a message, in which a name must not steer the terminal."""
+    return name if (name := name_of(path)).isprintable() else repr(name)
+
+
 def is_stateful(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
@@ -33,7 +38,7 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: Path = ()) -> An
     """Returns the tree, and adds to `tensors`."""
     numpy = sys.modules.get("numpy")
     if len(path) > DEEPEST:
-        raise ValueError(f"mw.save: {name_of(path[:4])} is nested more than {DEEPEST} deep, or holds itself")
+        raise ValueError(f"mw.save: {shown(path[:4])} is nested more than {DEEPEST} deep, or holds itself")
     if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
         return {"array": _add(torch.from_numpy(value.copy()), tensors, path)}
     if numpy and isinstance(value, numpy.generic):
@@ -57,7 +62,7 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: Path = ()) -> An
         if isinstance(value, kind):
             return {kind.__name__: [flatten(item, tensors, (*path, index)) for index, item in enumerate(value)]}
     raise TypeError(
-        f"mw.save cannot store {name_of(path)}, which is a {type(value).__name__}. It stores dense tensors, NumPy "
+        f"mw.save cannot store {shown(path)}, which is a {type(value).__name__}. It stores dense tensors, NumPy "
         "arrays, numbers, strings, bytes, dicts, lists, tuples, sets, and objects that have a state_dict."
     )
 

@@ -1,15 +1,20 @@
 import collections
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 
 import meshwright as mw
 import numpy as np
 import pytest
+import safetensors
 import torch
 from jobs import ROOT, launch
-from meshwright import _shards
+from meshwright import _fitting, _shards
+from torch import optim
+from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 
 RESUMING = """
 import sys, torch, meshwright as mw
@@ -137,7 +142,7 @@ import os, resource, signal, sys, torch, meshwright as mw
 from meshwright import _shards
 write = _shards._write_shard
 if sys.argv[2] == "killed":
-    _shards._write_shard = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
+    _shards._write_shard = lambda *args: (write(*args), args[0].with_name(".tmp012345").touch(), os.kill(os.getpid(), signal.SIGKILL))
 else:
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 mw.save({"weights": torch.zeros(9999)}, sys.argv[1])
@@ -154,3 +159,97 @@ def test_a_save_that_fails_leaves_the_last_checkpoint_whole(saved, fate, code):
     (saved / "notes.txt").write_text("mine")
     mw.save({"one": torch.ones(1)}, saved)
     assert sorted(file.suffix for file in saved.iterdir()) == [".json", ".safetensors", ".txt"]
+
+
+def test_files_follow_the_umask(tmp_path):
+    earlier = os.umask(0o027)
+    try:
+        mw.save({"one": torch.ones(1)}, tmp_path)
+    finally:
+        os.umask(earlier)
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o640, 0o640]
+
+
+def test_a_signal_handler_that_saves_runs_after_the_save_that_it_interrupts(tmp_path, monkeypatch):
+    def interrupted(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return _shards._on_host(*args)
+
+    def on_warning(*_):
+        mw.save({"from": "handler"}, tmp_path)
+
+    monkeypatch.setattr(_shards, "_on_host", interrupted)
+    earlier = signal.signal(signal.SIGUSR1, on_warning)
+    try:
+        mw.save({"from": "loop", "one": torch.ones(1)}, tmp_path)
+    finally:
+        assert signal.signal(signal.SIGUSR1, earlier) is on_warning
+    assert mw.load({}, tmp_path) == {"from": "handler"}
+
+
+def stepped(kind, *shape, **settings):
+    weight = torch.nn.Parameter(torch.ones(shape))
+    optimizer = kind([weight], **settings)
+    weight.sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+def fresh(kind, *shape):
+    return kind([torch.nn.Parameter(torch.ones(shape))])
+
+
+class Picky:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+        if self.value == "bad":
+            raise ValueError("not that")
+
+
+@pytest.mark.parametrize(
+    ("written", "target", "text"),
+    [
+        (stepped(optim.Adam, 3), fresh(optim.Adam, 4), "part.state.0.exp_avg"),
+        (stepped(optim.Adafactor, 3, 2), fresh(optim.Adafactor, 3, 4), "part.state.0.col_var has the shape"),
+        (stepped(optim.SGD, 3, momentum=0.9), fresh(optim.AdamW, 3), "has no betas or eps there"),
+        (stepped(optim.Adamax, 3), fresh(optim.RAdam, 3), "exp_avg_sq is not there"),
+        ({"lr": 1}, fresh(optim.SGD, 3), "is an optimizer, but something else"),
+        (StepLR(fresh(optim.SGD, 1), 2), CosineAnnealingLR(fresh(optim.SGD, 1), 2), "is not there"),
+        (torch.ones(2), torch.ones(2, dtype=torch.long), "has the type torch.int64, but torch.float32 there"),
+        (Picky(torch.ones(2)), Picky(torch.ones(3)), "part.value has the shape"),
+        (Picky("bad"), Picky("fine"), "refuses what is there: ValueError('not that')"),
+    ],
+)
+def test_any_part_that_does_not_fit_is_refused_before_another_changes(tmp_path, written, target, text):
+    mw.save({"first": Picky(1), "adam": stepped(optim.Adam, 2), "step": 7, "part": written}, tmp_path)
+    state = {"first": Picky(0), "adam": fresh(optim.Adam, 2), "step": 0, "part": target}
+    with pytest.raises(mw.CheckpointError, match=re.escape(text)):
+        mw.load(state, tmp_path)
+    assert (state["first"].value, state["adam"].state, state["step"]) == (0, {}, 0)
+    assert not isinstance(target, Picky) or target.value is not written.value
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in _fitting._STATE_OF if kind is not optim.SparseAdam] + [optim.Adafactor]
+)
+def test_each_of_pytorchs_optimizers_takes_its_own_state(tmp_path, kind):
+    trained, new = stepped(kind, 3, 2), fresh(kind, 3, 2)
+    mw.save(trained, tmp_path)
+    torch.testing.assert_close(mw.load(new, tmp_path).state_dict()["state"], trained.state_dict()["state"])
+
+
+def test_a_load_reads_each_shards_list_of_tensors_only_twice(tmp_path, monkeypatch):
+    model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(2) for _ in range(100)))
+    mw.save(model, tmp_path)
+    opened = []
+    monkeypatch.setattr(_shards, "safe_open", lambda *args: opened.append(args) or safetensors.safe_open(*args))
+    model[99].weight.data.zero_()
+    assert mw.load(model, tmp_path)[99].weight.tolist() == [1, 1]
+    assert len(opened) == 2
