@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include <regex>
 #include "configs/schema.h"
 #include "ir/error.h"
 
 namespace meshwright {
 namespace {
+
+constexpr size_t kLongestLine = 4096;
 
 struct HostLine {
   std::string host;
@@ -17,12 +20,14 @@ struct HostLine {
 bool next_line(std::istream& text, std::string& line) {
   line.clear();
   char letter = 0;
-  while (text.get(letter) && letter != '\n' && letter != '\r') line += letter;
+  while (line.size() <= kLongestLine && text.get(letter) && letter != '\n' && letter != '\r') line += letter;
   if (letter == '\r' && text.peek() == '\n') text.ignore();
   return !text.fail() || !line.empty();
 }
 
 std::optional<HostLine> read_host_line(std::string line) {
+  require(line.find('\0') == std::string::npos, "this is not UTF-8 text. If it is UTF-16, save it as UTF-8.");
+  require(line.size() <= kLongestLine, "the line is longer than ", kLongestLine, " characters");
   line.erase(std::min(line.find('#'), line.size()));
   std::string spaced;
   for (const char letter : line) spaced += letter == '=' ? " = " : std::string(1, letter);
@@ -37,6 +42,12 @@ std::optional<HostLine> read_host_line(std::string line) {
     const int count = Reading(key, Setting(value)).count();
     if (key == "slots") entry.slots = count;
   }
+  // Daemons hardly ever listen on the ports that only root may use, and no node has more workers than that.
+  static const std::regex low_number(R"((.*):0*([0-9]{1,3}))");
+  std::smatch parts;
+  const bool may_be_count = !entry.slots && std::regex_match(entry.host, parts, low_number);
+  require(!may_be_count, "'", entry.host, "' may be MPICH's count of processes, or a port. For a count write `",
+          parts[1], " slots=", parts[2], "`, and for a port add slots=N.");
   return entry;
 }
 
@@ -69,8 +80,8 @@ void read_hostfile(JobConfig& config, std::istream& text, const std::string& nam
   const auto first = std::ranges::find_if(hosts, [](const HostLine& entry) { return entry.slots.has_value(); });
   if (keeps_devices || first == hosts.end()) return;
   for (const HostLine& entry : hosts) {
-    require(entry.slots.value_or(*first->slots) == first->slots, name, ": ", first->host, " has ", *first->slots,
-            " slots and ", entry.host, " has ", entry.slots.value_or(0),
+    require(entry.slots.value_or(1) == first->slots, name, ": ", first->host, " has ", *first->slots, " slots and ",
+            entry.host, " has ", entry.slots.value_or(1), entry.slots ? "" : " (each line without slots=N is one)",
             ", but every node runs as many workers. Choose one number with --devices-per-node.");
   }
   config.devices_per_node = first->slots;

@@ -11,33 +11,86 @@
 namespace meshwright {
 namespace {
 
-// At a comma outside any list, yaml-cpp finds one empty document after another, for ever.
-class StandstillGuard final : public YAML::EventHandler {
+// A job that pins each of 10,000 modules has a third of this size, and a third of these entries.
+constexpr size_t kMostBytes = size_t{1} << 20;
+constexpr int64_t kMostEntries = 100'000;
+constexpr int kDeepest = 32;
+// A long text counts as an entry for each so many bytes.
+constexpr size_t kBytesOfEntry = 64;
+
+class OverLimit : public YAML::ParserException {
+ public:
+  using ParserException::ParserException;
+};
+
+// Goes through a text before any tree is built, and measures it as if its aliases were written out.
+class Inspection final : public YAML::EventHandler {
  public:
   static void check(const std::string& text) {
     std::istringstream stream(text);
     YAML::Parser parser(stream);
-    for (StandstillGuard guard; parser.HandleNextDocument(guard);) continue;
+    for (Inspection inspection; parser.HandleNextDocument(inspection);) continue;
   }
 
  private:
   using Mark = const YAML::Mark&;
   using Text = const std::string&;
 
+  struct Extent {
+    int64_t entries = 1;
+    int depth = 0;
+  };
+  struct Open {
+    YAML::anchor_t anchor = YAML::NullAnchor;
+    int64_t entries_before = 0;
+    int depth = 0;  // Of what it holds.
+  };
+
+  // At a comma outside any list, yaml-cpp finds one empty document after another, for ever.
   void OnDocumentStart(Mark mark) override {
     if (std::exchange(start_, mark.pos) == mark.pos)
       throw YAML::ParserException(mark, "nothing can begin with this sign");
+    anchors_.clear();
   }
   void OnDocumentEnd() override {}
-  void OnNull(Mark, YAML::anchor_t) override {}
-  void OnAlias(Mark, YAML::anchor_t) override {}
-  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
-  void OnSequenceStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
-  void OnSequenceEnd() override {}
-  void OnMapStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
-  void OnMapEnd() override {}
+  void OnNull(Mark mark, YAML::anchor_t anchor) override { add(mark, anchors_[anchor] = {}); }
+  void OnAlias(Mark mark, YAML::anchor_t anchor) override {
+    if (!anchors_.contains(anchor)) throw OverLimit(mark, "an alias stands inside the very thing that it names");
+    add(mark, anchors_[anchor]);
+  }
+  void OnScalar(Mark mark, Text, YAML::anchor_t anchor, Text text) override {
+    add(mark, anchors_[anchor] = {static_cast<int64_t>(1 + text.size() / kBytesOfEntry)});
+  }
+  void OnSequenceStart(Mark mark, Text, YAML::anchor_t anchor, YAML::EmitterStyle::value) override {
+    open(mark, anchor);
+  }
+  void OnSequenceEnd() override { close(); }
+  void OnMapStart(Mark mark, Text, YAML::anchor_t anchor, YAML::EmitterStyle::value) override { open(mark, anchor); }
+  void OnMapEnd() override { close(); }
+
+  void add(Mark mark, Extent extent) {
+    if ((entries_ += extent.entries) > kMostEntries)
+      throw OverLimit(mark,
+                      concat("with its aliases written out, this has more than ", kMostEntries, " keys and values"));
+    if (std::ssize(open_) + extent.depth > kDeepest)
+      throw OverLimit(mark, concat("this is nested more than ", kDeepest, " deep"));
+    if (!open_.empty()) open_.back().depth = std::max(open_.back().depth, extent.depth);
+  }
+  void open(Mark mark, YAML::anchor_t anchor) {
+    add(mark, {1, 1});
+    open_.push_back({anchor, entries_ - 1});
+  }
+  void close() {
+    const Open closed = open_.back();
+    open_.pop_back();
+    anchors_[closed.anchor] = {entries_ - closed.entries_before, closed.depth + 1};
+    if (!open_.empty()) open_.back().depth = std::max(open_.back().depth, closed.depth + 1);
+  }
 
   int start_ = -1;
+  int64_t entries_ = 0;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, Extent> anchors_;
 };
 
 // Walks one YAML text, and applies each key in it.
@@ -56,8 +109,10 @@ class Reader {
   void read(const std::string& key) {
     std::vector<YAML::Node> documents;
     try {
-      StandstillGuard::check(text_);
+      Inspection::check(text_);
       documents = YAML::LoadAll(text_);
+    } catch (const OverLimit& error) {
+      fail(place(error.mark), ": ", error.msg);
     } catch (const YAML::Exception& error) {
       fail(place(error.mark), ": this is not valid YAML: ", error.msg, invisible_cause(error.mark));
     }
@@ -130,7 +185,11 @@ class Reader {
 void read_yaml_file(const std::filesystem::path& file, const Schema& schema) {
   std::ifstream stream(file, std::ios::binary);
   require(stream.good() && !std::filesystem::is_directory(file), "cannot read the ", schema.kind, ' ', file.string());
-  Reader(schema, std::string(std::istreambuf_iterator<char>(stream), {}), file.string(), true).read("");
+  std::string text(kMostBytes + 1, '\0');
+  text.resize(stream.read(text.data(), std::ssize(text)).gcount());
+  require(text.size() <= kMostBytes, file.string(), ": a ", schema.kind, " may have at most ", kMostBytes >> 20,
+          " MiB");
+  Reader(schema, std::move(text), file.string(), true).read("");
 }
 
 void read_yaml_value(const std::string& key, const std::string& text, const std::string& origin, const Schema& schema) {

@@ -1,6 +1,7 @@
 #include "daemon/hosted_job.h"
 
 #include "comm/control/message_parts.h"
+#include "comm/control/text.h"
 #include "daemon/machine.h"
 
 namespace meshwright {
@@ -17,16 +18,26 @@ void check_description(const wire::StartJobT& spec) {
           "the job's description is malformed");
 }
 
-}  // namespace
-
-std::string tensor_interface(const std::string& chosen, const std::string& address, bool all_on_loopback) {
-  require(chosen.empty() || has_interface(chosen), "cluster.interface is '", chosen,
+// The chosen one, or else that of `address`, by which the launcher reached this node, unless no other node can.
+std::string tensor_interface(const wire::StartJobT& spec, const std::string& address) {
+  require(spec.interface.empty() || has_interface(spec.interface), "cluster.interface is '", spec.interface,
           "', but this node has no such network interface");
-  if (!chosen.empty()) return chosen;
-  if (all_on_loopback) return "lo";
-  const std::string interface = interface_with(address);
-  return interface == "lo" ? "" : interface;
+  if (!spec.interface.empty()) return spec.interface;
+  if (spec.loopback || spec.nodes == 1) return "lo";
+  const std::string for_mpi = "OMPI_MCA_btl_tcp_if_include=";
+  for (const std::string& setting : spec.environment) {
+    if (setting.starts_with(for_mpi) && has_interface(setting.substr(for_mpi.size())))
+      return setting.substr(for_mpi.size());
+  }
+  const std::string reached = interface_with(address);
+  const std::string interface =
+      reached.empty() || reached == "lo" ? interface_with(address_towards(spec.remote_host)) : reached;
+  require(!interface.empty(),
+          "it cannot tell which network interface leads to the other nodes. Set cluster.interface.");
+  return interface;
 }
+
+}  // namespace
 
 HostedJob::HostedJob(const Services& services, const wire::ReserveT& request, std::shared_ptr<Channel> launcher)
     : services_(services), log_(request.job), launcher_(std::move(launcher)) {
@@ -34,10 +45,7 @@ HostedJob::HostedJob(const Services& services, const wire::ReserveT& request, st
   admission_ = services.listener.admit(key);
   shelf_ = std::make_shared<SnapshotShelf>(services.loop, services.disk, services.folder / request.job, key);
   facts_.job = request.job;
-  facts_.title = request.title.substr(0, kLongestTitle);
-  // It is shown on other users' terminals.
-  std::ranges::replace_if(
-      facts_.title, [](unsigned char letter) { return std::iscntrl(letter) != 0; }, '?');
+  facts_.title = printable(request.title.substr(0, kLongestTitle));  // It is shown on other users' terminals.
   facts_.submitted = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
   log_.note("submitted: " + facts_.title);
 }
@@ -79,7 +87,7 @@ void HostedJob::start(const wire::StartJobT& spec) {
   configure.tuned_kernels = spec.tuned_kernels;
   configure.op_libraries = services_.op_libraries;
   configure.transport = spec.transport;
-  configure.interface = tensor_interface(spec.interface, launcher_->local_address(), spec.loopback);
+  configure.interface = tensor_interface(spec, launcher_->local_address());
   configure.folder = shelf_->folder();
   configure.traces = spec.traces;
   if (spec.nodes != spec_.nodes) planner_.reset();
@@ -182,14 +190,12 @@ void HostedJob::from_script(Message message) {
 }
 
 void HostedJob::from_worker(Message message) {
-  if (message.kind() == wire::Body::Measured || message.kind() == wire::Body::Spans) {
+  using enum wire::Body;
+  if (message.kind() == Measured || message.kind() == Spans || message.kind() == Failure) {
     tell_launcher(std::move(message));
   } else if (const auto* gauged = message.as<wire::GaugedT>()) {
     if (planner_) planner_->take(*gauged);
-  } else if (const auto* failure = message.as<wire::FailureT>()) {
-    if (failure->origin >= 0) tell_script(message);  // Only the script can name the line.
-    tell_launcher(std::move(message));
-  } else if (message.kind() == wire::Body::WorkerReady) {
+  } else if (message.kind() == WorkerReady) {
     if (++ready_workers_ == spec_.devices_per_node) tell_launcher(Message(wire::WorkersReadyT()));
   } else if (const auto* saved = message.as<wire::SavedT>()) {
     conclude_save(*saved, message.rank());

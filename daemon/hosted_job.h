@@ -8,10 +8,6 @@
 
 namespace meshwright {
 
-// The interface for tensors: the chosen one, or else that of `address`, by which the launcher reached this node, unless
-// no other node can. Empty if any will do.
-std::string tensor_interface(const std::string& chosen, const std::string& address, bool all_on_loopback);
-
 // This node's part of one job, from its place in the queue to its end, and the traffic between its workers, the
 // launcher and the script. It lives on the event loop's thread.
 class HostedJob {

@@ -38,14 +38,17 @@ std::string address_text(const sockaddr* address, socklen_t size) {
   return text.data();
 }
 
+// Those of IPv4 come first.
 std::vector<std::pair<std::string, std::string>> interface_addresses() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return {};
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
   std::vector<std::pair<std::string, std::string>> all;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == AF_INET)
-      all.emplace_back(entry->ifa_name, address_text(entry->ifa_addr, sizeof(sockaddr_in)));
+  for (const auto& [family, size] : {std::pair(AF_INET, sizeof(sockaddr_in)), {AF_INET6, sizeof(sockaddr_in6)}}) {
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family)
+        all.emplace_back(entry->ifa_name, address_text(entry->ifa_addr, size));
+    }
   }
   return all;
 }
@@ -108,7 +111,7 @@ std::string address_of_interface(const std::string& name) {
   for (const auto& [own, address] : interface_addresses()) {
     if (own == name) return address;
   }
-  fail("its network interface ", name, has_interface(name) ? " has no IPv4 address" : " does not exist");
+  fail("its network interface ", name, has_interface(name) ? " has no address" : " does not exist");
 }
 
 std::string address_towards(const std::string& peer) {

@@ -4,6 +4,7 @@
 
 #include "comm/control/message_parts.h"
 #include "ir/allowed_ops.h"
+#include "planner/shortage.h"
 
 namespace meshwright {
 namespace {
@@ -103,6 +104,7 @@ Message PlanningService::ready(const Planned* planned) const {
   if (planned != nullptr) {
     answer.has_work = planned->has_work;
     answer.spare_bytes = planner_.spare_bytes(*planned);
+    answer.memory_limit = planner_.memory_limit();
     answer.inputs = to_wire(planned->segment.inputs);
     answer.outputs = to_wire(planned->segment.outputs);
   }
@@ -118,7 +120,13 @@ bool PlanningService::takes(const Message& message) {
 Message PlanningService::reply_to(const Message& request) {
   if (const auto* asked = request.as<wire::PlanRequestT>()) {
     if (!request.payload.bytes.empty()) planner_.add_segment(asked->segment, read_graph(request.payload));
-    return ready(&planner_.plan(asked->segment, from_wire(asked->inputs), asked->held_bytes));
+    try {
+      return ready(&planner_.plan(asked->segment, from_wire(asked->inputs), asked->held_bytes));
+    } catch (const Shortage& shortage) {
+      wire::NoRoomT refusal;
+      refusal.text = shortage.what();
+      return Message(std::move(refusal));
+    }
   }
   if (const auto* moves = request.as<wire::MoveRequestT>()) return ready(&planner_.plan_moves(from_wire(*moves)));
   if (const auto* step = request.as<wire::StepRequestT>()) return ready(planner_.plan_step(from_wire(*step)));
@@ -140,6 +148,11 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
   const int first_new = planner_.plans_made();
   Answer answer{.for_script = reply_to(request)};
   if (const auto* unload = answer.for_script.as<wire::UnloadT>()) answer.for_launcher.emplace_back(*unload);
+  if (auto* told = answer.for_script.envelope.body.AsDescription(); told != nullptr && !told->page.empty()) {
+    wire::DescriptionT drawn;
+    drawn.page = std::move(told->page);
+    answer.for_launcher.emplace_back(std::move(drawn));
+  }
   for (int id = first_new; id < planner_.plans_made(); ++id) {
     const Planned& planned = planner_.plans().at(id);
     const Plan& plan = planned.segment.plan;

@@ -10,7 +10,7 @@ class PlanningService {
  public:
   struct Answer {
     std::vector<Message> loads;         // For each stage of each new plan.
-    std::vector<Message> for_launcher;  // A Planned for each new plan, or an Unload.
+    std::vector<Message> for_launcher;  // A Planned for each new plan, an Unload, or a page.
     Message for_script;
   };
 

@@ -40,9 +40,9 @@ Environment WorkerGroup::environment() const {
   environment.try_emplace("OMPI_MCA_osc", "^ucx");
 
   const std::string& interface = setting_.configure.interface;
-  if (interface.empty()) return environment;
-  if (!environment.contains("OMPI_MCA_btl_tcp_if_exclude"))
-    environment.try_emplace("OMPI_MCA_btl_tcp_if_include", interface);
+  // A worker listens on that interface alone.
+  environment.erase("OMPI_MCA_btl_tcp_if_exclude");
+  environment["OMPI_MCA_btl_tcp_if_include"] = interface;
   environment.try_emplace("NCCL_SOCKET_IFNAME", '=' + interface);
   return environment;
 }

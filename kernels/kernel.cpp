@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <map>
 
+#include <ATen/ops/full.h>
+#include "ir/factorisations.h"
 #include "ir/ops.h"
 #include "ir/overloaded.h"
 #include "kernels/allocator.h"
@@ -25,6 +27,20 @@ Kernel with_default_dtype(const KernelSpec& spec, Kernel kernel) {
     const auto restore = c10::make_scope_exit([usual = c10::get_default_dtype()] { c10::set_default_dtype(usual); });
     c10::set_default_dtype(c10::scalarTypeToTypeMeta(dtype));
     return kernel(inputs, scalars);
+  };
+}
+
+// As may_refuse_matrix explains.
+Kernel giving_nan_for_refusal(const KernelSpec& spec, Kernel kernel) {
+  return [spec, kernel = std::move(kernel)](Tensors& inputs, Scalars scalars) {
+    try {
+      return kernel(inputs, scalars);
+    } catch (const c10::Error&) {
+      Tensors results;
+      for (size_t index = 0; index < spec.op.outputs.size(); ++index)
+        results.push_back(at::full(spec.output_shape(index), NAN, spec.target.options(spec.output_dtype(index))));
+      return results;
+    }
   };
 }
 
@@ -78,6 +94,7 @@ Kernel kernel_of_family(const KernelSpec& spec) {
     if (const auto make = spec.target.gpu == nullptr ? maker->make : maker->make_for_gpu) return make(spec);
   }
   if (Kernel kernel = layout_kernel(spec)) return kernel;
+  if (may_refuse_matrix(spec.op)) return giving_nan_for_refusal(spec, aten_kernel(spec.op, spec.target));
   return with_default_dtype(spec, aten_kernel(spec.op, spec.target));
 }
 

@@ -62,22 +62,21 @@ void Pool::split(void* block, std::span<const Run> parts) {
   }
 }
 
-void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable,
-                     const std::function<void(const void*)>& before_move) {
+void Pool::make_room(size_t bytes, const FindOwner& find_owner, const std::function<void(const void*)>& before_move) {
   const std::lock_guard lock(mutex_);
   if (gaps_by_size_.empty() || gaps_by_size_.rbegin()->first >= bytes) return;
-  const Movable movable = list_movable();
   // From the end down, until the gaps that have been passed are enough.
   size_t first = usage_.reserved;
   size_t room = end_gap();
   size_t moved = 0;
   for (auto block = blocks_.rbegin(); block != blocks_.rend() && room < bytes; ++block) {
-    if (!movable.contains(base_ + block->first)) break;
     moved += block->second;
+    const size_t least_gain = std::max<size_t>(std::min(moved / kMovedPerGainedByte, kMostWaste), 1);
+    if (usage_.reserved - usage_.live - room < least_gain || !find_owner(base_ + block->first)) break;
     const auto below = std::next(block);
     const size_t start = below == blocks_.rend() ? 0 : below->first + below->second;
     const size_t gained = usage_.reserved - start - moved - room;
-    if (gained == 0 || gained < std::min(moved / kMovedPerGainedByte, kMostWaste)) continue;
+    if (gained < least_gain) continue;
     first = start;
     room += gained;
   }
@@ -90,7 +89,7 @@ void Pool::make_room(size_t bytes, const std::function<Movable()>& list_movable,
     auto entry = blocks_.extract(block++);
     if (before_move) before_move(base_ + entry.key());
     backing_->move_down(base_ + first, base_ + entry.key(), entry.mapped());
-    movable.at(base_ + entry.key())(base_ + first);
+    find_owner(base_ + entry.key())(base_ + first);
     entry.key() = std::exchange(first, first + entry.mapped());
     blocks_.insert(std::move(entry));
   }

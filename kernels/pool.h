@@ -36,12 +36,11 @@ class Pool {
   // Makes blocks of these disjoint and aligned parts of `block`, and releases the rest of it.
   void split(void* block, std::span<const Run> parts);
 
-  // Blocks that may move, each with the function that is told its new address.
-  using Movable = std::map<const void*, std::function<void(void*)>>;
+  // Gives the function that is to be told a block's new address, or none if the block cannot move.
+  using FindOwner = std::function<std::function<void(void*)>(const void* block)>;
   // Slides as few blocks as it can towards the start, so that a block of `bytes` makes the pool grow as little as
   // possible. No other thread may be using a block once `before_move` has returned for it.
-  void make_room(size_t bytes, const std::function<Movable()>& list_movable,
-                 const std::function<void(const void*)>& before_move = {});
+  void make_room(size_t bytes, const FindOwner& find_owner, const std::function<void(const void*)>& before_move = {});
 
   struct Usage {
     size_t live = 0;

@@ -39,7 +39,8 @@ class Renumbering {
     if (!indices.is_cpu()) return on_gpu(indices.to(at::kLong), ignored);
     at::Tensor result = at::empty(indices.sizes(), at::kLong).copy_(indices);
     for (int64_t& index : std::span(result.data_ptr<int64_t>(), result.numel())) {
-      require(index == ignored || (index >= 0 && index < size_), "index ", index, " is out of range for size ", size_);
+      TORCH_CHECK_INDEX(index == ignored || (index >= 0 && index < size_), "index ", index,
+                        " is out of range for size ", size_);
       const auto run = std::ranges::upper_bound(held_, index, {}, &Run::end);
       const bool is_here = index != ignored && run != held_.end() && run->start <= index;
       index = is_here ? positions_[run - held_.begin()] + index - run->start : kElsewhere;

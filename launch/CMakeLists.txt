@@ -4,11 +4,11 @@ meshwright_library(client
   USES ir control)
 
 meshwright_library(launch
-  SOURCES admin.cpp attempt.cpp calibration.cpp crew.cpp daemon_commands.cpp daemons.cpp doctor.cpp fleet.cpp holder.cpp job.cpp
-          keeper.cpp launch.cpp ledger.cpp links.cpp progress.cpp reservation.cpp script_environment.cpp script_link.cpp
+  SOURCES admin.cpp attempt.cpp calibration.cpp crew.cpp daemon_commands.cpp daemons.cpp doctor.cpp file_guard.cpp fleet.cpp holder.cpp job.cpp
+          keeper.cpp launch.cpp ledger.cpp links.cpp overlay.cpp progress.cpp reservation.cpp script_environment.cpp script_link.cpp
           slurm.cpp stall_watch.cpp trace_file.cpp watch.cpp
   USES ir control configs client
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::SECCOMP)
 
 add_executable(meshwright main.cpp)
 target_link_libraries(meshwright PRIVATE meshwright_launch CLI11::CLI11)

@@ -40,7 +40,8 @@ int hold(EventLoop& loop, const LaunchRequest& request, Job& job) {
   auto ended = [&] { return *released; };
   Watch watch(loop, job);
   if (watch.await_workers(ended)) {
-    hand_over(script_environment(request, job.ticket(), job.devices_per_node()));
+    const ScriptEnvironment environment(request, job.ticket(), job.devices_per_node());
+    hand_over(environment.variables);
     if (!watch.await_end(ended)) {
       std::cerr << "meshwright: the job has failed. For a new one, restart Python, or the notebook's kernel.\n";
     }

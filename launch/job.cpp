@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include <cstring>
+#include <fstream>
 #include "comm/control/message_parts.h"
 #include "comm/control/worker_link.h"
 #include "launch/links.h"
@@ -17,7 +19,7 @@ constexpr std::chrono::seconds kHaltLimit{60};
 constexpr double kFirstStartSeconds = 180;
 // Later workers may take so many times as long to meet as the first did.
 constexpr int64_t kSlowerStart = 10;
-// An `auto` stall timeout is so many of the longest run, but never short: an op's first run may compile or tune.
+// An `auto` stall timeout is so many of the longest run, but never short: a GPU does not say how far it is.
 constexpr double kRunsOfAStall = 10;
 constexpr double kShortestStall = 60;
 
@@ -90,7 +92,7 @@ void Job::write_ticket(bool has_local_daemons) {
       config_.cached_ops,
       config_.recovery.max_restarts > 0 ? config_.recovery.journal_limit : 0,
       config_.recovery.snapshot_every.value_or(0),
-      request_.page_file.empty() ? "" : std::filesystem::absolute(request_.page_file),
+      !request_.page_file.empty(),
       crew_.gpu.name,
       crew_.gpu.capability,
       crew_.gpu.multiprocessors,
@@ -110,6 +112,9 @@ wire::StartJobT Job::describe(const Roster& roster, size_t place) const {
   spec.threads = config_.threads_per_device.value_or(std::max(fair_share, 1));
   spec.interface = config_.interface.value_or("");
   spec.loopback = fleet_.is_all_on_loopback();
+  for (const int other : roster.ids) {
+    if (!fleet_.is_on_loopback(other)) spec.remote_host = fleet_.endpoint(other).host;
+  }
   spec.tuned_kernels = config_.tuned_kernels;
   for (const auto& [name, value] : config_.env) {
     if (is_tuning_variable(name)) spec.environment.push_back(concat(name, '=', value));
@@ -192,11 +197,11 @@ void Job::relax_pins(int ranks) {
 
 void Job::recover(const Fleet::Abandon& abandon) {
   const Setback cause = setback_.value();
-  if (restarts_in_a_row_++ == config_.recovery.max_restarts) {
+  if (!cause.only_an_op && restarts_in_a_row_++ == config_.recovery.max_restarts) {
     return note_problem({concat(cause.text, "\nmeshwright: the job has had new workers ", config_.recovery.max_restarts,
                                 " times in a row without getting further, which is recovery.max_restarts")});
   }
-  ledger_.begin_recovery(cause.node < 0 ? "" : concat(fleet_.endpoint(cause.node)), cause.text);
+  if (!cause.only_an_op) ledger_.begin_recovery(cause.node < 0 ? "" : concat(fleet_.endpoint(cause.node)), cause.text);
   wire::NoticeT news;
   news.text = "recovering: " + cause.text;
   for (const int node : fleet_.alive()) fleet_.send(node, Message(news));
@@ -239,11 +244,18 @@ void Job::from_node(int node, Message message) {
     const int rank = message.rank();
     const std::string text = concat(rank < 0 ? fleet_.name(node) : concat("rank ", rank, " on ", fleet_.endpoint(node)),
                                     ": ", failure->text);
-    if (failure->fault != wire::Fault::Fatal) {
+    if (failure->fault == wire::Fault::Op) {
+      wire::FailureT named = *failure;
+      named.text = text;
+      note_failed_op(std::move(named));
+    } else if (failure->fault != wire::Fault::Fatal) {
       if (attempt_) note_setback({node, text, failure->fault == wire::Fault::Link});
-    } else if (attempt_ || rank < 0 || failure->origin >= 0) {
-      note_problem({text, failure->origin >= 0});
+    } else if (attempt_ || rank < 0) {
+      note_problem({text});
     }
+  } else if (const auto* drawn = message.as<wire::DescriptionT>()) {
+    if (!(std::ofstream(request_.page_file) << drawn->page << std::flush))
+      note_problem({concat("cannot write the page ", request_.page_file.string(), ": ", std::strerror(errno))});
   } else if (const auto* queued = message.as<wire::QueuedT>()) {
     ledger_.notice(
         concat("job ", key_.job, " waits for the devices of ", fleet_.name(node), ", behind ", join(queued->ahead)));
@@ -263,7 +275,11 @@ void Job::from_script(const Message& message) {
     if (reached->milestone == wire::Milestone::Advanced) restarts_in_a_row_ = 0;
     if (reached->attempt != roster_.attempt || setback_) return;
     if (reached->milestone == wire::Milestone::Restored) ledger_.note_restored();
-    if (reached->milestone == wire::Milestone::Replayed) ledger_.end_recovery();
+    if (reached->milestone != wire::Milestone::Replayed) return;
+    ledger_.end_recovery();
+    failed_op_.reset();
+  } else if (message.kind() == wire::Body::Spare) {
+    spares_script_ = true;
   } else if (const auto* failure = message.as<wire::FailureT>()) {
     note_problem({failure->text});
   } else {
@@ -291,11 +307,26 @@ void Job::tick() {
     note_setback({stall->rank ? roster_.ids[roster_.node_of(*stall->rank)] : -1, stall->text, true});
 }
 
+// The other ranks wait for the one that has failed, and may have overwritten weights. So new workers replay the journal
+// up to the run before.
+void Job::note_failed_op(wire::FailureT failure) {
+  if (ending_) return;
+  if (config_.recovery.max_restarts == 0 || !problems_.empty()) {
+    failure.fault = wire::Fault::Fatal;
+    const bool script_tells = link_.is_connected();
+    link_.fail_job(failure);
+    return note_problem({failure.text, script_tells});
+  }
+  link_.tell(Message(failure));
+  failed_op_ = failure.text;
+  if (!setback_) setback_ = {.text = failure.text, .only_an_op = true};
+}
+
 void Job::note_setback(Setback setback) {
   if (ending_) return;
   if (config_.recovery.max_restarts == 0 || roster_.attempt < 0 || !problems_.empty()) {
     note_problem({setback.text});
-  } else if (!setback_) {
+  } else if (!setback_ || (attempt_ && setback_->only_an_op)) {
     setback_ = std::move(setback);
   } else if (!attempt_) {  // A node has been lost while the workers were being stopped.
     ledger_.note_loss(concat(fleet_.endpoint(setback.node)), setback.text);
@@ -306,14 +337,16 @@ void Job::note_setback(Setback setback) {
 
 void Job::note_problem(Problem problem) {
   if (ending_ || std::ranges::count(problems_, problem.text, &Problem::text) > 0) return;
-  if (!problem.in_op) link_.fail_job(problem.text);
+  link_.fail_job(failure_of(problem.text));
   problems_.push_back(std::move(problem));
 }
 
 void Job::end(bool script_failed) {
+  if (ending_) return;
   ticks_.reset();
   // A node answers in order, so after this every failure that the script may have seen has arrived here too.
   for (const int node : fleet_.greet()) fleet_.drop(node);
+  if (failed_op_ && problems_.empty()) note_problem({*failed_op_});
   ending_ = true;  // Workers that lose their peers from here on have not failed.
   wire::EndJobT order;
   order.failed = script_failed || !problems_.empty();

@@ -30,10 +30,11 @@ class Job {
   bool is_ready() const { return attempt_ && attempt_->unready_nodes().empty(); }
   // Any one of them means that the job has failed.
   const std::vector<Problem>& problems() const { return problems_; }
+  bool spares_script() const { return spares_script_; }
   bool needs_recovery() const { return setback_ && problems_.empty(); }
   // Replaces the workers, running the loop meanwhile. The script then brings them up to date.
   void recover(const Fleet::Abandon& abandon);
-  // Stops the workers, and hears what the nodes still had to say.
+  // Stops the workers, and hears what the nodes still had to say. A second call does nothing.
   void end(bool script_failed);
 
  private:
@@ -42,6 +43,7 @@ class Job {
     int node = -1;  // If one is to blame.
     std::string text;
     bool suspects_links = false;
+    bool only_an_op = false;  // Nothing is wrong with the cluster.
   };
 
   void choose_crew();
@@ -54,6 +56,7 @@ class Job {
   void from_node(int node, Message message);
   void from_script(const Message& message);
   void tick();
+  void note_failed_op(wire::FailureT failure);
   void note_setback(Setback setback);
   void note_problem(Problem problem);
 
@@ -76,6 +79,8 @@ class Job {
   std::optional<Setback> setback_;
   int restarts_in_a_row_ = 0;
   std::vector<Problem> problems_;
+  std::optional<std::string> failed_op_;  // Until the script has gone back to before it.
+  bool spares_script_ = false;
   bool ending_ = false;
   Subscription ticks_;
 };

@@ -6,6 +6,7 @@
 
 #include <fstream>
 #include <sstream>
+#include "launch/file_guard.h"
 
 namespace meshwright {
 namespace {
@@ -16,8 +17,9 @@ constexpr std::chrono::milliseconds kSameSignal{500};
 int relay_signal() { return SIGRTMIN; }
 int orphan_signal() { return SIGRTMIN + 1; }
 
-Command keeper_command(const std::vector<std::string>& words, Environment environment) {
-  Command command{{sibling_program("meshwright"), kKeeperWord}, std::move(environment)};
+Command keeper_command(const std::vector<std::string>& words, Environment environment, bool guards_files) {
+  Command command{{sibling_program("meshwright"), guards_files ? kGuardingKeeperWord : kKeeperWord},
+                  std::move(environment)};
   command.words.insert(command.words.end(), words.begin(), words.end());
   command.orphan_signal = orphan_signal();
   return command;
@@ -65,8 +67,8 @@ std::vector<int> relayed_signals() {
   return signals;
 }
 
-KeptScript::KeptScript(const std::vector<std::string>& words, Environment environment)
-    : keeper_(keeper_command(words, std::move(environment))) {}
+KeptScript::KeptScript(const std::vector<std::string>& words, Environment environment, bool guards_files)
+    : keeper_(keeper_command(words, std::move(environment), guards_files)) {}
 
 void KeptScript::relay(int signal) { keeper_.signal(relay_signal(), signal); }
 
@@ -75,7 +77,7 @@ std::optional<int> KeptScript::poll() {
   return status ? std::optional(status->shell_code()) : std::nullopt;
 }
 
-int keep(const std::vector<std::string>& words) {
+int keep(const std::vector<std::string>& words, bool guards_files) {
   sigset_t awaited;
   sigemptyset(&awaited);
   for (const int signal : relayed_signals()) sigaddset(&awaited, signal);
@@ -83,6 +85,8 @@ int keep(const std::vector<std::string>& words) {
   sigprocmask(SIG_BLOCK, &awaited, nullptr);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 
+  std::optional<FileGuard> guard;
+  if (guards_files) guard.emplace();
   Process script(Command{words});
   std::map<int, std::chrono::steady_clock::time_point> delivered_until;
   while (!script.poll()) {

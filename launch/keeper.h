@@ -6,10 +6,11 @@
 #include "comm/control/process.h"
 
 // The script runs under a small parent, the keeper, which ends it and all that it started when the launcher goes,
-// even by SIGKILL. The keeper is this same program, run with kKeeperWord.
+// even by SIGKILL. The keeper is this same program, run with one of the words below.
 namespace meshwright {
 
 constexpr const char* kKeeperWord = "keep-script";
+constexpr const char* kGuardingKeeperWord = "keep-script-from-files";  // Behind a FileGuard.
 
 // The signals that the launcher passes on to the script.
 std::vector<int> relayed_signals();
@@ -17,7 +18,7 @@ std::vector<int> relayed_signals();
 // The launcher's handle on a script.
 class KeptScript {
  public:
-  KeptScript(const std::vector<std::string>& words, Environment environment);
+  KeptScript(const std::vector<std::string>& words, Environment environment, bool guards_files);
 
   // The script gets the signal once, even if it was sent to the whole process group, as Ctrl-C is.
   void relay(int signal);
@@ -29,6 +30,6 @@ class KeptScript {
 };
 
 // The keeper's main function. Returns the script's exit code.
-int keep(const std::vector<std::string>& words);
+int keep(const std::vector<std::string>& words, bool guards_files);
 
 }  // namespace meshwright

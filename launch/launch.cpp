@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "comm/control/text.h"
 #include "launch/holder.h"
 #include "launch/job.h"
 #include "launch/keeper.h"
@@ -15,16 +16,12 @@
 namespace meshwright {
 namespace {
 
-KeptScript start_script(const LaunchRequest& request, const Job& job) {
-  Environment environment = script_environment(request, job.ticket(), job.devices_per_node());
+KeptScript start_script(const LaunchRequest& request, Environment environment) {
   const auto python = environment.extract("MESHWRIGHT_PYTHON");
   // The script is run by plain Python. PyTorch loads the device when it is imported, through an entry point.
   environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "1";
-  if (request.purpose != Ticket::Purpose::kRun) {
-    environment["MESHWRIGHT_PLANS_ONLY"] = "1";
-    environment["PYTHONUNBUFFERED"] = "1";  // It will be stopped in mid-step, with no chance to flush.
-  }
-
+  const bool plans_only = request.purpose != Ticket::Purpose::kRun;
+  if (plans_only) environment["PYTHONUNBUFFERED"] = "1";  // It will be stopped in mid-step, with no chance to flush.
   std::vector<std::string> words = {python ? python.mapped() : "python3"};
   if (request.module.empty()) {
     words.push_back(request.config.script);
@@ -32,7 +29,7 @@ KeptScript start_script(const LaunchRequest& request, const Job& job) {
     words.insert(words.end(), {"-m", request.module});
   }
   words.insert(words.end(), request.config.args.begin(), request.config.args.end());
-  return {words, std::move(environment)};
+  return {words, std::move(environment), plans_only};
 }
 
 int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
@@ -43,7 +40,8 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
     signals.push_back(SIGCHLD);
     const auto caught = std::make_shared<std::vector<int>>();
     loop.on_signals(signals, [caught](int signal) { caught->push_back(signal); });
-    KeptScript script = start_script(request, job);
+    const ScriptEnvironment environment(request, job.ticket(), job.devices_per_node());
+    KeptScript script = start_script(request, environment.variables);
     auto ended = [&] {
       for (const int signal : std::exchange(*caught, {})) {
         if (signal != SIGCHLD) script.relay(signal);
@@ -51,7 +49,11 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
       code = script.poll();
       return code.has_value();
     };
-    if (!watch.await_end(ended)) std::cerr << "meshwright: stopping the script, as its job has failed\n";
+    if (!watch.await_end(ended)) {
+      job.end(true);  // The devices go to others, however long the script takes.
+      if (job.spares_script()) loop.run_until(ended);
+      if (!code) std::cerr << "meshwright: stopping the script, as its job has failed\n";
+    }
   }
   return !watch.finish(code != 0) && code.value_or(0) == 0 ? 1 : code.value_or(1);
 }
@@ -92,7 +94,7 @@ int launch(const LaunchRequest& request) {
   try {
     code = run_job(loop, request, ledger);
   } catch (const std::exception& error) {
-    std::cerr << concat("meshwright: ", error.what(), '\n');
+    std::cerr << concat("meshwright: ", printable_lines(error.what()), '\n');
     if (dynamic_cast<const UsageError*>(&error) != nullptr) code = kUsageError;
   }
   report();

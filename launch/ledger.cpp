@@ -40,6 +40,7 @@ void Ledger::begin_recovery(const std::string& node, const std::string& cause) {
 }
 
 void Ledger::note_loss(const std::string& node, const std::string& cause) {
+  if (recoveries_.empty() || recoveries_.back().seconds) return begin_recovery(node, cause);
   out_ << concat("meshwright: ", cause, '\n');
   Recovery& latest = recoveries_.back();
   latest.node = node;
@@ -69,6 +70,9 @@ void Ledger::record(const Message& message) {
     ranks_.at(message.rank()).totals.add(*done);
     longest_run_ = std::max(longest_run_, done->seconds);
     if (message.rank() == 0) record_run(*done);
+  } else if (const auto* moved = message.as<wire::MovePeakT>()) {
+    int64_t& peak = plans_[moved->plan].move_peak_bytes;
+    peak = std::max(peak, moved->bytes);
   } else if (const auto* op = message.as<wire::HostOpT>()) {
     ++host_ops_[op->name];
     notice(
@@ -161,7 +165,7 @@ void Ledger::write_report(const std::filesystem::path& file) const {
                      {"predicted_seconds", plan.facts.predicted_seconds},
                      {"predicted_unsplit_seconds", plan.facts.predicted_unsplit_seconds},
                      {"measured_seconds", seconds},
-                     {"predicted_peak_bytes", plan.facts.predicted_peak_bytes},
+                     {"predicted_peak_bytes", std::max(plan.facts.predicted_peak_bytes, plan.move_peak_bytes)},
                      {"arena_bytes", plan.facts.arena_bytes}});
   }
   Json recoveries = Json::array();

@@ -72,6 +72,7 @@ class Ledger {
   };
   struct PlanEntry {
     wire::PlannedT facts;
+    int64_t move_peak_bytes = 0;  // While its inputs were moved.
     int64_t runs = 0;
     double first_seconds = 0;
     double later_seconds = 0;

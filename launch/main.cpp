@@ -4,6 +4,7 @@
 
 #include "comm/control/message.h"
 #include "comm/control/process.h"
+#include "comm/control/text.h"
 #include "configs/cluster_file.h"
 #include "configs/hostfile.h"
 #include "launch/admin.h"
@@ -138,7 +139,7 @@ class AdminCommands {
       require(starts_daemons || flags_.nodes.empty() || !request_.config.hosts.empty(),
               "--nodes takes the daemons' hosts here, not a count");
     } catch (const Error& error) {
-      std::cerr << "meshwright: " << error.what() << '\n';
+      std::cerr << "meshwright: " << printable_lines(error.what()) << '\n';
       return kUsageError;
     }
     return chosen->second(request_);
@@ -165,7 +166,8 @@ class AdminCommands {
 };
 
 int run(const Words& words) {
-  if (!words.empty() && words[0] == kKeeperWord) return keep({words.begin() + 1, words.end()});
+  if (!words.empty() && (words[0] == kKeeperWord || words[0] == kGuardingKeeperWord))
+    return keep({words.begin() + 1, words.end()}, words[0] == kGuardingKeeperWord);
 
   LaunchRequest request;
   ClusterFlags flags;
@@ -239,7 +241,7 @@ int run(const Words& words) {
       require(std::filesystem::exists(config.script), "the script ", config.script.string(), " does not exist");
     }
   } catch (const Error& error) {
-    std::cerr << "meshwright: " << error.what() << '\n';
+    std::cerr << "meshwright: " << printable_lines(error.what()) << '\n';
     return kUsageError;
   }
   list_options(request, job_file, flags.settings);
@@ -254,7 +256,7 @@ int main(int argc, char** argv) {
   try {
     return meshwright::run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    std::cerr << "meshwright: " << error.what() << '\n';
+    std::cerr << "meshwright: " << meshwright::printable_lines(error.what()) << '\n';
     return 1;
   }
 }

@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
+#include <sys/mman.h>
 #include <nlohmann/json.hpp>
 #include <set>
+#include "comm/control/text.h"
 
 namespace meshwright {
 namespace {
@@ -29,23 +31,24 @@ std::string module_pins_text(const JobConfig& config, int ranks) {
     pins.push_back({{"glob", pin.glob},
                     {"stage", pin.stage},
                     {"recompute", static_cast<int>(pin.recompute)},
-                    {"key", pin.describe()}});
+                    {"key", printable(pin.describe())}});
   }
   return json_text({{"pins", pins}, {"stages", limit.count}, {"reason", limit.reason}, {"launcher", getpid()}});
 }
 
 }  // namespace
 
-Environment script_environment(const LaunchRequest& request, const Ticket& ticket, int devices_per_node) {
-  Environment environment = current_environment();
-  std::erase_if(environment, [](const auto& entry) { return is_rank_variable(entry.first); });
-  for (const auto& [name, value] : request.config.env) environment[name] = value;
-  environment[kTicketVariable] = ticket.text();
-  environment["MESHWRIGHT_MODULES"] = module_pins_text(request.config, ticket.ranks);
+ScriptEnvironment::ScriptEnvironment(const LaunchRequest& request, const Ticket& ticket, int devices_per_node)
+    : module_pins(memfd_create("meshwright-modules", MFD_CLOEXEC)) {
+  std::erase_if(variables, [](const auto& entry) { return is_rank_variable(entry.first); });
+  for (const auto& [name, value] : request.config.env) variables[name] = value;
+  variables[kTicketVariable] = ticket.text();
+  const std::string pins = module_pins_text(request.config, ticket.ranks);
+  module_pins.write_at(0, std::as_bytes(std::span(pins)));
+  variables["MESHWRIGHT_MODULES"] = concat("/proc/", getpid(), "/fd/", module_pins.get());
   auto options = request.options;
   options.emplace_back("--devices-per-node", concat(devices_per_node));
-  environment["MESHWRIGHT_OPTIONS"] = json_text(options);
-  return environment;
+  variables["MESHWRIGHT_OPTIONS"] = json_text(options);
 }
 
 }  // namespace meshwright

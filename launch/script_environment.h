@@ -1,11 +1,17 @@
 #pragma once
 
+#include "comm/control/descriptor.h"
 #include "comm/control/process.h"
 #include "launch/launch.h"
 
 namespace meshwright {
 
 // This process's variables, with the job's own and all that the shim needs to use the job.
-Environment script_environment(const LaunchRequest& request, const Ticket& ticket, int devices_per_node);
+struct ScriptEnvironment {
+  ScriptEnvironment(const LaunchRequest& request, const Ticket& ticket, int devices_per_node);
+
+  Descriptor module_pins;  // A file without a name, as a variable holds only 128 KiB.
+  Environment variables = current_environment();
+};
 
 }  // namespace meshwright

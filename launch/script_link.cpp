@@ -21,13 +21,17 @@ void ScriptLink::accept(std::shared_ptr<Channel> channel) {
 void ScriptLink::offer(wire::RosterT roster) {
   if (news_ && news_->kind() == wire::Body::Failure) return;
   news_ = Message(std::move(roster));
-  if (script_) script_->send(*news_);
+  tell(*news_);
 }
 
-void ScriptLink::fail_job(const std::string& text) {
+void ScriptLink::tell(Message message) {
+  if (script_) script_->send(std::move(message));
+}
+
+void ScriptLink::fail_job(const wire::FailureT& failure) {
   if (news_ && news_->kind() == wire::Body::Failure) return;
-  news_ = Message(failure_of(text));
-  if (script_) script_->send(*news_);
+  news_ = Message(failure);
+  tell(*news_);
 }
 
 }  // namespace meshwright

@@ -15,7 +15,9 @@ class ScriptLink {
   bool is_connected() const { return connected_; }
   // A script that comes later gets the latest roster, or else the first failure.
   void offer(wire::RosterT roster);
-  void fail_job(const std::string& text);
+  void fail_job(const wire::FailureT& failure);
+  // Only a script that is there now gets it.
+  void tell(Message message);
 
  private:
   void accept(std::shared_ptr<Channel> channel);

@@ -8,6 +8,9 @@ namespace meshwright {
 // The environment variable in which the launcher hands a ticket to the script.
 constexpr const char* kTicketVariable = "MESHWRIGHT_TICKET";
 
+// Under `meshwright plan`, a script asks for access to this before it gets any placeholder. That seals its Overlay.
+constexpr const char* kSealingPath = "/proc/meshwright/placeholders";
+
 // What a script needs to use a running job. It holds no key: the launcher gives that to its own user's processes alone.
 struct Ticket {
   // Under `meshwright plan` nothing runs, and the script ends once its plan has been printed.
@@ -21,7 +24,7 @@ struct Ticket {
   int64_t cached_ops = 0;
   int64_t journal_bytes = 0;    // Its limit. With 0 there is no journal, and no snapshot.
   double snapshot_seconds = 0;  // Or 0 for `auto`.
-  std::string page_file;        // For `plan --html`.
+  bool wants_page = false;      // For `plan --html`.
   // Of each worker's GPU. No name stands for CPU workers.
   std::string gpu_name;
   int capability = 0;  // 9.0 is 90.

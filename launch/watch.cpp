@@ -7,7 +7,7 @@
 namespace meshwright {
 namespace {
 
-// After a failure, the script has this long to meet the error and end by itself.
+// After a failure, the script has this long to meet the error.
 constexpr std::chrono::seconds kGrace{10};
 
 }  // namespace
@@ -31,12 +31,11 @@ bool Watch::await_workers(const UserEnded& ended) {
 
 bool Watch::await_end(const UserEnded& ended) {
   run_until(ended, false);
-  return loop_.run_until(
-      [&] {
-        has_failed();
-        return ended();
-      },
-      kGrace);
+  auto is_over = [&] {
+    has_failed();
+    return ended();
+  };
+  return loop_.run_until(is_over, kGrace);
 }
 
 bool Watch::finish(bool script_failed) {

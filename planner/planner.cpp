@@ -168,10 +168,9 @@ Choice Planner::choose_and_gauge(Space& space, const Precedent* precedent, const
     Choice choice =
         precedent != nullptr ? precedent->follow(space, conditions, watch) : choose(space, conditions, watch);
     if (!gauge_ || (!pins_.memory_limit && choice.plan.peak_bytes < hardware_.memory_bytes / 2)) return choice;
-    const int64_t limit = choice.plan.peak_bytes <= conditions.usable_bytes() ? hardware_.memory_bytes : INT64_MAX;
     bool learnt = false;
     for (const SegmentPlan& segment : choice.plan.segments)
-      learnt = scratch_.learn(segment.plan, gauge_, limit) || learnt;
+      learnt = scratch_.learn(segment.plan, gauge_, hardware_.memory_bytes) || learnt;
     if (learnt) choice.plan = lower(choice.decisions, conditions).value();
     watch.lap(Stopwatch::kLowering);
     if (!learnt || choice.plan.peak_bytes <= conditions.usable_bytes() || round == kMostChoices) return choice;
@@ -222,7 +221,7 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   }
   if (!fits()) {
     const std::string text = explain_shortage(choice, join_segments(segments, links), conditions, character.updates);
-    require(tolerates_shortage_, text);
+    if (!tolerates_shortage_) throw Shortage(text);
     choice.notices.push_back(text);
   }
   const Space& space = *searched;

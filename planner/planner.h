@@ -51,7 +51,7 @@ class Planner {
 
   void add_segment(int64_t segment, const Graph& graph);
   // `placements` say where the inputs lie. Those that the plan needs elsewhere must be moved before it runs.
-  // `held_bytes` are as in Conditions. Throws if no plan fits.
+  // `held_bytes` are as in Conditions. Throws a Shortage if no plan fits.
   const Planned& plan(int64_t segment, const std::vector<Placement>& placements,
                       const std::vector<int64_t>& held_bytes = {});
   // Plans a repeating step's segments together, if that could be better. Gives the first one's new plan, or null.

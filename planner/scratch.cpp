@@ -5,6 +5,7 @@
 #include <set>
 
 #include "ir/channels_last.h"
+#include "ir/gauging.h"
 #include "ir/ops.h"
 #include "ir/overloaded.h"
 
@@ -99,6 +100,14 @@ int64_t estimate(const Plan& plan, const Op& op) {
   return total + (reorders ? bytes(op.outputs[0]) : 0);
 }
 
+int64_t all_operand_bytes(const Plan& plan, const Op& op) {
+  int64_t bytes = 0;
+  for (const auto* operands : {&op.inputs, &op.outputs}) {
+    for (const BufferId id : *operands) bytes += id == kNoValue ? 0 : plan.buffers[id].largest_bytes(plan.turns);
+  }
+  return bytes;
+}
+
 // Everything that a kernel's need can depend on.
 std::string key_of(const Plan& plan, const Op& op) {
   std::string key = op.name;
@@ -146,7 +155,7 @@ int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
     const auto* compute = std::get_if<Compute>(&instruction.action);
     if (compute == nullptr || needs_none(*compute)) continue;
     const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));
-    most = std::max(most, known == measured_.end() ? estimate(plan, compute->op) : known->second);
+    most = std::max(most, known == measured_.end() ? estimate(plan, compute->op) : known->second.bytes);
   }
   return most;
 }
@@ -155,13 +164,13 @@ bool ScratchTable::learn(const Plan& plan, const Gauge& gauge, int64_t memory_li
   bool learnt = false;
   for (const Stage& stage : plan.stages) {
     Plan unknown{.turns = plan.turns, .stages = {{stage.mesh}}};
-    std::vector<std::pair<int64_t*, const Op*>> entries;
+    std::vector<std::pair<Need*, const Op*>> entries;
     for (const Instruction& instruction : stage.instructions) {
       const auto* compute = std::get_if<Compute>(&instruction.action);
       if (compute == nullptr || needs_none(*compute)) continue;
-      const auto [entry, added] = measured_.try_emplace(key_of(plan, compute->op));
-      if (!added) continue;
-      entries.emplace_back(&entry->second, &compute->op);
+      Need& need = measured_.try_emplace(key_of(plan, compute->op), Need{estimate(plan, compute->op)}).first->second;
+      if (!std::exchange(need.is_guess, false)) continue;
+      entries.emplace_back(&need, &compute->op);
       Compute copy = *compute;
       for (auto* operands : {&copy.op.inputs, &copy.op.outputs}) {
         for (BufferId& id : *operands) {
@@ -173,18 +182,15 @@ bool ScratchTable::learn(const Plan& plan, const Gauge& gauge, int64_t memory_li
       unknown.stages[0].instructions.push_back({std::move(copy)});
     }
     if (entries.empty()) continue;
-    learnt = true;
     const std::vector<int64_t> found = gauge(unknown, memory_limit);
     for (size_t index = 0; index < entries.size(); ++index) {
-      const auto [bytes, op] = entries[index];
-      *bytes = found.at(index);
-      if (*bytes >= 0) continue;
-      // It refuses zeros, as a factorisation does. Few kernels need more than two copies of everything.
-      *bytes = 0;
-      for (const auto* operands : {&op->inputs, &op->outputs}) {
-        for (const BufferId id : *operands)
-          *bytes += id == kNoValue ? 0 : 2 * plan.buffers[id].largest_bytes(plan.turns);
-      }
+      const auto [need, op] = entries[index];
+      int64_t bytes = found.at(index);
+      need->is_guess = bytes <= gauging::kNoRoom;
+      if (need->is_guess) bytes = std::max(need->bytes, gauging::least_bytes_in(bytes));
+      // As a factorisation does. Few kernels need more than two copies of everything.
+      if (bytes == gauging::kRefusesZeros) bytes = 2 * all_operand_bytes(plan, *op);
+      learnt = std::exchange(need->bytes, bytes) != bytes || learnt;
     }
   }
   return learnt;

@@ -11,18 +11,23 @@ namespace meshwright {
 int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing);
 
 // Runs a plan of independent ops on a worker, within a memory limit, and gives the scratch memory that each took, or
-// -1.
+// an answer from ir/gauging.h.
 using Gauge = std::function<std::vector<int64_t>(const Plan& ops, int64_t memory_limit)>;
 
 // What kernels take for themselves, beyond their operands: as measured if they have been, and otherwise as estimated.
 class ScratchTable {
  public:
   int64_t most_bytes(const Plan& plan, const Stage& stage) const;
-  // Measures the plan's ops that have not been. Says whether there were any.
+  // Measures the plan's ops that have not been. Says whether that has changed any figure.
   bool learn(const Plan& plan, const Gauge& gauge, int64_t memory_limit);
 
  private:
-  std::map<std::string, int64_t> measured_;
+  struct Need {
+    int64_t bytes = 0;
+    bool is_guess = true;  // There has been no room to measure it.
+  };
+
+  std::map<std::string, Need> measured_;
 };
 
 }  // namespace meshwright

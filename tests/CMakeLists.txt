@@ -9,7 +9,7 @@ add_executable(unit_tests
   planner/memory_test.cpp planner/packing_test.cpp planner/precedent_test.cpp shim/plan_cache_test.cpp
   comm/verbs/ports_test.cpp comm/shared_inputs_test.cpp launch/crew_test.cpp planner/gpu_passes_test.cpp
   launch/journal_test.cpp launch/recovery_test.cpp daemon/leases_test.cpp configs/hostfile_test.cpp ir/allowed_ops_test.cpp
-  launch/calibration_test.cpp)
+  launch/calibration_test.cpp comm/text_test.cpp)
 target_link_libraries(unit_tests PRIVATE meshwright_planner meshwright_collectives meshwright_native meshwright_tape
                                          meshwright_launch meshwright_daemon GTest::gmock_main)
 target_compile_definitions(unit_tests PRIVATE MESHWRIGHT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

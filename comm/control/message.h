@@ -9,9 +9,11 @@
 
 namespace meshwright {
 
-constexpr int kProtocol = 2;
+constexpr int kProtocol = 3;
 constexpr uint64_t kLargestEnvelope = uint64_t{1} << 28;
 constexpr uint64_t kLargestPayload = uint64_t{1} << 38;
+// A daemon holds each message whole, so a tensor passes through it in parts.
+constexpr int64_t kTensorPartBytes = int64_t{16} << 20;
 
 // Bytes that whoever holds the blob keeps alive.
 struct Blob {

@@ -7,6 +7,7 @@
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http.hpp>
 #include <iomanip>
+#include "comm/control/text.h"
 
 namespace meshwright {
 namespace {
@@ -19,7 +20,7 @@ constexpr long kMostScrapes = 32;
 
 std::string escaped(const std::string& label) {
   std::string text;
-  for (const char letter : label) {
+  for (const char letter : printable_lines(label)) {
     if (letter == '\\' || letter == '"' || letter == '\n') text += '\\';
     text += letter == '\n' ? 'n' : letter;
   }

@@ -1,7 +1,8 @@
 meshwright_library(worker
-  SOURCES activity.cpp calibration.cpp constant_keeper.cpp cpu_backend.cpp executor.cpp gauge.cpp op_libraries.cpp saver.cpp serve.cpp slot.cpp
-          store.cpp tracer.cpp worker.cpp
+  SOURCES activity.cpp calibration.cpp constant_keeper.cpp cpu_backend.cpp executor.cpp gauge.cpp listening.cpp
+          loaded_plans.cpp op_libraries.cpp saver.cpp serve.cpp slot.cpp store.cpp tracer.cpp worker.cpp
   USES ir control collectives kernels)
+target_link_options(meshwright_worker INTERFACE LINKER:--export-dynamic-symbol=bind)
 # It would bring MPI into the GPU worker.
 set_source_files_properties(cpu_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

@@ -9,6 +9,15 @@ namespace {
 
 constexpr int64_t kMostMeasuringTicks = std::chrono::seconds(30) / kTick;
 
+// The heartbeat and the polling of transfers take less of the processor than this, and an op's threads more.
+constexpr int64_t kLeastWorkInTick = std::chrono::nanoseconds(kTick).count() / 4;
+
+int64_t nanoseconds_on(clockid_t clock) {
+  timespec used{};
+  clock_gettime(clock, &used);
+  return used.tv_sec * 1'000'000'000 + used.tv_nsec;
+}
+
 clockid_t own_thread_clock() {
   clockid_t clock{};
   pthread_getcpuclockid(pthread_self(), &clock);
@@ -95,16 +104,19 @@ std::string Activity::place_in_run() const {
 
 wire::RankStateT Activity::state() {
   const std::lock_guard lock(mutex_);
-  timespec used{};
-  clock_gettime(worker_clock_, &used);
-  const int64_t before = std::exchange(used_nanoseconds_, used.tv_sec * 1'000'000'000 + used.tv_nsec);
+  const int64_t before = std::exchange(used_nanoseconds_, nanoseconds_on(worker_clock_));
+  const int64_t all_before = std::exchange(all_used_nanoseconds_, nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID));
+  // An op may take any time, and gets further for as long as it takes the processor.
+  const bool computes = stage_ != nullptr && !waiting_since_ &&
+                        (before != used_nanoseconds_ || all_used_nanoseconds_ - all_before > kLeastWorkInTick);
+  progress_ += computes ? 1 : 0;
   wire::RankStateT state;
   state.progress = progress_;
   state.messages = messages_;
   state.doing = wire::Doing::Computing;
   if (stage_ != nullptr) {
     // A wait polls, so one that takes no processor time is stuck itself.
-    const bool is_stuck = before == used_nanoseconds_;
+    const bool is_stuck = before == used_nanoseconds_ && !computes;
     if (waiting_since_ && !is_stuck) state.doing = wire::Doing::Waiting;
     state.text = (is_stuck ? "is stuck in " : (waiting_since_ ? "waits in " : "computes ")) + place_in_run();
   } else if (unfinished_runs_ > 0 || message_ == wire::Body::Measure || message_ == wire::Body::Configure) {

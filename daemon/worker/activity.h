@@ -52,7 +52,8 @@ class Activity {
   std::optional<Clock::time_point> waiting_since_;
   Clock::duration waited_{};
   clockid_t worker_clock_;
-  int64_t used_nanoseconds_ = 0;  // By the worker's thread, at the last heartbeat.
+  int64_t used_nanoseconds_ = 0;      // By the worker's thread, at the last heartbeat.
+  int64_t all_used_nanoseconds_ = 0;  // By all threads.
   std::jthread heart_;
 };
 

@@ -231,8 +231,9 @@ class Bench {
       inputs.push_back(at::empty_strided(shape, dense_strides(shape, buffer.strides), options).fill_(fill));
     }
     plan.stages[0].passes = {{0, static_cast<int>(plan.stages[0].instructions.size())}};
-    return [this, inputs,
-            executor = std::make_shared<Executor>(std::move(plan), rank_, backend_.target(), backend_.queues())] {
+    const auto executor = std::make_shared<Executor>(std::move(plan), rank_, backend_.target(), backend_.queues());
+    executor->connect();
+    return [this, inputs, executor] {
       backend_.note_arena();
       Tensors outputs = executor->run(inputs, {});
       backend_.finish();

@@ -7,18 +7,24 @@
 #include "ir/channels_last.h"
 #include "ir/ops.h"
 #include "ir/overloaded.h"
+#include "kernels/pool.h"
 
 namespace meshwright {
 namespace {
 
 std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
+wire::Mishap kind_of(const std::exception& error) {
+  if (dynamic_cast<const c10::IndexError*>(&error) != nullptr) return wire::Mishap::Index;
+  return dynamic_cast<const OutOfMemory*>(&error) != nullptr ? wire::Mishap::Memory : wire::Mishap::Other;
+}
+
 template <class Body>
 void blaming(const Op& op, Body body) {
   try {
     body();
   } catch (const std::exception& error) {
-    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin);
+    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin, kind_of(error));
   }
 }
 
@@ -237,7 +243,6 @@ at::Tensor Executor::take_output(BufferId buffer, const Tensors& inputs) {
 
 Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, Onlooker* onlooker) {
   require(inputs.size() == plan_.inputs.size(), "a run has the wrong number of inputs");
-  if (!std::exchange(has_run_, true)) queues_.connect(routes_);
   arena_ = arena;
   onlooker_ = onlooker;
   if (constants_) constants_->begin_run(scalars);

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "comm/collectives/queues.h"
+#include "comm/control/message.h"
 #include "daemon/worker/constant_keeper.h"
 #include "daemon/worker/slot.h"
 
@@ -11,8 +12,9 @@ namespace meshwright {
 // An op that failed, and the recorded call that it came from.
 class OpError : public Error {
  public:
-  OpError(const std::string& text, int call) : Error(text), origin(call) {}
+  OpError(const std::string& text, int call, wire::Mishap mishap) : Error(text), origin(call), kind(mishap) {}
   int origin;
+  wire::Mishap kind;
 };
 
 // Without PyTorch's backtrace.
@@ -41,12 +43,13 @@ class Executor {
   const Plan& plan() const { return plan_; }
   const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
-  bool has_run() const { return has_run_; }
   bool joins_stages() const;
   // For each run.
   int64_t flops() const { return flops_; }
   int64_t sent_bytes() const { return sent_bytes_; }
 
+  // All ranks do so together, before the plan's first run.
+  void connect() { queues_.connect(routes_); }
   // All ranks run it together. On a GPU, the work has only been queued when it returns.
   //
   // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
@@ -98,7 +101,6 @@ class Executor {
   std::vector<Step> steps_;
   std::vector<std::shared_ptr<const Route>> routes_;  // Those that communicate.
   std::map<BufferId, Mark> marks_;
-  bool has_run_ = false;
   int64_t flops_ = 0;
   int64_t sent_bytes_ = 0;
 };

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "daemon/worker/slot.h"
+#include "ir/gauging.h"
 #include "ir/ops.h"
 #include "ir/strides.h"
 
@@ -28,6 +29,18 @@ bool may_fault_on_zeros(const Op& op) {
   const bool known = op.name.starts_with("aten::") || op.name.starts_with("meshwright::");
   return !known ||
          std::ranges::any_of(kParts, [&](const char* part) { return op.name.find(part) != std::string::npos; });
+}
+
+// Those that take memory.
+int64_t operand_bytes(const Plan& plan, const Op& op, Target target) {
+  int64_t bytes = 0;
+  for (const auto* operands : {&op.inputs, &op.outputs}) {
+    for (const BufferId id : *operands) {
+      const bool counts = id != kNoValue && (operands == &op.outputs || target.gpu != nullptr);
+      bytes += counts ? plan.buffers[id].largest_bytes(plan.turns) : 0;
+    }
+  }
+  return bytes;
 }
 
 void rehearse(const Plan& plan, const Compute& compute, Seat seat, Target target) {
@@ -88,19 +101,27 @@ std::vector<Scalar> with_ones_for_scalars(Op& op) {
   return {int64_t{1}};
 }
 
-std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool) {
+std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool, int64_t memory_limit) {
   std::vector<int64_t> scratch;
   const Pool::Usage before = pool.usage();
   for (const Instruction& instruction : plan.stages.at(0).instructions) {
+    const auto& compute = std::get<Compute>(instruction.action);
+    const int64_t room = memory_limit - operand_bytes(plan, compute.op, target);
+    if (room <= static_cast<int64_t>(before.live)) {
+      scratch.push_back(gauging::kNoRoom);
+      continue;
+    }
+    pool.set_limit(room);
     pool.set_peak(0);
     try {
-      rehearse(plan, std::get<Compute>(instruction.action), {plan.stages[0].mesh.first, 0, plan.turns}, target);
+      rehearse(plan, compute, {plan.stages[0].mesh.first, 0, plan.turns}, target);
       scratch.push_back(static_cast<int64_t>(pool.usage().peak - before.live));
     } catch (const OutOfMemory& lack) {
-      scratch.push_back(static_cast<int64_t>(lack.wanted - before.live));
+      scratch.push_back(gauging::at_least(static_cast<int64_t>(lack.wanted - before.live)));
     } catch (const std::exception&) {
-      scratch.push_back(-1);
+      scratch.push_back(gauging::kRefusesZeros);
     }
+    pool.trim();
   }
   pool.set_peak(before.peak);
   return scratch;

@@ -9,8 +9,9 @@ namespace meshwright {
 std::vector<Scalar> with_ones_for_scalars(Op& op);
 
 // Runs each op of the plan's one stage on zeros, as its first rank would in the first turn, and gives the scratch
-// memory that it took from the pool. -1 for an op that refuses zeros. The pool's peak stays as it was.
-std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool);
+// memory that it took from the pool, as a Gauge does. The op's operands count towards `memory_limit`, which replaces
+// the pool's own. The pool's peak stays as it was.
+std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool, int64_t memory_limit);
 
 // Runs the stage's ops on zeros too, so that their kernels are loaded before the plan's first run.
 void load_kernels(const Plan& plan, const Stage& stage, int rank, Target target, Pool& pool);

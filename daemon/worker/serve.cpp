@@ -6,6 +6,7 @@
 
 #include <iostream>
 
+#include "daemon/worker/listening.h"
 #include "daemon/worker/worker.h"
 
 namespace meshwright {
@@ -29,6 +30,7 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
       activity.take(message->kind());
       if (const auto* settings = message->as<wire::ConfigureT>()) {
         rank = message->rank();
+        listen_only_on(settings->interface);
         worker.emplace(link, activity, open(rank, *settings), rank, *settings);
       } else {
         worker.value().handle(*message);
@@ -39,8 +41,12 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
     std::_Exit(0);
   } catch (const OpError& error) {
     failure = failure_of(error.what());
-    if (const auto* run = message->as<wire::RunT>())
-      std::tie(failure.run, failure.origin) = std::pair(run->run, error.origin);
+    if (const auto* run = message->as<wire::RunT>(); run != nullptr && error.origin >= 0) {
+      failure.fault = wire::Fault::Op;
+      failure.run = run->run;
+      failure.origin = error.origin;
+      failure.kind = error.kind;
+    }
   } catch (const std::exception& error) {
     failure = failure_after_news(error);
   }

@@ -54,7 +54,7 @@ const at::Tensor& Slot::make() {
   return tensor = at::empty_strided(shape_, strides_, options_);
 }
 
-// The plan's types come from Meta kernels, which now and then differ from the CPU's in a statistic's precision.
+// A kernel may give a wider type than the plan has.
 bool Slot::is_settled(const at::Tensor& result) const {
   require(result.defined(), "it gave no result where the plan expects one");
   if (!result.sizes().equals(shape_)) {

@@ -9,53 +9,71 @@ void Store::set_limit(int64_t bytes) {
   pool_.set_limit(bytes);
 }
 
-Store::Held& Store::find(int64_t handle) {
+const at::Tensor& Store::find(int64_t handle) const {
   const auto found = values_.find(handle);
   require(found != values_.end(), "the worker holds no value ", handle);
   return found->second;
 }
 
-at::Tensor Store::download(int64_t handle) {
-  const Held& held = find(handle);
-  return backend_.download(held.tensor, held.made);
+void Store::put(int64_t handle, at::Tensor tensor, bool weight) {
+  erase(handle);
+  if (weight) weight_bytes_[handle] = static_cast<int64_t>(tensor.nbytes());
+  track(values_[handle] = std::move(tensor));
+}
+
+void Store::erase(int64_t handle) {
+  values_.erase(handle);
+  weight_bytes_.erase(handle);
+  casts_.erase(handle);
+  marks_.erase(handle);
+}
+
+const at::Tensor& Store::track(const at::Tensor& tensor) {
+  constexpr size_t kLeastSwept = 1024;
+  if (storages_.size() > 4 * values_.size() + kLeastSwept)
+    std::erase_if(storages_, [](const auto& entry) { return entry.second.expired(); });
+  storages_.insert_or_assign(tensor.storage().data(), tensor.storage().getWeakStorageImpl());
+  return tensor;
+}
+
+at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
+  const std::span<const std::byte> whole = bytes_of(handle);
+  require(offset >= 0 && bytes >= 0 && bytes <= std::ssize(whole) - offset, "value ", handle, " has no such bytes");
+  const at::Tensor part =
+      tensor_at(const_cast<std::byte*>(whole.data()) + offset, {bytes}, {1}, backend_.target().options(at::kByte));
+  const auto made = marks_.find(handle);
+  return backend_.download(part, made == marks_.end() ? nullptr : made->second);
 }
 
 std::span<const std::byte> Store::bytes_of(int64_t handle) {
-  const at::Tensor& tensor = find(handle).tensor;
+  const at::Tensor& tensor = find(handle);
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
 void Store::release(int64_t handle) {
-  if (const auto held = values_.extract(handle)) saver_.await(held.mapped().tensor.const_data_ptr());
+  if (values_.contains(handle)) saver_.await(find(handle).const_data_ptr());
+  erase(handle);
 }
 
 int64_t Store::weight_bytes() const {
   int64_t bytes = 0;
-  for (const auto& [handle, held] : values_) bytes += held.weight ? static_cast<int64_t>(held.tensor.nbytes()) : 0;
+  for (const auto& entry : weight_bytes_) bytes += entry.second;
   return bytes;
 }
 
-void Store::make_room(int64_t bytes, const Tensors& also) {
-  if (static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_) {
-    for (auto& [handle, held] : values_) held.cast.reset();
-  }
-  auto list_movable = [&] {
-    Pool::Movable movable;
-    auto offer = [&](const at::Tensor& tensor) {
-      if (!tensor.defined()) return;
-      movable[tensor.storage().data()] = [this, &storage = tensor.storage()](void* address) {
-        storage.set_data_ptr(backend_.adopt(address)).release_context();
-      };
+void Store::make_room(int64_t bytes) {
+  if (static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_) casts_.clear();
+  auto find_owner = [this](const void* block) -> std::function<void(void*)> {
+    const auto known = storages_.find(block);
+    const auto storage = known == storages_.end() ? c10::intrusive_ptr<c10::StorageImpl>() : known->second.lock();
+    if (!storage) return nullptr;
+    return [this, storage, block](void* address) {
+      storage->set_data_ptr(backend_.adopt(address)).release_context();
+      storages_.insert_or_assign(address, std::move(storages_.extract(block).mapped()));
+      marks_.clear();
     };
-    for (auto& [handle, held] : values_) {
-      held.made.reset();
-      offer(held.tensor);
-      offer(held.cast);
-    }
-    std::ranges::for_each(also, offer);
-    return movable;
   };
-  pool_.make_room(bytes, list_movable, [this](const void* block) { saver_.await(block); });
+  pool_.make_room(bytes, find_owner, [this](const void* block) { saver_.await(block); });
 }
 
 void Store::shrink() {
@@ -77,10 +95,13 @@ Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>&
     const Binding& binding = plan.inputs[index];
     if (!executor.holds(binding.buffer)) continue;
     const int64_t handle = handles.at(binding.cast_of < 0 ? index : binding.cast_of);
-    Held& held = find(handle);
-    held.weight = held.weight || binding.weight;
-    inputs[index] = binding.cast_of < 0 ? held.tensor : std::exchange(held.cast, {});
-    if (binding.cast_of < 0 && !binding.kept) values_.erase(handle);
+    if (binding.cast_of >= 0) {
+      if (auto cast = casts_.extract(handle)) inputs[index] = std::move(cast.mapped());
+      continue;
+    }
+    inputs[index] = find(handle);
+    if (binding.weight) weight_bytes_[handle] = static_cast<int64_t>(inputs[index].nbytes());
+    if (!binding.kept) erase(handle);
   }
   for (size_t index = handles.size(); index < inputs.size(); ++index) {
     const Binding& binding = plan.inputs[index];
@@ -89,8 +110,8 @@ Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>&
     if (!executor.holds(binding.buffer) || (cast.defined() && cast.scalar_type() == static_cast<at::ScalarType>(dtype)))
       continue;
     cast.reset();
-    make_room(inputs[binding.cast_of].numel() * item_size(dtype), inputs);
-    cast = inputs[binding.cast_of].to(static_cast<at::ScalarType>(dtype));
+    make_room(inputs[binding.cast_of].numel() * item_size(dtype));
+    cast = track(inputs[binding.cast_of].to(static_cast<at::ScalarType>(dtype)));
   }
   return inputs;
 }
@@ -111,7 +132,8 @@ void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const st
                 Scalars scalars, Onlooker& onlooker) {
   const Stage& stage = executor.stage();
   Tensors operands = take_inputs(executor, inputs);
-  make_room(stage.arena_bytes + stage.scratch_bytes, operands);
+  make_room(stage.arena_bytes + stage.scratch_bytes);
+  marks_.clear();
   auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
   backend_.note_arena();
   Tensors results = executor.run(std::move(operands), scalars, arena, &onlooker);
@@ -120,9 +142,10 @@ void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const st
     const Binding& binding = executor.plan().outputs[index];
     if (!executor.holds(binding.buffer)) continue;
     if (binding.cast_of < 0) {
-      values_[outputs.at(index)] = {std::move(results[index]), binding.weight, {}, executor.take_mark(binding.buffer)};
+      put(outputs.at(index), std::move(results[index]), binding.weight);
+      if (Mark made = executor.take_mark(binding.buffer)) marks_[outputs[index]] = std::move(made);
     } else {
-      find(outputs.at(binding.cast_of)).cast = std::move(results[index]);
+      track(casts_[outputs.at(binding.cast_of)] = std::move(results[index]));
     }
   }
 }

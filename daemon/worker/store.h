@@ -19,9 +19,9 @@ class Store {
   void set_limit(int64_t bytes);
   // An unfilled tensor, for `put`.
   at::Tensor allocate(const TensorType& type);
-  void put(int64_t handle, at::Tensor tensor, bool weight = false) { values_[handle] = {std::move(tensor), weight}; }
-  // In host memory.
-  at::Tensor download(int64_t handle);
+  void put(int64_t handle, at::Tensor tensor, bool weight = false);
+  // Some of its bytes, in host memory.
+  at::Tensor download(int64_t handle, int64_t offset, int64_t bytes);
   // In the device's memory, where it stays until the saver has been asked for it.
   std::span<const std::byte> bytes_of(int64_t handle);
   void release(int64_t handle);
@@ -33,16 +33,11 @@ class Store {
   void shrink();
 
  private:
-  struct Held {
-    at::Tensor tensor;
-    bool weight = false;
-    at::Tensor cast;  // As Binding::cast_of explains.
-    Mark made;        // If it was complete before the end of its run, and has not moved since.
-  };
-
-  Held& find(int64_t handle);
-  // The tensors in `also` may move as the values do.
-  void make_room(int64_t bytes, const Tensors& also = {});
+  const at::Tensor& find(int64_t handle) const;
+  void erase(int64_t handle);
+  // It may be slid from now on, for as long as it lives.
+  const at::Tensor& track(const at::Tensor& tensor);
+  void make_room(int64_t bytes);
   Tensors take_inputs(const Executor& executor, const std::vector<int64_t>& handles);
   void adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_bytes);
 
@@ -50,7 +45,13 @@ class Store {
   Pool& pool_;
   Saver& saver_;
   int64_t limit_ = INT64_MAX;
-  std::unordered_map<int64_t, Held> values_;
+  // By handle. A script may hold any number of values, so no run looks at them all.
+  std::unordered_map<int64_t, at::Tensor> values_;
+  std::unordered_map<int64_t, int64_t> weight_bytes_;
+  std::unordered_map<int64_t, at::Tensor> casts_;  // As Binding::cast_of explains.
+  std::unordered_map<int64_t, Mark>
+      marks_;  // Of the last run's values that were complete before its end, until a slide.
+  std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;  // By address. Some have gone.
 };
 
 }  // namespace meshwright

@@ -69,6 +69,9 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
       rank_(rank),
       ranks_(settings.ranks),
       op_libraries_(settings.op_libraries),
+      plans_([this](std::span<const std::byte> encoded) {
+        return std::make_unique<Executor>(checked(decode_plan(encoded)), rank_, backend_->target(), backend_->queues());
+      }),
       folder_(settings.folder),
       spans_left_(settings.traces ? kMostSpans / settings.ranks : 0),
       saver_(*backend_, [&activity] { activity.advance(); }),
@@ -81,21 +84,24 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
 Blob Worker::allocate_payload(const Message& message, size_t size) {
   const auto* upload = message.as<wire::UploadT>();
   if (upload == nullptr) return Blob::allocate(size);
-  arriving_ = store_.allocate({static_cast<DType>(upload->dtype), upload->shape});
-  Blob blob = upload->shared ? Blob() : blob_of(backend_->staging_for(arriving_));
-  require(blob.bytes.size() == size, "an upload's size does not match its shape");
-  return blob;
+  if (upload->offset == 0) {
+    arriving_ = store_.allocate({static_cast<DType>(upload->dtype), upload->shape});
+    if (!upload->shared) staging_ = backend_->staging_for(arriving_);
+  }
+  const Blob whole = staging_.defined() ? blob_of(staging_) : Blob();
+  require(upload->offset >= 0 && upload->offset + size <= whole.bytes.size(),
+          "an upload's size does not match its shape");
+  return whole.part(upload->offset, size);
 }
 
 void Worker::handle(const Message& message) {
   if (const auto* upload = message.as<wire::UploadT>()) {
     take_upload(*upload, message.payload);
   } else if (const auto* load = message.as<wire::LoadT>()) {
-    executors_.try_emplace(load->plan, checked(decode_plan(message.payload.bytes)), rank_, backend_->target(),
-                           backend_->queues());
+    plans_.load(load->plan, message.payload);
     store_.set_limit(memory_limit_ = load->memory_limit);
   } else if (const auto* unload = message.as<wire::UnloadT>()) {
-    for (const int plan : unload->plans) executors_.erase(plan);
+    for (const int plan : unload->plans) plans_.unload(plan);
   } else if (const auto* lookup = message.as<wire::LookupT>()) {
     wire::FoundT answer;
     answer.found = !lookup->op.empty() && op_libraries_.provide(lookup->op, backend_->target());
@@ -105,9 +111,9 @@ void Worker::handle(const Message& message) {
   } else if (const auto* measuring = message.as<wire::MeasureT>()) {
     measure(*measuring);
   } else if (const auto* order = message.as<wire::RunT>()) {
-    run(*order);
+    plans_.run(order->plan, [&](Executor& executor, bool is_first) { run(*order, executor, is_first); });
   } else if (const auto* wanted = message.as<wire::FetchT>()) {
-    link_.send(Message(wire::PieceT(), rank_, blob_of(store_.download(wanted->handle))));
+    link_.send(Message(wire::PieceT(), rank_, blob_of(store_.download(wanted->handle, wanted->offset, wanted->bytes))));
   } else if (const auto* release = message.as<wire::ReleaseT>()) {
     for (const int64_t handle : release->handles) store_.release(handle);
   } else if (const auto* saving = message.as<wire::SaveT>()) {
@@ -163,9 +169,10 @@ void Worker::restore(const wire::RestoreT& order) {
 }
 
 void Worker::take_upload(const wire::UploadT& upload, const Blob& payload) {
+  if (!upload.shared && upload.offset + payload.bytes.size() < staging_.nbytes()) return;
   const at::Tensor source = upload.shared ? at::from_blob(shared_inputs_.find(*upload.shared, arriving_.nbytes()),
                                                           arriving_.sizes(), arriving_.scalar_type())
-                                          : *std::static_pointer_cast<const at::Tensor>(payload.owner);
+                                          : std::move(staging_);
   if (!source.is_same(arriving_)) arriving_.copy_(source, /*non_blocking=*/true);
   totals_.input_bytes += static_cast<int64_t>(arriving_.nbytes());
   store_.put(upload.handle, std::move(arriving_));
@@ -173,9 +180,8 @@ void Worker::take_upload(const wire::UploadT& upload, const Blob& payload) {
 
 void Worker::gauge(const wire::GaugeT& order, const Plan& plan) {
   store_.shrink();
-  pool_.set_limit(order.memory_limit);
   wire::GaugedT answer;
-  answer.scratch_bytes = gauge_scratch(plan, backend_->target(), pool_);
+  answer.scratch_bytes = gauge_scratch(plan, backend_->target(), pool_, order.memory_limit);
   pool_.set_limit(memory_limit_);
   link_.send(Message(std::move(answer), rank_));
 }
@@ -193,16 +199,16 @@ void Worker::measure(const wire::MeasureT& order) {
   link_.send(Message(std::move(answer), rank_));
 }
 
-void Worker::run(const wire::RunT& run) {
-  Executor& executor = executors_.at(run.plan);
+void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   const Plan& plan = executor.plan();
   backend_->begin_run(run.math ? from_wire(*run.math) : MathMode());
   // Loading a kernel can wait for all of a GPU's streams. A stage's early receive would then wait for the next stage,
   // and that for a send which this rank has yet to make.
-  if (!executor.has_run() && backend_->target().gpu != nullptr && executor.joins_stages()) {
+  if (is_first && backend_->target().gpu != nullptr && executor.joins_stages()) {
     store_.shrink();
     load_kernels(plan, executor.stage(), rank_, backend_->target(), pool_);
   }
+  if (is_first) executor.connect();
   const auto tracer = spans_left_ > 0 ? std::make_shared<Tracer>(*backend_, executor.stage()) : nullptr;
   Witness witness(activity_, executor.stage(), saver_, tracer.get());
   activity_.begin_run();

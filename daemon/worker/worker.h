@@ -5,6 +5,7 @@
 #include "comm/control/shared_inputs.h"
 #include "comm/control/worker_link.h"
 #include "daemon/worker/activity.h"
+#include "daemon/worker/loaded_plans.h"
 #include "daemon/worker/op_libraries.h"
 #include "daemon/worker/store.h"
 
@@ -29,7 +30,7 @@ class Worker {
   void save(const wire::SaveT& order);
   void restore(const wire::RestoreT& order);
   void measure(const wire::MeasureT& order);
-  void run(const wire::RunT& run);
+  void run(const wire::RunT& run, Executor& executor, bool is_first);
   void gauge(const wire::GaugeT& order, const Plan& plan);
 
   const WorkerLink& link_;
@@ -39,13 +40,15 @@ class Worker {
   int rank_;
   int ranks_;
   OpLibraries op_libraries_;
-  std::map<int, Executor> executors_;
+  LoadedPlans plans_;
   std::filesystem::path folder_;
   int64_t spans_left_;  // For the trace.
   Saver saver_;
   Store store_;
   SharedInputs shared_inputs_;
-  at::Tensor arriving_;  // The upload that is being received.
+  // The upload that is being received, and where its bytes go first.
+  at::Tensor arriving_;
+  at::Tensor staging_;
   int64_t memory_limit_ = INT64_MAX;
   wire::DoneT totals_;
 };

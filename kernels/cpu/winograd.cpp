@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include <cmath>
+#include "kernels/cpu/direct.h"
 #include "kernels/cpu/tiles.h"
 #include "kernels/cpu/vector_math.h"
 #include "kernels/cpu/vectors.h"
@@ -329,6 +331,30 @@ class WinogradConvolution final : public Primitive {
   std::vector<float> zeros_;
 };
 
+// The transforms subtract an input from itself, so an infinite one gives NaN where the plain sum may not.
+class ExactAtInfinity final : public Primitive {
+ public:
+  explicit ExactAtInfinity(const Convolution& problem) : fast_(problem), plain_(direct_convolution(problem)) {
+    floats_ = product(std::array{problem.y, problem.x, problem.weight}[static_cast<int>(problem.pass)].shape);
+  }
+
+  size_t scratch_bytes() const override { return std::max(fast_.scratch_bytes(), plain_->scratch_bytes()); }
+
+  void run(std::span<const void* const> inputs, void* result, std::byte* scratch) const override {
+    fast_.run(inputs, result, scratch);
+    const auto* floats = static_cast<const float*>(result);
+    int has_nan = 0;
+#pragma omp parallel for simd reduction(| : has_nan)
+    for (int64_t index = 0; index < floats_; ++index) has_nan |= std::isnan(floats[index]) ? 1 : 0;
+    if (has_nan != 0) plain_->run(inputs, result, scratch);
+  }
+
+ private:
+  WinogradConvolution fast_;
+  std::shared_ptr<const Primitive> plain_;
+  int64_t floats_ = 0;
+};
+
 }  // namespace
 
 std::shared_ptr<const Primitive> winograd_convolution(const Convolution& problem) {
@@ -338,7 +364,7 @@ std::shared_ptr<const Primitive> winograd_convolution(const Convolution& problem
                     weight[3] == 3 && problem.x.strides[1] == 1 && problem.y.strides[1] == 1;
   if (!fits || std::min(weight[0], weight[1]) < kFewestChannels || kPlanes * weight[0] * weight[1] > kMostFilterFloats)
     return nullptr;
-  return std::make_shared<WinogradConvolution>(problem);
+  return std::make_shared<ExactAtInfinity>(problem);
 }
 
 }  // namespace meshwright

@@ -44,11 +44,13 @@ Message Dispatcher::ask(Message request) {
 }
 
 Dispatcher::PlanPtr Dispatcher::take_plan(const Message& reply) {
+  if (const auto* refusal = reply.as<wire::NoRoomT>()) throw RunFailure(refusal->text);
   const auto& ready = *reply.as<wire::PlanReadyT>();
   if (ready.plan < 0) return nullptr;
   next_plan_ = std::max(next_plan_, ready.plan + 1);
   return std::make_shared<KnownPlan>(KnownPlan{ready.plan, ready.has_work, from_wire(ready.inputs),
-                                               from_wire(ready.outputs), ready.spare_bytes, loads_[ready.plan]});
+                                               from_wire(ready.outputs), ready.spare_bytes, ready.memory_limit,
+                                               loads_[ready.plan]});
 }
 
 Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<int64_t>& held_bytes) {
@@ -68,8 +70,10 @@ Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<i
   request.segment = program.segment;
   request.inputs = to_wire(placements);
   request.held_bytes = held_bytes;
-  PlanPtr plan = take_plan(ask(Message(std::move(request), -1, known == plans_.end() ? program.graph : Blob())));
-  return plans_[program.segment][placements] = std::move(plan);
+  const Message reply = ask(Message(std::move(request), -1, known == plans_.end() ? program.graph : Blob()));
+  auto& plans = plans_[program.segment];  // The planner has the graph now, even if it has found no plan.
+  if (is_rewound_) throw Uplink::Interrupted();
+  return plans[placements] = take_plan(reply);
 }
 
 Dispatcher::MovePlan Dispatcher::plan_for(const std::vector<Move>& moves) {
@@ -102,7 +106,12 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
     moves.push_back({held.type, held.placement, plan->inputs[index], order.program->inputs[index].weight});
     handles.push_back(order.inputs[index]);
   }
-  if (!moves.empty()) move(moves, handles);
+  if (!moves.empty()) {
+    wire::MovePeakT news;
+    news.plan = plan->id;
+    news.bytes = move(moves, handles);
+    uplink_.tell_launcher(Message(news));
+  }
   commit(order, plan);
   if (plan->has_work) last_with_work_ = plan->id;
   return {plan->id, plan->has_work, std::move(held_bytes)};
@@ -110,13 +119,20 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
 
 // A value is held twice while it moves. If there is no room for that, they go in two lots: first those that shrink, or
 // else every other one, so that each lot takes from all stages alike.
-void Dispatcher::move(const std::vector<Move>& moves, const std::vector<Handle>& handles) {
+int64_t Dispatcher::move(const std::vector<Move>& moves, const std::vector<Handle>& handles) {
   const auto [program, plan] = plan_for(moves);
-  if (plan->leaves_room_for(holdings_.bytes(uplink_.roster().ranks(), handles)))
-    return commit({next_run(), program, handles, {}, handles}, plan);
-  require(moves.size() > 1, "memory.limit leaves no room to move a value of ", moves[0].type, " from ",
-          moves[0].from.layout, " to ", moves[0].to.layout, ". Raise it by ", (2 * moves[0].type.bytes() >> 20) + 1,
-          "MiB.");
+  if (is_rewound_) throw Uplink::Interrupted();
+  const std::vector<int64_t> held_bytes = holdings_.bytes(uplink_.roster().ranks(), handles);
+  if (plan->leaves_room_for(held_bytes)) {
+    commit({next_run(), program, handles, {}, handles}, plan);
+    return plan->peak_bytes(held_bytes);
+  }
+  if (moves.size() == 1) {
+    throw RunFailure(concat("memory.limit leaves no room to move a value of ", moves[0].type, " from ",
+                            moves[0].from.layout, " to ", moves[0].to.layout, ". Raise it by ",
+                            (2 * moves[0].type.bytes() >> 20) + 1, "MiB."));
+  }
+  int64_t peak = 0;
   const bool by_size = std::ranges::any_of(moves, shrinks) && !std::ranges::all_of(moves, shrinks);
   for (const bool first : {true, false}) {
     std::vector<Move> lot;
@@ -126,27 +142,45 @@ void Dispatcher::move(const std::vector<Move>& moves, const std::vector<Handle>&
       lot.push_back(moves[index]);
       moved.push_back(handles[index]);
     }
-    move(lot, moved);
+    peak = std::max(peak, move(lot, moved));
   }
+  return peak;
 }
 
 void Dispatcher::commit(const Order& order, const PlanPtr& plan) {
   patiently([&] { uplink_.await_runs(kRunsAhead - 1); });
+  if (is_rewound_) throw Uplink::Interrupted();
+  account_for(order, *plan);
+  apply(Journal::Ran{order, plan});
+}
+
+void Dispatcher::account_for(const Order& order, const KnownPlan& plan) {
   const Program& program = *order.program;
   for (size_t index = 0; index < order.inputs.size(); ++index) {
     const Program::Port& port = program.inputs[index];
     if (!port.kept) {
       holdings_.remove(order.inputs[index]);
     } else if (order.uploads.contains(index)) {
-      holdings_.put(order.inputs[index], {port.type, plan->inputs[index], port.weight});
+      holdings_.put(order.inputs[index], {port.type, plan.inputs[index], port.weight});
     } else {
       holdings_.note_use(order.inputs[index], port.weight);
     }
   }
   for (size_t index = 0; index < order.outputs.size(); ++index)
     holdings_.put(order.outputs[index],
-                  {program.outputs[index].type, plan->outputs[index], program.outputs[index].weight});
-  apply(Journal::Ran{order, plan});
+                  {program.outputs[index].type, plan.outputs[index], program.outputs[index].weight});
+}
+
+void Dispatcher::rewind(const Holdings::Values& snapshot, const Journal& journal) {
+  is_rewound_ = true;
+  holdings_ = {};
+  for (const auto& [handle, held] : snapshot) holdings_.put(handle, held);
+  journal.for_each([&](const Journal::Entry& entry) {
+    if (const auto* ran = std::get_if<Journal::Ran>(&entry)) account_for(ran->order, *ran->plan);
+    if (const auto* released = std::get_if<Journal::Released>(&entry)) {
+      for (const Handle handle : released->handles) holdings_.remove(handle);
+    }
+  });
 }
 
 void Dispatcher::release(std::vector<Handle> handles) {
@@ -195,8 +229,10 @@ Terms Dispatcher::read(Handle handle, const Holdings::Held& value) {
   wire::FetchT fetch;
   fetch.handle = handle;
   std::vector<std::pair<size_t, Message>> requests;
-  for (const int rank : originals_in(value.placement))
+  for (const int rank : originals_in(value.placement)) {
+    fetch.bytes = product(piece_shape(value.type, value.placement, rank)) * item_size(value.type.dtype);
     requests.emplace_back(uplink_.roster().node_of(rank), Message(fetch, rank));
+  }
   heap_.count(value.type.bytes());
   return join_pieces(value.type, value.placement, uplink_.gather(std::move(requests)));
 }
@@ -237,8 +273,7 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   std::vector<Blob> lent;
   for (const auto& [index, whole] : order.uploads) {
     const Program::Port& port = program.inputs[index];
-    upload(order.inputs[index], port.type, plan.inputs[index], whole, lent);
-    if (port.weight) pace(port.type);
+    upload(order.inputs[index], port.type, plan.inputs[index], whole, port.weight, lent);
   }
   // What is read at every step fits the holes of the step before, which would only have to be faulted in again.
   if (program.segment >= 0) heap_.reset();
@@ -254,13 +289,8 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   uplink_.send_to_ranks(Message(std::move(run)));
 }
 
-void Dispatcher::pace(const TensorType& sent) {
-  heap_.count(sent.bytes());
-  uplink_.pace(sent.bytes());
-}
-
 void Dispatcher::upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole,
-                        std::vector<Blob>& lent) {
+                        bool of_model, std::vector<Blob>& lent) {
   wire::UploadT upload;
   upload.handle = handle;
   upload.dtype = static_cast<uint8_t>(type.dtype);
@@ -270,12 +300,18 @@ void Dispatcher::upload(Handle handle, const TensorType& type, const Placement& 
     const std::optional<wire::SharedPlace> place = find_shared(piece.bytes);
     upload.shared = place ? std::make_unique<wire::SharedPlace>(*place) : nullptr;
     if (place) lent.push_back(piece);
-    uplink_.send_to_rank(Message(upload, rank, place ? Blob() : piece));
+    const int64_t bytes = place ? 0 : std::ssize(piece.bytes);
+    for (upload.offset = 0; upload.offset < std::max<int64_t>(bytes, 1); upload.offset += kTensorPartBytes) {
+      const int64_t part = std::min(bytes - upload.offset, kTensorPartBytes);
+      uplink_.send_to_rank(Message(upload, rank, piece.part(upload.offset, part)));
+      uplink_.pace(rank, part, of_model);
+    }
   }
+  if (of_model) heap_.count(type.bytes());
 }
 
 int Dispatcher::start_afresh() {
-  has_planner_ = false;
+  has_planner_ = is_rewound_ = false;
   holdings_ = {};
   plans_.clear();
   move_plans_.clear();
@@ -292,9 +328,8 @@ void Dispatcher::park(Handle handle, const TensorType& type, bool weight, const 
   if (ranks > 1 && dim != type.shape.end() && type.elements() > 0)
     placement.layout[0] = Sbp::split(static_cast<int>(dim - type.shape.begin()), 1, *dim);
   std::vector<Blob> none;
-  upload(handle, type, placement, whole, none);
+  upload(handle, type, placement, whole, true, none);
   holdings_.put(handle, {type, std::move(placement), weight, true});
-  pace(type);
 }
 
 }  // namespace meshwright

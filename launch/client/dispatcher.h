@@ -4,6 +4,7 @@
 #include "launch/client/heap.h"
 #include "launch/client/journal.h"
 #include "launch/client/pieces.h"
+#include "launch/client/run_failure.h"
 #include "launch/client/uplink.h"
 #include "launch/ticket.h"
 
@@ -38,6 +39,7 @@ class Dispatcher {
   const Holdings& holdings() const { return holdings_; }
   int64_t next_run() { return next_run_++; }
 
+  // Throws a RunFailure if there is no room for it.
   Outcome run(const Order& order);
   void release(std::vector<Handle> handles);
   void forget(std::vector<int64_t> segments);
@@ -52,6 +54,9 @@ class Dispatcher {
   void note_new_workers() { loaded_.clear(); }
   // Sends the entry again, as it was.
   void repeat(const Journal::Entry& entry);
+  // After runs have been retracted from the journal. Until `resume`, a call that was under way is Interrupted.
+  void rewind(const Holdings::Values& snapshot, const Journal& journal);
+  void resume() { is_rewound_ = false; }
   // Forgets all plans and values. Returns the number of the new planner's first plan.
   int start_afresh();
   // Spreads the value over all ranks, until a plan wants it.
@@ -70,14 +75,15 @@ class Dispatcher {
   PlanPtr take_plan(const Message& reply);
   PlanPtr plan_for(const Order& order, const std::vector<int64_t>& held_bytes);
   MovePlan plan_for(const std::vector<Move>& moves);
-  void move(const std::vector<Move>& moves, const std::vector<Handle>& handles);
+  // Returns the predicted peak.
+  int64_t move(const std::vector<Move>& moves, const std::vector<Handle>& handles);
   void drop_plans(wire::ForgetT request);
   void commit(const Order& order, const PlanPtr& plan);
+  void account_for(const Order& order, const KnownPlan& plan);
   void apply(const Journal::Entry& entry);
   void send(const Journal::Entry& entry);
   void send_run(const Order& order, const KnownPlan& plan);
-  void pace(const TensorType& sent);
-  void upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole,
+  void upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole, bool of_model,
               std::vector<Blob>& lent);
 
   Uplink& uplink_;
@@ -90,6 +96,7 @@ class Dispatcher {
   int first_plan_ = 0;
   int next_plan_ = 0;
   bool has_planner_ = false;
+  bool is_rewound_ = false;
   Holdings holdings_;
   std::map<int64_t, std::map<std::vector<Placement>, PlanPtr>> plans_;  // By segment, and by where the inputs lie.
   std::map<std::vector<Move>, MovePlan> move_plans_;

@@ -32,6 +32,7 @@ void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
 void History::take_snapshot(const Holdings& holdings) {
   recording_ = true;
   journal_.mark();
+  uplink_.note_save();
   pending_.emplace(next_id_++, uplink_.roster(), holdings.values());
   for (const auto& [rank, order] : pending_->orders()) uplink_.send_to_rank(Message(order, rank));
 }

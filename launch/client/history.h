@@ -24,6 +24,8 @@ class History {
   // The workers have gone. Takes their snapshot if they had finished it, and throws if there is no way back.
   void close_attempt();
 
+  std::vector<Journal::Entry> retract(int64_t run) { return journal_.retract(run); }
+
   const Snapshot& snapshot() const { return snapshot_; }
   const Journal& journal() const { return journal_; }
 

@@ -100,7 +100,21 @@ class Journal::Volume {
   }
 
   void for_each(const std::function<void(const Entry&)>& visit) const {
-    for (int64_t offset = start_; offset < spool_.size();) visit(read(offset));
+    for (int64_t offset = skip_gaps(start_); offset < spool_.size(); offset = skip_gaps(offset)) visit(read(offset));
+  }
+
+  // Adds to `retracted`. If that has entries already, the run was in an earlier volume.
+  void retract(int64_t run, std::vector<Entry>& retracted) {
+    std::optional<int64_t> first;
+    for (int64_t offset = skip_gaps(start_); offset < spool_.size(); offset = skip_gaps(offset)) {
+      const int64_t start = offset;
+      Entry entry = read(offset);
+      const auto* ran = std::get_if<Ran>(&entry);
+      if (retracted.empty() && (ran == nullptr || ran->order.run != run)) continue;
+      first = first.value_or(start);
+      retracted.push_back(std::move(entry));
+    }
+    if (first) gaps_[*first] = spool_.size();
   }
 
  private:
@@ -115,6 +129,11 @@ class Journal::Volume {
   template <class... Fields>
   void write(const Fields&... fields) {
     spool_.append(FieldWriter(fields...).finish());
+  }
+
+  int64_t skip_gaps(int64_t offset) const {
+    const auto gap = gaps_.find(offset);
+    return gap == gaps_.end() ? offset : skip_gaps(gap->second);
   }
 
   // Moves the offset to the next entry.
@@ -153,6 +172,7 @@ class Journal::Volume {
 
   Spool spool_;
   int64_t start_ = 0;
+  std::map<int64_t, int64_t> gaps_;  // From the start to the end of what has been retracted.
   int64_t forgotten_bytes_ = 0;
   // What many entries share stays in memory, and they point to it.
   std::set<Job> jobs_;
@@ -169,6 +189,13 @@ void Journal::append(const Entry& entry) {
 void Journal::for_each(const std::function<void(const Entry&)>& visit) const {
   if (earlier_) earlier_->for_each(visit);
   latest_->for_each(visit);
+}
+
+std::vector<Journal::Entry> Journal::retract(int64_t run) {
+  std::vector<Entry> retracted;
+  if (earlier_) earlier_->retract(run, retracted);
+  latest_->retract(run, retracted);
+  return retracted;
 }
 
 int64_t Journal::bytes() const { return latest_->bytes() + (earlier_ ? earlier_->bytes() : 0); }

@@ -36,6 +36,8 @@ class Journal {
 
   void append(const Entry& entry);
   void for_each(const std::function<void(const Entry&)>& visit) const;
+  // Takes out the run and all that came after it, and returns those entries.
+  std::vector<Entry> retract(int64_t run);
   // In memory and on disk. None if it has no entries.
   int64_t bytes() const;
   // It keeps as many forgotten plans in memory as it should.

@@ -40,9 +40,12 @@ struct KnownPlan {
   std::vector<Placement> inputs;
   std::vector<Placement> outputs;
   std::vector<int64_t> spare_bytes;  // By rank: what the script may hold there besides the inputs.
-  std::vector<Message> loads;        // By stage.
+  int64_t memory_limit = 0;
+  std::vector<Message> loads;  // By stage.
 
   bool leaves_room_for(const std::vector<int64_t>& held_bytes) const;
+  // On the fullest rank.
+  int64_t peak_bytes(const std::vector<int64_t>& held_bytes) const;
 };
 
 }  // namespace meshwright

@@ -52,7 +52,6 @@ Terms join_pieces(const TensorType& type, const Placement& placement, const std:
   whole.terms.resize(term_of(placement.mesh.first + placement.mesh.ranks() - 1) + 1);
   for (const auto& [rank, piece] : pieces) {
     const Slice slice = slice_on(type, placement, rank);
-    require(slice.bytes() == piece.bytes.size(), "rank ", rank, " sent a piece of the wrong size");
     Blob& term = whole.terms[term_of(rank)];
     if (whole.terms.size() == pieces.size()) {
       term = piece;

@@ -10,9 +10,15 @@ auto Session::use(Work work) {
   const std::lock_guard lock(mutex_);
   for (;;) {
     catch_up();
+    if (failed_run_) {
+      dispatcher_.resume();
+      uplink_.void_runs_from(failed_run_->run);
+      throw *std::exchange(failed_run_, std::nullopt);
+    }
     try {
       std::unique_lock releasing(release_mutex_);
       std::vector<Handle> handles = std::exchange(released_, {});
+      std::erase_if(handles, [&](Handle handle) { return !retained_.extract(handle).empty(); });
       releasing.unlock();
       dispatcher_.release(std::move(handles));
       return work();
@@ -62,6 +68,7 @@ bool Session::catch_up() {
 void Session::join_attempt() {
   history_.close_attempt();
   const Roster& roster = uplink_.take_roster();
+  if (const std::optional<wire::FailureT> failure = uplink_.take_failed_op()) retract(*failure);
   ranks_ = roster.ranks();
   const Snapshot& snapshot = history_.snapshot();
   const bool has_begun = !snapshot.values().empty() || history_.journal().bytes() > 0;
@@ -70,6 +77,7 @@ void Session::join_attempt() {
   const bool exactly = dispatcher_.has_planner() && generation == roster.generation;
   if (!has_begun) first_generation_ = roster.generation;
   planners_ += exactly ? 0 : 1;
+  if (exactly && failed_run_) dispatcher_.rewind(snapshot.values(), history_.journal());
   dispatcher_.note_new_workers();
   uplink_.attach(exactly ? -1 : dispatcher_.start_afresh());
   if (has_begun) {
@@ -80,10 +88,26 @@ void Session::join_attempt() {
   }
   uplink_.report(wire::Milestone::Restored);
   replay(exactly);
-  if (has_begun && !exactly) history_.take_snapshot(dispatcher_.holdings());
+  // A script that skips bad batches should not replay the same steps for each.
+  if (has_begun && (!exactly || failed_run_)) history_.take_snapshot(dispatcher_.holdings());
   uplink_.await_runs(0);
   uplink_.report(wire::Milestone::Replayed);
   uplink_.settle();
+}
+
+void Session::retract(const wire::FailureT& failure) {
+  RunFailure news(failure);
+  if (failed_run_) news.uploads = std::move(failed_run_->uploads);
+  for (const Journal::Entry& entry : history_.retract(failure.run)) {
+    if (const auto* ran = std::get_if<Journal::Ran>(&entry)) {
+      for (const auto& [index, whole] : ran->order.uploads) news.uploads[ran->order.inputs[index]] = whole;
+    } else if (const auto* released = std::get_if<Journal::Released>(&entry)) {
+      for (const Handle handle : released->handles) release(handle);
+    } else if (std::holds_alternative<Journal::Forgot>(entry)) {
+      history_.record(entry);
+    }
+  }
+  failed_run_ = std::move(news);
 }
 
 void Session::restore_elsewhere() {
@@ -114,26 +138,30 @@ void Session::replay(bool exactly) {
   });
 }
 
-Session::Ran Session::run(std::shared_ptr<const Program> program, std::vector<Input> inputs,
-                          std::vector<Scalar> scalars, const MathMode& math, Uplink::Locate locate) {
+Order Session::prepare(std::shared_ptr<const Program> program, std::vector<Input> inputs, std::vector<Scalar> scalars,
+                       const MathMode& math) {
   Order order{.program = std::move(program), .scalars = std::move(scalars), .math = math};
-  {
-    const std::lock_guard lock(mutex_);
-    order.run = dispatcher_.next_run();
-    for (Input& input : inputs) {
-      auto* whole = std::get_if<Blob>(&input);
-      if (whole != nullptr) order.uploads[order.inputs.size()] = std::move(*whole);
-      order.inputs.push_back(whole != nullptr ? next_handle_++ : std::get<Handle>(input));
-    }
-    order.outputs.resize(order.program->outputs.size());
-    std::iota(order.outputs.begin(), order.outputs.end(), next_handle_);
-    next_handle_ += std::ssize(order.outputs);
-    if (computes()) uplink_.note_lines(order.run, std::move(locate));
+  const std::lock_guard lock(mutex_);
+  order.run = dispatcher_.next_run();
+  for (Input& input : inputs) {
+    auto* whole = std::get_if<Blob>(&input);
+    if (whole != nullptr) order.uploads[order.inputs.size()] = std::move(*whole);
+    order.inputs.push_back(whole != nullptr ? next_handle_++ : std::get<Handle>(input));
   }
-  Ran ran = use([&] { return Ran{dispatcher_.run(order), order.inputs, order.outputs, planners_}; });
-  order.uploads.clear();
+  order.outputs.resize(order.program->outputs.size());
+  std::iota(order.outputs.begin(), order.outputs.end(), next_handle_);
+  next_handle_ += std::ssize(order.outputs);
+  return order;
+}
+
+Session::Ran Session::run(const Order& order, Uplink::Locate locate) try {
+  if (computes()) uplink_.note_lines(order.run, std::move(locate));
+  Ran ran = use([&] { return Ran{dispatcher_.run(order), planners_}; });
   if (computes()) use([&] { history_.consider_snapshot(dispatcher_.holdings(), order.program->ends_step()); });
   return ran;
+} catch (const RunFailure&) {
+  uplink_.void_runs_from(order.run);
+  throw;
 }
 
 Terms Session::read(Handle handle, bool gives_shape) {
@@ -151,6 +179,13 @@ void Session::release(Handle handle) {
   const std::lock_guard lock(release_mutex_);
   released_.push_back(handle);
 }
+
+void Session::retain(Handle handle) {
+  const std::lock_guard lock(release_mutex_);
+  retained_.insert(handle);
+}
+
+void Session::spare_script() { uplink_.tell_launcher(Message(wire::SpareT())); }
 
 void Session::synchronize() {
   use([&] { uplink_.await_runs(0); });

@@ -10,7 +10,7 @@ namespace meshwright {
 
 // A script's use of a running job. Any thread may call it. When the job gets new workers, the session brings them to
 // where the old ones were, and its callers only wait longer. Once the job has failed, every call throws an Error that
-// says how.
+// says how. After an op has failed, one call throws a RunFailure instead of doing its work.
 class Session {
  public:
   static constexpr size_t kRunsAhead = Dispatcher::kRunsAhead;
@@ -18,8 +18,6 @@ class Session {
   // A value on the workers, or the whole of one that is to be sent, dense.
   using Input = std::variant<Handle, Blob>;
   struct Ran : Dispatcher::Outcome {
-    std::vector<Handle> inputs;
-    std::vector<Handle> outputs;
     int planner = 0;  // It changes when all plans have been made anew.
   };
 
@@ -33,12 +31,18 @@ class Session {
   int ranks() const { return ranks_; }
 
   // Returns at once, unless too many earlier runs are unfinished. The inputs that are not kept are gone afterwards.
-  Ran run(std::shared_ptr<const Program> program, std::vector<Input> inputs, std::vector<Scalar> scalars,
-          const MathMode& math, Uplink::Locate locate);
+  // `order` is from `prepare`.
+  Ran run(const Order& order, Uplink::Locate locate);
+  // Numbers a run, its uploads and its outputs.
+  Order prepare(std::shared_ptr<const Program> program, std::vector<Input> inputs, std::vector<Scalar> scalars,
+                const MathMode& math);
+  bool may_fail(int64_t run) { return uplink_.may_fail(run); }
   // With `gives_shape`, the job fails if a recovery ever computes another value.
   Terms read(Handle handle, bool gives_shape);
   // It never waits. The workers hear of it before they next need memory.
   void release(Handle handle);
+  // Right after a RunFailure: cancels the release of a value that a void run had used, be that made or still to come.
+  void retain(Handle handle);
   void synchronize();
   // On all ranks.
   int64_t held_bytes();
@@ -51,6 +55,10 @@ class Session {
   bool workers_have(const std::string& op);
   // Tells the launcher of an op that no worker could run.
   void note_host_op(const std::string& name);
+
+  bool has_failed() { return uplink_.has_failed(); }
+  // Asks the launcher never to stop the script.
+  void spare_script();
 
   // Whether at most so many runs are unfinished by the end of `patience`.
   bool await_runs(size_t unfinished, std::chrono::milliseconds patience) {
@@ -66,6 +74,7 @@ class Session {
   // Returns whether the plans and placements are still the same.
   bool catch_up();
   void join_attempt();
+  void retract(const wire::FailureT& failure);
   void restore_elsewhere();
   void replay(bool exactly);
 
@@ -75,6 +84,7 @@ class Session {
 
   std::mutex release_mutex_;
   std::vector<Handle> released_;
+  std::multiset<Handle> retained_;
 
   std::mutex mutex_;  // Guards what follows, and is held while waiting.
   Uplink uplink_;
@@ -85,6 +95,7 @@ class Session {
   int planners_ = 0;
   int first_generation_ = -1;  // The one in which the journal began.
   bool catching_up_ = false;
+  std::optional<RunFailure> failed_run_;  // Until it has been thrown.
 
   TaskThread recovery_;  // For when the script is busy with other things.
 };

@@ -36,7 +36,7 @@ void Uplink::close() {
 
 void Uplink::from_launcher(const Message& message) {
   const std::lock_guard lock(mutex_);
-  if (const auto* failure = message.as<wire::FailureT>()) record_failure(failure->text);
+  if (const auto* failure = message.as<wire::FailureT>()) take_failure(*failure);
   if (const auto* roster = message.as<wire::RosterT>()) {
     offered_ = *roster;
     settled_ = false;
@@ -83,8 +83,7 @@ void Uplink::dial(const Roster& roster, size_t node, const wire::RosterT& terms,
     if (roster.attempt != dialled_attempt_) return;
     if (!channel) return complain(concat("the script cannot connect to ", roster.name(node), ": ", refusal.text));
     channel->set_patience(2 * timeout);
-    channel->start([this, shared = std::make_shared<Roster>(roster),
-                    node](Message message) { from_node(*shared, node, std::move(message)); },
+    channel->start([this, attempt = roster.attempt](Message message) { from_node(attempt, std::move(message)); },
                    [complain, name = roster.name(node)](const std::string& reason) {
                      complain(concat("lost the connection to ", name, ": ", reason));
                    });
@@ -141,9 +140,9 @@ void Uplink::record_failure(const std::string& text) {
   changed_.notify_all();
 }
 
-void Uplink::from_node(const Roster& roster, size_t node, Message message) {
+void Uplink::from_node(int attempt, Message message) {
   const std::lock_guard lock(mutex_);
-  if (roster.attempt != attempt_) return;
+  if (attempt != attempt_) return;
   if (const auto* done = message.as<wire::DoneT>()) {
     finish_run(done->run, message.rank());
   } else if (const auto* issued = message.as<wire::IssuedT>()) {
@@ -156,18 +155,38 @@ void Uplink::from_node(const Roster& roster, size_t node, Message message) {
     inbox_.found.push_back(found->found);
   } else if (const auto* saved = message.as<wire::SavedT>()) {
     inbox_.saved[message.rank()] = *saved;
-  } else if (const auto* failure = message.as<wire::FailureT>()) {
-    std::string text = concat(roster.name(node, message.rank()), ": ", failure->text);
-    if (failure->origin >= 0 && !failure_) {
-      if (lines_.contains(failure->run)) text += "\n  The op was recorded at " + lines_[failure->run](failure->origin);
-      // Only this process knows the line, and the script may never ask for a result again.
-      std::fprintf(stderr, "meshwright: %s\n", text.c_str());
-    }
-    record_failure(text);
   } else {
     inbox_.reply = std::move(message);
   }
   changed_.notify_all();
+}
+
+void Uplink::take_failure(wire::FailureT failure) {
+  if (failure_) return;
+  const auto lines = lines_.find(failure.run);
+  if (lines != lines_.end()) failure.text += "\n  The op was recorded at " + lines->second(failure.origin);
+  if (failure.fault == wire::Fault::Op && lines != lines_.end()) {
+    if (!failed_op_ || failure.run < failed_op_->run) failed_op_ = std::move(failure);
+    return;
+  }
+  if (failure.fault == wire::Fault::Op) {
+    failure.text = "the job cannot recover, as a run that had succeeded has failed in its replay: " + failure.text;
+    launcher_->send(Message(failure_of(failure.text)));
+  } else if (failure.origin >= 0) {
+    // Only this process knows the line, and the script may never ask for a result again.
+    std::fprintf(stderr, "meshwright: %s\n", failure.text.c_str());
+  }
+  record_failure(failure.text);
+}
+
+std::optional<wire::FailureT> Uplink::take_failed_op() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(failed_op_, std::nullopt);
+}
+
+bool Uplink::has_failed() {
+  const std::lock_guard lock(mutex_);
+  return failure_.has_value();
 }
 
 void Uplink::finish_run(int64_t run, int rank) {
@@ -196,11 +215,34 @@ Uplink::Answer Uplink::ask(const Message& request) {
 }
 
 std::map<int, Blob> Uplink::gather(std::vector<std::pair<size_t, Message>> requests) {
-  for (auto& [node, request] : requests) send(node, std::move(request));
-  std::unique_lock lock(mutex_);
-  // A GPU may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
-  wait(lock, [&] { return inbox_.pieces.size() == requests.size() && all_issued(); });
-  return std::exchange(inbox_.pieces, {});
+  std::map<int, Blob> pieces;
+  for (int64_t done = 0; !requests.empty(); done += kTensorPartBytes) {
+    std::map<int, int64_t> sizes;  // Of the whole pieces.
+    for (auto [node, request] : requests) {
+      auto narrow = [&, rank = request.rank()](auto& wanted) {
+        sizes[rank] = wanted.bytes;
+        wanted.offset += done;
+        wanted.bytes = std::min(wanted.bytes - done, kTensorPartBytes);
+      };
+      wire::BodyUnion& body = request.envelope.body;
+      body.AsFetch() != nullptr ? narrow(*body.AsFetch()) : narrow(*body.AsRecall());
+      send(node, std::move(request));
+    }
+    std::unique_lock lock(mutex_);
+    // A GPU may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
+    wait(lock, [&] { return inbox_.pieces.size() == requests.size() && all_issued(); });
+    const std::map<int, Blob> parts = std::exchange(inbox_.pieces, {});
+    lock.unlock();
+    for (const auto& [rank, part] : parts) {
+      const int64_t size = sizes.at(rank);
+      require(std::ssize(part.bytes) == std::min(size - done, kTensorPartBytes), "rank ", rank,
+              " sent a piece of the wrong size");
+      if (done == 0) pieces[rank] = size <= kTensorPartBytes ? part : Blob::allocate(size);
+      if (size > kTensorPartBytes) std::ranges::copy(part.bytes, pieces[rank].bytes.begin() + done);
+    }
+    std::erase_if(requests, [&](const auto& each) { return sizes.at(each.second.rank()) <= done + kTensorPartBytes; });
+  }
+  return pieces;
 }
 
 bool Uplink::look_up(const std::string& op) {
@@ -212,10 +254,14 @@ bool Uplink::look_up(const std::string& op) {
   return std::ranges::count(std::exchange(inbox_.found, {}), false) == 0;
 }
 
-void Uplink::pace(int64_t bytes) {
-  constexpr int64_t kMostUnconfirmedBytes = int64_t{128} << 20;
-  if ((unconfirmed_bytes_ += bytes) < kMostUnconfirmedBytes) return;
-  unconfirmed_bytes_ = 0;
+void Uplink::pace(int rank, int64_t bytes, bool of_model) {
+  constexpr int64_t kMostModelBytes = int64_t{128} << 20;
+  constexpr int64_t kMostBytesOnNode = int64_t{96} << 20;
+  unconfirmed_model_bytes_ += of_model ? bytes : 0;
+  const int64_t on_node = unconfirmed_bytes_[roster_.node_of(rank)] += bytes;
+  if (unconfirmed_model_bytes_ < kMostModelBytes && on_node < kMostBytesOnNode) return;
+  unconfirmed_model_bytes_ = 0;
+  unconfirmed_bytes_.clear();
   try {
     look_up("");
   } catch (const Interrupted&) {  // The next wait throws it again.
@@ -223,6 +269,7 @@ void Uplink::pace(int64_t bytes) {
 }
 
 void Uplink::note_run(int64_t run, bool advances, std::vector<Blob> lent) {
+  unconfirmed_bytes_.clear();  // Only so many runs are ever ahead.
   const std::lock_guard lock(mutex_);
   inbox_.running[run] = {ranks_, advances, {}, std::move(lent)};
 }
@@ -232,6 +279,21 @@ void Uplink::note_lines(int64_t run, Locate locate) {
   lines_[run] = std::move(locate);
 }
 
+bool Uplink::may_fail(int64_t run) {
+  const std::lock_guard lock(mutex_);
+  return lines_.contains(run);
+}
+
+void Uplink::void_runs_from(int64_t run) {
+  const std::lock_guard lock(mutex_);
+  lines_.erase(lines_.lower_bound(run), lines_.end());
+}
+
+void Uplink::note_save() {
+  const std::lock_guard lock(mutex_);
+  for (auto& entry : inbox_.running) entry.second.precedes_save = true;
+}
+
 void Uplink::await_runs(size_t unfinished) {
   std::unique_lock lock(mutex_);
   wait(lock, [&] { return inbox_.running.size() <= unfinished; });
@@ -239,7 +301,10 @@ void Uplink::await_runs(size_t unfinished) {
 
 std::optional<std::map<int, wire::SavedT>> Uplink::take_saved(size_t count, bool waits) {
   std::unique_lock lock(mutex_);
-  auto complete = [&] { return inbox_.saved.size() == count; };
+  auto complete = [&] {
+    auto is_in_doubt = [](const auto& run) { return run.second.precedes_save; };
+    return inbox_.saved.size() == count && std::ranges::none_of(inbox_.running, is_in_doubt);
+  };
   if (waits) wait(lock, complete);
   return complete() ? std::optional(std::exchange(inbox_.saved, {})) : std::nullopt;
 }

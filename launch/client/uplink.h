@@ -53,19 +53,27 @@ class Uplink {
   void fail_job(const std::string& text);
 
   Answer ask(const Message& request);
-  // Each is for a node, and has a rank of its own. It also waits until every run has been issued, so that a read never
-  // succeeds after an error that it should have shown.
+  // Each is a Fetch or a Recall for a node, and has a rank of its own. It also waits until every run has been issued,
+  // so that a read never succeeds after an error that it should have shown.
   std::map<int, Blob> gather(std::vector<std::pair<size_t, Message>> requests);
   // Whether every worker has the op. They have then done all that they were sent before.
   bool look_up(const std::string& op);
-  // Counts bytes of a model that have just been sent. Its pieces may be copies, which are cut faster than they travel,
-  // so now and then this waits until the workers have them all. A lost worker ends the wait, and is left to the next.
-  void pace(int64_t bytes);
-
+  // Counts bytes that have just been sent. A daemon keeps them until its worker is free, and a model's pieces may be
+  // copies, which are cut faster than they travel. So now and then this waits until the workers have them all. A lost
+  // worker ends the wait, and is left to the next.
+  void pace(int rank, int64_t bytes, bool of_model);
   // `lent` is held until the run is done. `advances` is for a run of the script's own.
   void note_run(int64_t run, bool advances, std::vector<Blob> lent);
   void note_lines(int64_t run, Locate locate);
+  // From note_lines until it has finished, or has been declared void with all later runs.
+  bool may_fail(int64_t run);
+  void void_runs_from(int64_t run);
+  // The earliest op that the launcher has reported since the last call. Its text has its line.
+  std::optional<wire::FailureT> take_failed_op();
+  bool has_failed();
   void await_runs(size_t unfinished);
+  // A snapshot begins. It counts only once the runs before it have finished, as they may yet fail.
+  void note_save();
   // By rank, once so many have answered. Without `waits`, nothing until then.
   std::optional<std::map<int, wire::SavedT>> take_saved(size_t count, bool waits);
 
@@ -79,6 +87,7 @@ class Uplink {
     bool advances = false;
     std::set<int> issued;  // Ranks.
     std::vector<Blob> lent;
+    bool precedes_save = false;
   };
   // What one attempt's nodes have said.
   struct Inbox {
@@ -93,7 +102,8 @@ class Uplink {
 
   void from_launcher(const Message& message);
   void dial(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request);
-  void from_node(const Roster& roster, size_t node, Message message);
+  void from_node(int attempt, Message message);
+  void take_failure(wire::FailureT failure);
   void finish_run(int64_t run, int rank);
   void record_failure(const std::string& text);
   void wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done);
@@ -103,7 +113,8 @@ class Uplink {
   Roster roster_;
   wire::RosterT terms_;
   std::function<void()> on_roster_;
-  int64_t unconfirmed_bytes_ = 0;
+  int64_t unconfirmed_model_bytes_ = 0;
+  std::map<size_t, int64_t> unconfirmed_bytes_;  // By node, for the next run.
 
   EventLoop loop_;
   OwnedChannel launcher_;
@@ -121,6 +132,7 @@ class Uplink {
   int64_t newest_finished_ = -1;
   bool has_advanced_ = false;  // In this attempt.
   std::optional<std::string> failure_;
+  std::optional<wire::FailureT> failed_op_;
 
   std::thread thread_;
 };

@@ -59,9 +59,9 @@ def refusal(what: str, alternative: str) -> Callable[..., Any]:
 
 
 def install() -> None:
-    from meshwright import _cuda_module, _cuda_tensors, _data_parallel, _fused_optimizers, _raw_pointers
+    from meshwright import _cuda_module, _cuda_names, _cuda_tensors, _data_parallel, _fused_optimizers, _raw_pointers
 
-    for part in (_cuda_tensors, _cuda_module, _data_parallel, _fused_optimizers, _raw_pointers):
+    for part in (_cuda_tensors, _cuda_names, _cuda_module, _data_parallel, _fused_optimizers, _raw_pointers):
         part.install()
     SWITCH.apply = _turn
     _turn(SWITCH.wanted)

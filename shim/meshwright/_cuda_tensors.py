@@ -10,6 +10,7 @@ from torch._C import TensorBase
 
 from meshwright._compile import never_compile
 from meshwright._cuda import replace, swap, translate
+from meshwright._cuda_names import PORTABLE_LIBRARIES
 from meshwright._imports import when_imported
 
 # The builtins that take a device, by their owner.
@@ -25,9 +26,6 @@ _TAKE_A_DEVICE = {
     "torch._C:": "Event Generator Stream _fft.fft_fftfreq _fft.fft_rfftfreq _nn._parse_to get_autocast_dtype "
     "set_autocast_dtype",
 }
-
-# These run on any accelerator, and ask `is_cuda` in order to choose a kernel that only CUDA has.
-_PORTABLE_LIBRARIES = ("torch", "torchvision", "transformers", "diffusers", "meshwright")
 
 _LEGACY_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
@@ -62,7 +60,7 @@ def _cuda(
 
 def _sees_cuda(device: torch.device, caller_globals: Mapping[str, object]) -> bool:
     package = str(caller_globals.get("__name__")).partition(".")[0]
-    return device.type == "cuda" or (device.type == "mesh" and package not in _PORTABLE_LIBRARIES)
+    return device.type == "cuda" or (device.type == "mesh" and package not in PORTABLE_LIBRARIES)
 
 
 def _is_cuda(self: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ PACKAGE = Path(__file__).parent
 
 def install(ticket: str) -> None:
     _check_torch_version()
-    from meshwright import _advice, _compile, _cuda, _recorder, _saving, _tracking
+    from meshwright import _advice, _compile, _cuda, _failures, _flop_counts, _recorder, _saving, _tracking
 
     torch.utils.rename_privateuse1_backend("mesh")
     framework = [f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE)]
@@ -45,24 +45,28 @@ def install(ticket: str) -> None:
         if _recorder.has_recorded() and not device_module._is_in_bad_fork() and (text := _tracking.unmatched_globs()):
             raise ValueError(text)
 
-    def begin_step(*_: object) -> None:
+    def begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not device_module._is_in_bad_fork():
-            _recorder.begin_update()
+            _failures.note_step(optimizer, _recorder.begin_update())
 
     def end_step(*_: object) -> None:
         if not device_module._is_in_bad_fork():
             _recorder.flush()
 
     def finish() -> None:
-        """Lets the workers finish, so that an error in the last ops still fails the job. The launcher reports it."""
+        """Lets the workers finish, so that an error in the last ops still fails the job."""
         if device_module._is_in_bad_fork() or multiprocessing.parent_process():
             return
         raised = hasattr(sys, "last_value")
         if not raised and (text := _tracking.unmatched_globs()):
             sys.stderr.writelines(f"meshwright: {line}\n" for line in text.splitlines())
             _recorder.fail_at_exit()
-        with contextlib.suppress(RuntimeError):
-            _recorder.drain() if raised else _recorder.synchronize()
+        with contextlib.suppress(RuntimeError):  # The launcher reports what has ended the job.
+            try:
+                _recorder.drain() if raised else _recorder.synchronize()
+            except _failures.SURVIVABLE as error:
+                print(f"meshwright: {error}", file=sys.stderr)
+                _recorder.fail_at_exit()
             _recorder.finish_planning()
 
     _tracking.track_modules()
@@ -75,6 +79,8 @@ def install(ticket: str) -> None:
     _compile.install()
     _cuda.install()
     _advice.install()
+    _failures.watch_for_debuggers()
+    _flop_counts.install()
     # The fast path of attention layers in evaluation is one op that cannot be split, and uses nested tensors.
     torch.backends.mha.set_fastpath_enabled(False)
     # Hugging Face would swap in downloaded kernels, which need a tensor's memory and refuse an unknown device.

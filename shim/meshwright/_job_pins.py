@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MOST_STAGES = 1 << 15
+_MOST_COMPLAINTS = 10
 
 
 class Recompute(enum.IntEnum):
@@ -36,8 +37,13 @@ class JobPins:
         launcher: int | None = None,
     ) -> None:
         self.stages, self.reason = stages, reason
-        self.unmatched = list(pins)
-        self._pins = pins
+        self.unmatched = dict.fromkeys(pins)
+        # With their places in the file. A job may name thousands of modules, and few of those by a pattern.
+        self._patterns: list[tuple[int, GlobPin]] = []
+        self._names: dict[str, list[tuple[int, GlobPin]]] = {}
+        for place, pin in enumerate(pins):
+            kind = self._patterns if set(pin.glob) & set("*?[") else self._names.setdefault(pin.glob, [])
+            kind.append((place, pin))
         self._launcher = launcher
         self._by_path: dict[str, GlobPin] = {}
 
@@ -50,9 +56,11 @@ class JobPins:
         if path not in self._by_path:
             names = path.split(".")
             outer = [".".join(names[:count]) for count in range(1, len(names))]
-            matching = [pin for pin in self._pins if fnmatchcase(path, pin.glob)]
+            by_pattern = [entry for entry in self._patterns if fnmatchcase(path, entry[1].glob)]
+            matching = [pin for _, pin in sorted(by_pattern + self._names.get(path, []))]
             fresh = [pin for pin in matching if not any(fnmatchcase(holder, pin.glob) for holder in outer)]
-            self.unmatched = [pin for pin in self.unmatched if pin not in matching]
+            for pin in matching:
+                self.unmatched.pop(pin, None)
             staged = next((pin for pin in reversed(fresh) if pin.stage >= 0), GlobPin())
             recompute = next((pin.recompute for pin in reversed(fresh) if pin.recompute), Recompute.AUTO)
             self._by_path[path] = staged._replace(recompute=recompute)
@@ -65,7 +73,10 @@ class JobPins:
 
     def complaint(self) -> str:
         """A line for each glob that has matched nothing so far."""
-        return "\n".join(f"{pin.key} matches no module. {self._advice(pin.glob)}" for pin in self.unmatched)
+        shown = list(self.unmatched)[:_MOST_COMPLAINTS]
+        lines = [f"{pin.key} matches no module. {self._advice(pin.glob)}" for pin in shown]
+        rest = len(self.unmatched) - len(shown)
+        return "\n".join([*lines, f"{rest} more pins match none either."] if rest else lines)
 
     def are_for_this_process(self) -> bool:
         """Whether this called `mw.init` or is the launcher's grandchild, and not a helper that the script started."""
@@ -87,19 +98,19 @@ class JobPins:
         return f"Of the script's {len(paths)} named modules, the nearest are {', '.join(map(repr, nearest))}."
 
 
-def _parse(text: str, **overrides: object) -> JobPins:
-    fields = json.loads(text) | overrides
+def _read(file: str, **overrides: object) -> JobPins:
+    fields = json.loads(Path(file).read_text()) | overrides
     return JobPins([GlobPin(**pin) for pin in fields.pop("pins", [])], **fields)
 
 
-_pins = _parse(os.environ.get("MESHWRIGHT_MODULES", "{}"))
+_pins = _read(file) if (file := os.environ.get("MESHWRIGHT_MODULES")) else JobPins()
 
 
 def job_pins() -> JobPins:
     return _pins
 
 
-def adopt_job_pins(text: str) -> None:
+def adopt_job_pins(file: str) -> None:
     """For `mw.init`, with which this process is its own launcher."""
     global _pins
-    _pins = _parse(text, launcher=os.getpid())
+    _pins = _read(file, launcher=os.getpid())

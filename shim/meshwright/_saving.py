@@ -5,12 +5,15 @@ A file calls the device the CPU. What was really on it is noted where plain PyTo
 
 import json
 import os
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import UntypedStorage, serialization
 
 from meshwright import _cuda, _moving, _picklers, _safetensors
+from meshwright._signals import handlers_deferred
 from meshwright._wrapping import wrap
 
 RECORD = "meshwright.json"
@@ -30,17 +33,33 @@ def install() -> None:
     wrap(UntypedStorage, "_set_from_file", _read_storage)
     wrap(torch.storage, "_to", _move_storage)
     serialization.register_package(_AHEAD_OF_CUDA, lambda _: None, _deserialize)  # type: ignore[arg-type]
-    if "MESHWRIGHT_PLANS_ONLY" in os.environ:
-        wrap(torch, "save", _save_after_rehearsal)
+    wrap(torch, "save", _save_whole)
+    vars(serialization)["save"] = torch.save
     _moving.install()
     _safetensors.install()
 
 
-def _save_after_rehearsal(plain: Plain, obj: object, f: object, *args: object, **options: object) -> None:
-    """`meshwright plan` ends a script that reads a weight, by when `torch.save` would have emptied its file."""
-    with open(os.devnull, "wb") as nowhere:
-        plain(obj, nowhere, *args, **options)
-    plain(obj, f, *args, **options)
+def _save_whole(plain: Plain, obj: object, f: object, *args: object, **options: object) -> None:
+    """Any read from the device may raise, so a file is replaced only once the new one is whole."""
+    path = Path(f).resolve() if isinstance(f, str | os.PathLike) else None
+    if path is None or not os.access(path.parent, os.W_OK) or (path.exists() and not _is_replaceable(path)):
+        plain(obj, f, *args, **options)
+        return
+    draft = path.with_name(f".{path.name[-200:]}.partial") if path.exists() else path
+    with handlers_deferred():
+        try:
+            plain(obj, draft, *args, **options)
+            if draft != path:
+                shutil.copymode(path, draft)
+                draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+
+def _is_replaceable(path: Path) -> bool:
+    """A file that is mounted by itself, as in a container, can only be written to."""
+    return path.is_file() and os.access(path, os.W_OK) and path.stat().st_dev == path.parent.stat().st_dev
 
 
 def _save_zip(

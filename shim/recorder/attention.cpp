@@ -133,7 +133,7 @@ std::tuple<Tensor, Tensor> describe_forward(const Tensor& query, const Tensor&, 
                                             double, double, const at::Scalar&) {
   const Tensor log_sum =
       at::empty(query.sizes().slice(0, 3), query.options().dtype(at::toOpMathType(query.scalar_type())));
-  if (value.size(3) == query.size(3)) return {at::empty_like(query), log_sum};
+  if (value.size(3) == query.size(3) && query.stride(3) == 1) return {at::empty_like(query), log_sum};
   return {at::empty({query.size(0), query.size(1), query.size(2), value.size(3)}, query.options()), log_sum};
 }
 

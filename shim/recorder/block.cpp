@@ -12,7 +12,7 @@ constexpr const char* kStrayTensor = "it uses a tensor that is not among its inp
 }  // namespace
 
 void RecordedBlock::replay(Tape& tape, std::vector<ValuePtr>& values, const std::vector<int64_t>& keys,
-                           const Site& caller) const {
+                           const Site& caller, bool differentiable) const {
   for (const auto& [constant, blob] : uploads) {
     values[constant.slot] = std::make_shared<Value>(constant.geometry);
     values[constant.slot]->upload = blob;
@@ -25,14 +25,16 @@ void RecordedBlock::replay(Tape& tape, std::vector<ValuePtr>& values, const std:
     for (const int slot : step.inputs) node->inputs.push_back(slot == kNoSlot ? nullptr : values[slot]);
     node->scalars = step.scalars;
     for (const auto& [place, key] : step.draws) node->scalars[place] = keys[key];
-    node->site = step.site;
+    node->note.site = step.site;
     if (step.site.script.file == nullptr) {
-      node->site.script = caller.script;
-      if (step.site.library.file == nullptr) node->site.library = caller.library;
+      node->note.site.script = caller.script;
+      if (step.site.library.file == nullptr) node->note.site.library = caller.library;
     }
     node->scope = step.scope;
     node->math = step.math;
-    node->under_autograd = step.under_autograd;
+    // A block is recorded below autograd, and replayed for it only where an input needs a gradient.
+    node->note.under_autograd = step.under_autograd;
+    node->note.differentiable = differentiable;
     outputs.clear();
     for (const auto& [slot, geometry] : step.outputs) {
       if (slot != kNoSlot) values[slot] = std::make_shared<Value>(geometry);
@@ -68,10 +70,10 @@ int BlockWriter::add_input(const ValuePtr& value) {
 void BlockWriter::add_step(const Node& node, const std::vector<ValuePtr>& outputs) {
   RecordedBlock::Step step{.call = node.call,
                            .scalars = node.scalars,
-                           .site = node.site,
+                           .site = node.note.site,
                            .scope = node.scope,
                            .math = node.math,
-                           .under_autograd = node.under_autograd};
+                           .under_autograd = node.note.under_autograd};
   for (const ValuePtr& input : node.inputs) step.inputs.push_back(slot_of(input));
   for (const ValuePtr& output : outputs) {
     step.outputs.push_back(output ? RecordedBlock::Output{add_input(output), output->geometry}

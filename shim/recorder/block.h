@@ -13,7 +13,7 @@ struct RecordedBlock {
 
   struct Output {
     int slot = kNoSlot;
-    const Geometry* geometry = nullptr;
+    GeometryPtr geometry;
   };
   struct Step {
     CallPtr call;
@@ -28,7 +28,8 @@ struct RecordedBlock {
   };
 
   // Fills in the slots of all that the block makes. `caller` stands in for the lines that its steps lack.
-  void replay(Tape& tape, std::vector<ValuePtr>& values, const std::vector<int64_t>& keys, const Site& caller) const;
+  void replay(Tape& tape, std::vector<ValuePtr>& values, const std::vector<int64_t>& keys, const Site& caller,
+              bool differentiable) const;
 
   std::vector<std::pair<Output, Blob>> uploads;  // Constants that the graph made on the CPU.
   std::vector<Step> steps;

@@ -73,7 +73,7 @@ Ints describe_block_inputs(const std::vector<at::Tensor>& inputs) {
     for (const bool flag : {is_base, input.requires_grad(), recorder.keeps_copy_apart(cell)}) {
       flags = 2 * flags + (flag ? 1 : 0);
     }
-    numbers.insert(numbers.end(), {flags, reinterpret_cast<int64_t>(cell.base())});
+    numbers.insert(numbers.end(), {flags, reinterpret_cast<int64_t>(cell.base().get())});
     if (is_base) continue;
     numbers.insert(numbers.end(), {static_cast<int64_t>(input.scalar_type()), input.storage_offset(), input.dim()});
     numbers.insert(numbers.end(), input.sizes().begin(), input.sizes().end());
@@ -222,9 +222,10 @@ CompiledBlock::Tensors CompiledBlock::replay(const Tensors& inputs, SavedValues*
   Recorder::get().record_block([&](Tape& tape) {
     for (size_t index = 0; index < inputs.size(); ++index)
       values[storages_[index].slot] = cell_of(inputs[index]).value();
-    block.replay(tape, values, keys, state.caller);
-    for (size_t index = inputs.size(); index < owners.size(); ++index) storages_[index].fill(owners[index], values);
-    for (const auto& [index, contents] : writes_) contents.fill(inputs[index], values);
+    block.replay(tape, values, keys, state.caller, saved != nullptr);
+    for (size_t index = inputs.size(); index < owners.size(); ++index)
+      storages_[index].fill(tape, owners[index], values);
+    for (const auto& [index, contents] : writes_) contents.fill(tape, inputs[index], values);
     if (is_backward_ || saved == nullptr) return;
     for (const int slot : saved_slots_) saved->keep(slot, values[slot]);
     saved->keys = std::move(keys);
@@ -243,8 +244,8 @@ c10::Storage CompiledBlock::Contents::new_storage() const {
   return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), mesh_allocator(), true};
 }
 
-void CompiledBlock::Contents::fill(const at::Tensor& tensor, const std::vector<ValuePtr>& values) const {
-  if (slot != RecordedBlock::kNoSlot) cell_of(tensor).assign(values[slot], base);
+void CompiledBlock::Contents::fill(Tape& tape, const at::Tensor& tensor, const std::vector<ValuePtr>& values) const {
+  if (slot != RecordedBlock::kNoSlot) tape.assign(cell_of(tensor), values[slot], base, WriteLog::Kind::kOp);
 }
 
 CompiledBlock::Contents CompiledBlock::contents_of(const at::Tensor& tensor) {
@@ -270,7 +271,9 @@ CompiledBlock::Tensors CompiledBlock::inputs_over(const std::vector<ValuePtr>& v
     const bool is_first = input.storage == tensors.size();
     const c10::Storage storage = is_first ? storages_[input.storage].new_storage() : tensors[input.storage].storage();
     tensors.push_back(tensor_over(storage, *input.geometry));
-    if (is_first) storages_[input.storage].fill(tensors.back(), values);
+    const Contents& contents = storages_[input.storage];
+    if (is_first && contents.slot != RecordedBlock::kNoSlot)
+      cell_of(storage).assign(values[contents.slot], contents.base);
   }
   return tensors;
 }

@@ -78,15 +78,15 @@ class CompiledBlock {
   class OpenWriter;
   struct Contents {
     size_t bytes = 0;
-    const Geometry* base = nullptr;
+    GeometryPtr base;
     int slot = RecordedBlock::kNoSlot;
 
     c10::Storage new_storage() const;
-    void fill(const at::Tensor& tensor, const std::vector<ValuePtr>& values) const;
+    void fill(Tape& tape, const at::Tensor& tensor, const std::vector<ValuePtr>& values) const;
   };
   struct View {
     size_t storage = 0;
-    const Geometry* geometry = nullptr;  // Null for an undefined tensor.
+    GeometryPtr geometry;  // Null for an undefined tensor.
   };
 
   Contents contents_of(const at::Tensor& tensor);

@@ -33,6 +33,10 @@ struct StandIn {
   PyTypeObject* device_class = nullptr;
   richcmpfunc compare_devices = nullptr;
   hashfunc hash_device = nullptr;
+  reprfunc spell_device = nullptr;
+  PyGetSetDef device_type{};
+  getter get_device_type = nullptr;
+  PyObject* name_for = nullptr;
 } stand_in;
 
 c10::Device& device_in(PyObject* object) { return reinterpret_cast<THPDevice*>(object)->device; }
@@ -198,7 +202,32 @@ void equate_cuda_with_mesh() {
 
 }  // namespace
 
+// Takes over `text`, which is a device's type or whole name.
+PyObject* name_for_caller(PyObject* device, PyObject* text) {
+  PyObject* globals = PyEval_GetGlobals();
+  if (text == nullptr || !stand_in.on || device_in(device).type() != kMesh) return text;
+  const auto plain = py::reinterpret_steal<py::object>(text);
+  PyObject* module = globals == nullptr ? nullptr : PyDict_GetItemString(globals, "__name__");
+  const bool is_named = module != nullptr && PyUnicode_Check(module);
+  return PyObject_CallFunctionObjArgs(stand_in.name_for, text, is_named ? module : py::str().ptr(), nullptr);
+}
+
+// `name_for` names a Python function of a text and the name of the module that asks for it.
+void rename_devices(const std::string& name_for) {
+  const py::gil_scoped_acquire gil;
+  stand_in.name_for = object_named(name_for).release().ptr();
+  stand_in.spell_device = std::exchange(stand_in.device_class->tp_str, [](PyObject* device) {
+    return name_for_caller(device, stand_in.spell_device(device));
+  });
+  PyGetSetDef*& type = reinterpret_cast<PyGetSetDescrObject*>(object_named("torch:device.type").ptr())->d_getset;
+  stand_in.device_type = *std::exchange(type, &stand_in.device_type);
+  stand_in.get_device_type = std::exchange(stand_in.device_type.get, [](PyObject* device, void* closure) {
+    return name_for_caller(device, stand_in.get_device_type(device, closure));
+  });
+}
+
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
+  library.def("rename_devices(str name_for) -> ()", rename_devices);
   library.def("redirect_cuda(str name, int arguments_with_device=0) -> ()", redirect_cuda);
   library.def("equate_cuda_with_mesh() -> ()", equate_cuda_with_mesh);
   library.def("switch_cuda(bool on) -> ()", [](bool on) {

@@ -18,7 +18,7 @@ std::vector<const Node*> collect(const std::vector<std::shared_ptr<Node>>& roots
   for (size_t next = 0; next < nodes.size();) {  // The list grows meanwhile.
     for (const ValuePtr& input : nodes[next++]->inputs) reach(input ? input->producer.get() : nullptr);
   }
-  std::ranges::sort(nodes, {}, &Node::sequence);
+  std::ranges::sort(nodes, {}, [](const Node* node) { return node->note.sequence; });
   for (int step = 0; step < std::ssize(nodes); ++step) steps[nodes[step]] = step;
   return nodes;
 }
@@ -60,7 +60,7 @@ Cut cut_out(std::vector<std::shared_ptr<Node>> nodes, const std::vector<std::wea
     if (!value) return {};
     if (value->producer) {
       ++inner_uses[value.get()];
-      return {steps.at(value->producer.get()), value->output};
+      return {steps.at(value->producer.get()), value->id.output};
     }
     const auto [entry, added] = input_numbers.try_emplace(value.get(), cut.inputs.size());
     if (added) cut.inputs.push_back(value);
@@ -72,14 +72,14 @@ Cut cut_out(std::vector<std::shared_ptr<Node>> nodes, const std::vector<std::wea
     cut.segment.scopes.push_back(node->scope);
     for (const ValuePtr& input : node->inputs) cut.segment.operands.push_back(refer_to(input));
     cut.scalars.insert(cut.scalars.end(), node->scalars.begin(), node->scalars.end());
-    cut.sites.push_back(node->site);
+    cut.notes.push_back(node->note);
   }
 
   for (auto entry = pending.rbegin(); entry != pending.rend(); ++entry) {
     const ValuePtr value = entry->lock();
     const auto step = value ? steps.find(value->producer.get()) : steps.end();
     if (step == steps.end() || value.use_count() == 1 + inner_uses[value.get()] || !keep(value)) continue;
-    cut.segment.outputs.push_back({{step->second, value->output}, value->weight});
+    cut.segment.outputs.push_back({{step->second, value->id.output}, value->weight});
     cut.outputs.push_back(value);
   }
   // Once the recipes have gone, an input that nothing else refers to may be overwritten.

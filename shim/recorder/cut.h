@@ -12,8 +12,9 @@ struct Cut {
   std::vector<ValuePtr> inputs;
   std::vector<ValuePtr> outputs;  // They have lost their recipes, and must now be made resident.
   std::vector<Scalar> scalars;
-  std::vector<Site> sites;  // By step.
-  MathMode math;            // It takes a liberty only if every step allows that.
+  std::vector<StepNote> notes;
+  MathMode math;                // It takes a liberty only if every step allows that.
+  int64_t complete_before = 0;  // With it, all that was recorded before the node of this number has been cut out.
 };
 
 // Takes out `nodes` and all that they depend on. `pending` lists every value that has a recipe, oldest first. Those

@@ -6,7 +6,10 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/var_mean.h>
 
+#include <ATen/ops/pixel_shuffle_native.h>
+#include <ATen/ops/pixel_unshuffle_native.h>
 #include "shim/recorder/record_op.h"
+#include "shim/recorder/recorder.h"
 #include "shim/recorder/registration.h"
 
 namespace meshwright {
@@ -56,8 +59,15 @@ Three batch_norm(const Tensor& input, Optional weight, Optional bias, Optional r
   Tensor output = x.sub(channels.spread(mean));
   output.mul_(channels.spread(given(weight) ? inverse_deviation.mul(*weight) : inverse_deviation));
   if (given(bias)) output.add_(channels.spread(*bias));
-  const Tensor nothing = at::empty({0}, x.options());
-  return {output.to(input.scalar_type()), training ? mean : nothing, training ? inverse_deviation : nothing.clone()};
+  // The CPU saves its statistics in the type of the layer's own tensors.
+  const Tensor& typical = Recorder::get().has_gpus() ? x
+                          : given(weight)            ? *weight
+                          : given(running_mean)      ? *running_mean
+                                                     : input;
+  auto saved = [&](const Tensor& each) {
+    return training ? each.to(typical.dtype()) : at::empty({0}, typical.options());
+  };
+  return {output.to(input.scalar_type()), saved(mean), saved(inverse_deviation)};
 }
 
 // The spellings that torch.compile traces.
@@ -76,7 +86,8 @@ Three batch_norm_backward(const Tensor& gradient, const Tensor& input, Optional 
                           double epsilon, std::array<bool, 3> wanted) {
   const Channels channels(input);
   const Tensor dy = channels.widen(gradient);
-  const Tensor inverse = training ? saved_inverse.value() : channels.widen(running_var.value()).add(epsilon).rsqrt_();
+  const Tensor inverse =
+      training ? channels.widen(saved_inverse.value()) : channels.widen(running_var.value()).add(epsilon).rsqrt_();
   const Tensor mean = channels.spread((training ? saved_mean : running_mean).value());
   // Each of the two passes works it out, which costs less than storing it.
   auto centred = [&] { return channels.widen(input).sub(mean); };
@@ -151,6 +162,13 @@ Tensor& norm_of_same_type(const Tensor& self, const std::optional<at::Scalar>& o
   return norm_into(self, order, dims, keep, self.scalar_type(), out);
 }
 
+// The CPU's kernels keep images channels-last.
+template <Tensor (*kByViews)(const Tensor&, int64_t)>
+Tensor shuffle_pixels(const Tensor& self, int64_t factor) {
+  const Tensor result = kByViews(self, factor);
+  return Recorder::get().has_gpus() ? result : result.contiguous(self.suggest_memory_format());
+}
+
 Tensor trace(const Tensor& self) {
   TORCH_CHECK(self.dim() == 2, "trace: expected a matrix, but got tensor with dim ", self.dim());
   return self.diagonal().sum();
@@ -201,6 +219,8 @@ void register_decompositions(torch::Library& kernels, torch::Library& autograd) 
   kernels.impl("native_batch_norm_backward", batch_norm_backward);
   kernels.impl("norm.out", norm_of_same_type);
   kernels.impl("norm.dtype_out", norm_into);
+  kernels.impl("pixel_shuffle", shuffle_pixels<at::native::math_pixel_shuffle>);
+  kernels.impl("pixel_unshuffle", shuffle_pixels<at::native::math_pixel_unshuffle>);
   kernels.impl("trace", trace);
   for (const char* name : {"_linalg_det", "_linalg_slogdet"}) {
     kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<determinant>());

@@ -8,9 +8,11 @@
 
 #include <set>
 
+#include "ir/factorisations.h"
 #include "ir/ops.h"
 #include "ir/probe.h"
 #include "shim/recorder/python.h"
+#include "shim/recorder/real_results.h"
 #include "shim/recorder/recorder.h"
 #include "shim/recorder/refusals.h"
 #include "shim/recorder/registration.h"
@@ -102,7 +104,8 @@ struct Rehearsal {
         return stand_ins.emplace_back(at::empty_strided(tensor.sizes(), tensor.strides(), options));
       // Indices must be valid, but a large table need not be touched.
       const bool large = tensor.is_floating_point() && tensor.numel() > kLargestZeroed;
-      return stand_ins.emplace_back(large ? at::empty(tensor.sizes(), options) : at::zeros(tensor.sizes(), options));
+      const at::Tensor like = at::empty(tensor.sizes(), options, tensor.suggest_memory_format());
+      return stand_ins.emplace_back(large ? like : like.zero_());
     };
     for (const c10::IValue& value : arguments) {
       if (value.isDevice()) {
@@ -149,7 +152,7 @@ std::optional<Rehearsal> rehearse(const c10::OperatorHandle& op, Arguments argum
   return Rehearsal(op, arguments, at::kCPU);
 }
 
-const Geometry* result_geometry(const at::Tensor& result) {
+GeometryPtr result_geometry(const at::Tensor& result) {
   if (!result.defined()) return nullptr;
   check_layout(result.layout());
   Geometry geometry = geometry_of(result);
@@ -248,12 +251,13 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments) {
   const bool workers_have_it = name.starts_with("aten::") || name.starts_with("meshwright::") ||
                                Recorder::get().workers_have(c10::toString(op.operator_name()));
   if (!workers_have_it || !describe_call(op, arguments, inference.call)) return {Route::kHost};
+  inference.may_refuse = may_refuse_matrix(inference.call.op);
   const std::optional<Rehearsal> rehearsal = rehearse(op, arguments);
   if (!rehearsal) return probe_for(op.schema(), std::move(inference.call));
 
   auto stand_in = rehearsal->stand_ins.begin();
   for (size_t index = 0; index < inference.call.operands.size(); ++index) {
-    const Geometry* view = inference.call.operands[index].view;
+    GeometryPtr view = inference.call.operands[index].view;
     if (view == nullptr) continue;
     const at::IntArrayRef sizes = stand_in++->sizes();
     if (sizes.equals(view->sizes)) continue;
@@ -263,6 +267,7 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments) {
     inference.resizes.emplace_back(index, sizes.vec());
   }
   describe_returns(op.schema(), arguments, rehearsal->results, inference);
+  if (inference.route == Route::kRecord) match_real_kernel(op, arguments, inference.call);
   return inference;
 }
 
@@ -273,6 +278,7 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments, const std::v
     inference.call.results.push_back(intern(Geometry::row_major(type)));
     inference.returns.push_back({.tensors = 1});
   }
+  match_real_kernel(op, arguments, inference.call);
   return inference;
 }
 

@@ -29,6 +29,7 @@ struct Inference {
 
   Route route = Route::kRecord;
   Call call;
+  bool may_refuse = false;  // As may_refuse_matrix says.
   std::vector<Return> returns;
   std::vector<std::pair<size_t, Shape>> resizes;  // By operand.
   std::optional<c10::OperatorHandle> twin;

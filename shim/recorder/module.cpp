@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "comm/control/text.h"
 #include "shim/recorder/block_module.h"
 #include "shim/recorder/generator.h"
 #include "shim/recorder/python.h"
@@ -26,6 +27,12 @@ void install(const std::string& ticket, const py::type& parameter_class, std::ve
 
 void mark_weight(const at::Tensor& tensor) {
   if (tensor.device().type() == kMesh) cell_of(tensor).mark_weight();
+}
+
+bool has_failed(const at::Tensor& tensor) {
+  if (tensor.device().type() != kMesh) return false;
+  const ValuePtr& value = cell_of(tensor).value();
+  return value && value->failure;
 }
 
 // For tests: the op that is to compute a tensor. No other thread may be cutting the tape.
@@ -75,6 +82,7 @@ void fail_at_exit() {
 // What takes a tensor or a generator is an op, which spares this file the headers of PyTorch's Python bindings.
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("mark_weight(Tensor tensor) -> ()", mark_weight);
+  library.def("has_failed(Tensor tensor) -> bool", has_failed);
   library.def("count_writes(Tensor[] tensors) -> int[]", count_writes);
   library.def("digest(Tensor tensor) -> int", digest);
   library.def("cut_window(Tensor tensor) -> Tensor", cut_window);
@@ -91,9 +99,9 @@ PYBIND11_MODULE(_recorder, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
   meshwright::define_blocks(module);
-  module.def("enter_module", [](std::string path, int stage, std::string pin, uint8_t recompute) {
-    meshwright::enter_module(meshwright::intern(
-        meshwright::Module{std::move(path), stage, std::move(pin), meshwright::Recompute{recompute}}));
+  module.def("enter_module", [](std::string_view path, int stage, std::string_view pin, uint8_t recompute) {
+    meshwright::enter_module(meshwright::intern(meshwright::Module{
+        meshwright::printable(path), stage, meshwright::printable(pin), meshwright::Recompute{recompute}}));
   });
   module.def("leave_modules", meshwright::leave_modules);
   module.def("module_depth", meshwright::module_depth);
@@ -108,10 +116,15 @@ PYBIND11_MODULE(_recorder, module) {
       without_gil);
   module.def(
       "finish_planning", [] { Recorder::get().finish_planning(); }, without_gil);
-  module.def("begin_update", [] {
-    Recorder::get().begin_update();
-    meshwright::age_scopes();
-  });
+  module.def(
+      "begin_update",
+      [] {
+        meshwright::age_scopes();
+        return Recorder::get().begin_update();
+      },
+      without_gil);
+  module.def(
+      "spare_script", [] { Recorder::get().spare_script(); }, without_gil);
   module.def("fail_at_exit", meshwright::fail_at_exit);
   module.def(
       "flush", [] { Recorder::get().flush(); }, without_gil);

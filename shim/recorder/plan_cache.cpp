@@ -10,8 +10,8 @@ int64_t ops_in(const Segment& segment) { return kOpsOfAnyPlan + std::ssize(segme
 
 }  // namespace
 
-PlanCache::Entry& PlanCache::use(Segment segment) {
-  const auto [place, added] = entries_.try_emplace(std::move(segment));
+PlanCache::Entry& PlanCache::use(const Segment& segment) {
+  const auto [place, added] = entries_.try_emplace(segment);
   if (added) {
     place->second = by_use_.insert(by_use_.end(), {&place->first, next_id_++});
     ops_ += ops_in(place->first);

@@ -20,7 +20,7 @@ class PlanCache {
   explicit PlanCache(int64_t most_ops) : most_ops_(most_ops) {}
 
   // A new entry has no program. It stays where it is until it is evicted.
-  Entry& use(Segment segment);
+  Entry& use(const Segment& segment);
   // Evicts those used longest ago until the rest are within the bound, but neither the latest nor entry `spared`.
   std::vector<int64_t> evict(int64_t spared);
 

@@ -1,6 +1,7 @@
 #include "shim/recorder/python.h"
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -111,6 +112,14 @@ void dismiss_error(const std::exception& error) {
   const auto* raised = dynamic_cast<const pybind11::error_already_set*>(&error);
   if (raised != nullptr && !raised->matches(PyExc_Exception)) throw;
   PyErr_Clear();
+}
+
+void raise_failure(wire::Mishap kind, const char* text, std::optional<int64_t> undone) {
+  const Gil gil;
+  const pybind11::object error = pybind11::module_::import("meshwright._failures")
+                                     .attr("error_for")(wire::EnumNameMishap(kind), pybind11::bytes(text), undone);
+  PyErr_SetObject(pybind11::type::of(error).ptr(), error.ptr());
+  throw pybind11::error_already_set();
 }
 
 void handle_signals() {

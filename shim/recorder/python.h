@@ -21,6 +21,10 @@ Site traced_site();
 bool is_parameter(void* object);
 // Call it while handling an exception that a Python kernel may have raised. It throws a KeyboardInterrupt on.
 void dismiss_error(const std::exception& error);
+// Throws the script's exception for a run that has failed. First, optimizers forget the steps that began at the node
+// `undone` or later.
+[[noreturn]] void raise_failure(wire::Mishap kind, const char* text, std::optional<int64_t> undone);
+
 // Runs the handlers of the signals that have arrived, and throws what they raise.
 void handle_signals();
 

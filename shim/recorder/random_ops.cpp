@@ -7,6 +7,8 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/view_as_real.h>
 
+#include <ATen/ops/nextafter.h>
+#include <ATen/ops/scalar_tensor.h>
 #include "ir/ops.h"
 #include "shim/recorder/generator.h"
 #include "shim/recorder/record_op.h"
@@ -23,18 +25,26 @@ Tensor draw(const char* op, const Tensor& like, at::ScalarType dtype, const Gene
   return record(find_op(op), {next_random_key(generator), like.sizes(), dtype});
 }
 
-Tensor& fill_scaled(Tensor& self, const char* op, double scale, double shift, const Generator& generator) {
+// `ceiling` is for a result that rounding could take too far.
+Tensor& fill_scaled(Tensor& self, const char* op, double scale, double shift, const Generator& generator,
+                    std::optional<double> ceiling = {}) {
   const Tensor reals = self.is_complex() ? at::view_as_real(self) : self;
-  Tensor values = draw(op, reals, reals.scalar_type(), generator);
+  const bool is_plain = scale == 1 && shift == 0;
+  Tensor values = draw(op, reals, is_plain ? reals.scalar_type() : at::toOpMathType(reals.scalar_type()), generator);
   if (scale != 1) values.mul_(scale);
   if (shift != 0) values.add_(shift);
+  if (ceiling && !is_plain) values.clamp_max_(*ceiling);
   reals.copy_(values);
   return self;
 }
 
 Tensor& uniform(Tensor& self, double from, double to, Generator generator) {
   TORCH_CHECK(from <= to, "uniform_ expects to return a [from, to) range, but found from=", from, " > to=", to);
-  return fill_scaled(self, ops::kUniform, to - from, from, generator);
+  const at::ScalarType dtype = c10::toRealValueType(self.scalar_type());
+  std::optional<double> ceiling;
+  if (at::isFloatingType(dtype))
+    ceiling = at::nextafter(at::scalar_tensor(to, dtype), at::scalar_tensor(from, dtype)).item<double>();
+  return fill_scaled(self, ops::kUniform, to - from, from, generator, ceiling);
 }
 
 Tensor& normal(Tensor& self, double mean, double deviation, Generator generator) {

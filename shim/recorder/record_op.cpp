@@ -32,8 +32,8 @@ class Key {
     add(static_cast<uint8_t>(sizes.size()));
     bytes_.append(reinterpret_cast<const char*>(sizes.data()), sizes.size() * sizeof(int64_t));
   }
-  void add_tensor(const at::Tensor& tensor, const Geometry* base) {
-    add(base);
+  void add_tensor(const at::Tensor& tensor, const GeometryPtr& base) {
+    add(base.get());
     const bool is_base = base != nullptr && has_geometry(tensor, *base);
     add(is_base);
     if (is_base) return;
@@ -177,10 +177,15 @@ void run_twin(const c10::OperatorHandle& op, const c10::OperatorHandle& twin, St
   }
 }
 
+bool has_nan(const std::vector<at::Tensor>& results) {
+  const auto filled = std::ranges::find_if(results, [](const at::Tensor& result) { return result.numel() > 0; });
+  return filled != results.end() && filled->ne(*filled).any().item<bool>();
+}
+
 // Null if the op fails on these operands.
 InferencePtr probed(const c10::OperatorHandle& op, Arguments arguments, Reading& reading, const InferencePtr& probe) {
   const Recorder::ReadingShape reading_shape;
-  const at::Tensor answer = Recorder::get().record(call_of(probe), reading.operands, reading.scalars).at(0).cpu();
+  const at::Tensor answer = Recorder::get().record(call_of(probe), reading.operands, reading.scalars, {}).at(0).cpu();
   const std::span<const int64_t> numbers(answer.const_data_ptr<int64_t>(), answer.numel());
   const std::optional<std::vector<TensorType>> types = decode_probe(numbers);
   if (!types) return nullptr;
@@ -209,7 +214,10 @@ void record_op(const c10::OperatorHandle& op, Stack* stack) {
   }
 
   if (inference.call.op.seed_slot >= 0) reading.scalars.emplace_back(next_random_key(reading.generator));
-  std::vector<at::Tensor> results = recorder.record(call_of(known), reading.operands, std::move(reading.scalars));
+  std::vector<at::Tensor> results =
+      recorder.record(call_of(known), reading.operands, std::move(reading.scalars),
+                      recorder.computes() ? Guesses() : guess_op(inference.call, reading.operands, op, given));
+  if (inference.may_refuse && has_nan(results)) return run_on_host(op, *stack);
   c10::SmallVector<c10::IValue, 3> returns;
   auto next = std::make_move_iterator(results.begin());
   for (const Inference::Return& entry : inference.returns) {
@@ -241,7 +249,7 @@ void record_copy(const at::Tensor& target, const at::Tensor& given) {
     if (target.strides() == source.strides()) return recorder.share(from, to, from.base());
     if (has_geometry(source, *from.base())) return recorder.share(from, to, intern(geometry_of(target)));
   }
-  const Geometry* target_base = replaces ? nullptr : to.base();
+  GeometryPtr target_base = replaces ? nullptr : to.base();
   Key key;
   key.add(nullptr);
   key.add_tensor(target, target_base);
@@ -252,7 +260,8 @@ void record_copy(const at::Tensor& target, const at::Tensor& given) {
                           {from.base(), intern(geometry_of(source))}};
     return made;
   });
-  recorder.record(call_of(copy), {target, source}, {});
+  recorder.record(call_of(copy), {target, source}, {},
+                  recorder.computes() ? Guesses() : guess_copy(copy->call, {target, source}));
 }
 
 at::Tensor record(const c10::OperatorHandle& op, Stack arguments) {

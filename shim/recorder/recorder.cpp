@@ -1,7 +1,6 @@
 #include "shim/recorder/recorder.h"
 
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 #include <pthread.h>
@@ -20,6 +19,9 @@ namespace {
 Recorder* installed = nullptr;
 bool forked = false;
 thread_local int shape_readings = 0;
+
+// Of a device's memory, so much may go to inputs that wait for a cut.
+constexpr int64_t kInputShare = 8;
 
 at::Tensor tensor_over(const Blob& blob, const TensorType& type) {
   const auto dtype = static_cast<at::ScalarType>(type.dtype);
@@ -42,20 +44,42 @@ Blob combine(const TensorType& type, const Terms& value) {
   return value.terms[0];
 }
 
-// A loss is finite and no cause for alarm. A question about the inputs, such as whether a mask is all ones, gets a yes.
-at::Tensor placeholder(const TensorType& type, bool from_weights) {
-  const int value = is_floating(type.dtype) || !from_weights ? 1 : 0;
-  return at::full(type.shape, value, at::TensorOptions(static_cast<at::ScalarType>(type.dtype)));
-}
-
 }  // namespace
 
 Recorder::Recorder(Ticket ticket)
     : runner_(std::move(ticket), combine),
-      tape_([this](Cut cut) { runner_.run(std::move(cut)); },
+      tape_([this](Cut cut) { return runner_.run(std::move(cut)); },
             [this](int64_t wanted_bytes, bool under_autograd) {
               return runner_.activation_budget(wanted_bytes, under_autograd);
-            }) {}
+            },
+            std::max<int64_t>(runner_.ticket().memory_bytes / kInputShare, 1)) {}
+
+template <class Work>
+auto Recorder::guarded(std::unique_lock<std::mutex>& lock, Work work) {
+  for (std::optional<int64_t> seam;;) {
+    try {
+      if (seam) tape_.cut_at_seam(*std::exchange(seam, std::nullopt));
+      return work();
+    } catch (const RunFailure& failure) {
+      Tape::Retraction retraction = runner_.retract(failure);
+      tape_.put_back(retraction);
+      if (failure.is_refusal()) seam = tape_.find_seam(retraction);
+      if (seam) continue;
+      const int64_t undone = tape_.abandon(retraction, failure);
+      retraction = {};
+      updating_ = false;
+      lock.unlock();
+      raise_failure(failure.kind, failure.what(), undone);
+    } catch (const FailedResult& failure) {
+      lock.unlock();
+      raise_failure(failure.kind, failure.what(), std::nullopt);
+    } catch (const Error&) {
+      if (!lock) lock.lock();
+      if (runner_.has_failed()) runner_.spare_script();
+      throw;
+    }
+  }
+}
 
 void Recorder::install(Ticket ticket) {
   require(installed == nullptr, "the mesh device is installed already");
@@ -118,7 +142,7 @@ bool Recorder::await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished)
 }
 
 std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at::Tensor> operands,
-                                         std::vector<Scalar> scalars) {
+                                         std::vector<Scalar> scalars, Guesses guesses) {
   const Call& call = *shared;
   const auto node = std::make_shared<Node>();
   node->call = shared;
@@ -128,54 +152,61 @@ std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at
   if (!torch::autograd::get_current_node()) site = writer == nullptr ? current_site() : traced_site();
   node->scope = current_scope();
   node->math = current_math();
-  node->under_autograd = at::GradMode::is_enabled();
+  node->note.under_autograd = at::GradMode::is_enabled();
+  node->note.differentiable = node->note.under_autograd && std::ranges::any_of(operands, [](const at::Tensor& operand) {
+                                return operand.defined() && operand.requires_grad();
+                              });
   node->inputs.resize(operands.size());
   std::vector<at::Tensor> results;
-  for (const Geometry* result : call.results) results.push_back(result == nullptr ? at::Tensor() : new_tensor(*result));
+  for (const GeometryPtr& result : call.results)
+    results.push_back(result == nullptr ? at::Tensor() : new_tensor(*result));
 
   std::unique_lock lock(mutex_);
-  node->site = attribute(site);
-  if (writer == nullptr) prepare_tape(lock);
-  for (size_t index = 0; index < operands.size(); ++index) {
-    if (writer != nullptr && operands[index].defined()) writer->check(cell_of(operands[index]));
-    if (call.operands[index].base != nullptr) node->inputs[index] = cell_of(operands[index]).value();
-  }
-  std::vector<ValuePtr> outputs;
-  auto produce = [&](const at::Tensor& tensor, const Geometry* base) {
-    cell_of(tensor).assign(outputs.emplace_back(std::make_shared<Value>(base)), base);
-  };
-  for (size_t index = 0; index < operands.size(); ++index) {
-    const Call::Operand& operand = call.operands[index];
-    if (operand.writes) produce(operands[index], operand.replaces ? operand.view : operand.base);
-  }
-  for (size_t index = 0; index < results.size(); ++index) {
-    if (results[index].defined()) {
-      produce(results[index], call.results[index]);
-    } else {
-      outputs.emplace_back();
+  node->note.site = attribute(site);
+  guarded(lock, [&] {
+    if (writer == nullptr) prepare_tape(lock);
+    c10::SmallVector<Cell*, 4> cells;  // By output.
+    std::vector<ValuePtr> outputs;
+    auto produce = [&](const at::Tensor& tensor, const GeometryPtr& base) {
+      cells.push_back(base ? &cell_of(tensor) : nullptr);
+      outputs.push_back(base ? std::make_shared<Value>(base) : nullptr);
+      if (base && !guesses.empty()) outputs.back()->guess = guesses[outputs.size() - 1];
+    };
+    for (size_t index = 0; index < operands.size(); ++index) {
+      const Call::Operand& operand = call.operands[index];
+      if (writer != nullptr && operands[index].defined()) writer->check(cell_of(operands[index]));
+      if (operand.base != nullptr) node->inputs[index] = cell_of(operands[index]).value();
+      if (operand.writes) produce(operands[index], operand.replaces ? operand.view : operand.base);
     }
-  }
-  if (writer == nullptr) {
-    tape_.append(node, outputs);
-  } else {
-    writer->add_step(*node, outputs);
-  }
+    for (size_t index = 0; index < results.size(); ++index) produce(results[index], call.results[index]);
+    writer == nullptr ? tape_.append(node, outputs) : writer->add_step(*node, outputs);
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      if (outputs[index]) assign(*cells[index], outputs[index], outputs[index]->geometry, WriteLog::Kind::kOp);
+    }
+  });
   return results;
 }
 
 void Recorder::record_block(c10::function_ref<void(Tape&)> write) {
   std::unique_lock lock(mutex_);
-  prepare_tape(lock);
-  write(tape_);
+  guarded(lock, [&] {
+    prepare_tape(lock);
+    write(tape_);
+  });
 }
 
-void Recorder::share(const Cell& from, Cell& to, const Geometry* base) {
+void Recorder::assign(Cell& cell, ValuePtr value, const GeometryPtr& base, WriteLog::Kind kind) {
+  BlockWriter::current() == nullptr ? tape_.assign(cell, std::move(value), base, kind)
+                                    : cell.assign(std::move(value), base);
+}
+
+void Recorder::share(const Cell& from, Cell& to, const GeometryPtr& base) {
   if (const BlockWriter* writer = BlockWriter::current()) {
     writer->check(from);
     writer->check(to);
   }
-  const std::lock_guard lock(mutex_);
-  to.assign(from.value(), base);
+  std::unique_lock lock(mutex_);
+  guarded(lock, [&] { assign(to, from.value(), base, WriteLog::Kind::kCopy); });
 }
 
 at::Tensor Recorder::read(const Cell& cell) {
@@ -183,23 +214,26 @@ at::Tensor Recorder::read(const Cell& cell) {
   std::unique_lock lock(mutex_);
   const ValuePtr& value = cell.value();
   auto until_issued = [](Session& session, auto patience) { return session.await_issue(patience); };
-  // Each wait lets other code run, which may give the storage another value.
-  while (!value->upload) {
-    if (value->producer ? await_runs(lock, Session::kRunsAhead - 1) : await(lock, until_issued)) continue;
-    if (!value->producer) break;
-    tape_.compute(value);
-  }
-  const TensorType type = value->geometry->type();
-  if (value->upload) return tensor_over(*value->upload, type);
-  Session& session = runner_.session();
-  if (!session.computes()) {
-    // The script may be about to save its weights, and placeholders must not replace a real checkpoint.
-    if (value->weight) runner_.print_plan_and_exit("it reads a weight");
-    return placeholder(type, value->tainted);
-  }
-  const Terms terms = session.read(value->resident.value().handle, shape_readings > 0);
-  lock.unlock();
-  return tensor_over(combine(type, terms), type);
+  return guarded(lock, [&] {
+    // Each wait lets other code run, which may give the storage another value.
+    while (!value->upload && !value->failure) {
+      if (value->producer ? await_runs(lock, Session::kRunsAhead - 1) : await(lock, until_issued)) continue;
+      if (!value->producer) break;
+      tape_.compute(value);
+    }
+    value->check_sound();
+    const TensorType type = value->geometry->type();
+    if (value->upload) return tensor_over(*value->upload, type);
+    Session& session = runner_.session();
+    if (!computes()) {
+      runner_.note_placeholder(*value);
+      const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
+      return placeholder_for(*value).contiguous();
+    }
+    const Terms terms = session.read(value->resident.value().handle, shape_readings > 0);
+    lock.unlock();
+    return tensor_over(combine(type, terms), type);
+  });
 }
 
 Recorder::ReadingShape::ReadingShape() { ++shape_readings; }
@@ -211,13 +245,24 @@ void Recorder::note_host_op(const std::string& name) {
 }
 
 bool Recorder::workers_have(const std::string& name) {
-  const std::lock_guard lock(mutex_);
-  return runner_.session().workers_have(name);
+  std::unique_lock lock(mutex_);
+  return guarded(lock, [&] { return runner_.session().workers_have(name); });
 }
 
 std::optional<wire::DescriptionT> Recorder::describe_last_plan() {
+  std::unique_lock lock(mutex_);
+  return guarded(lock, [&] { return runner_.describe_last_plan(); });
+}
+
+void Recorder::spare_script() {
   const std::lock_guard lock(mutex_);
-  return runner_.describe_last_plan();
+  runner_.spare_script();
+}
+
+int64_t Recorder::begin_update() {
+  const std::lock_guard lock(mutex_);
+  updating_ = true;
+  return tape_.begin_update();
 }
 
 void Recorder::finish_planning() {
@@ -229,8 +274,10 @@ void Recorder::flush() {
   require(BlockWriter::current() == nullptr, "it waits for the device");
   std::unique_lock lock(mutex_);
   updating_ = false;
-  await_runs(lock, Session::kRunsAhead - 1);
-  tape_.flush();
+  guarded(lock, [&] {
+    await_runs(lock, Session::kRunsAhead - 1);
+    tape_.flush();
+  });
 }
 
 void Recorder::synchronize() {
@@ -240,8 +287,10 @@ void Recorder::synchronize() {
 
 void Recorder::drain() {
   std::unique_lock lock(mutex_);
-  await_runs(lock, 0);
-  runner_.synchronize();
+  guarded(lock, [&] {
+    await_runs(lock, 0);
+    runner_.synchronize();
+  });
 }
 
 }  // namespace meshwright

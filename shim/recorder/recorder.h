@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "shim/recorder/placeholders.h"
 #include "shim/recorder/runner.h"
 #include "shim/recorder/tape.h"
 
@@ -13,6 +14,7 @@ namespace meshwright {
 constexpr c10::DeviceType kMesh = c10::DeviceType::PrivateUse1;
 
 // The state behind the mesh device. Any thread may call it, but not a forked process.
+// When a run fails, the call that hears of it goes back to before the failure, and raises the script's exception.
 // Its lock is never held while Python runs, so it cannot deadlock with the GIL.
 class Recorder {
  public:
@@ -22,12 +24,12 @@ class Recorder {
 
   // Adds a node for a call, updates the storages that it writes, and returns its new tensors.
   // `operands` are the mesh tensors that the call's operands describe.
-  std::vector<at::Tensor> record(const CallPtr& shared, c10::ArrayRef<at::Tensor> operands,
-                                 std::vector<Scalar> scalars);
+  std::vector<at::Tensor> record(const CallPtr& shared, c10::ArrayRef<at::Tensor> operands, std::vector<Scalar> scalars,
+                                 Guesses guesses);
   // Lets `write` append to the tape and assign cells, under the lock.
   void record_block(c10::function_ref<void(Tape&)> write);
   // Gives `to` the value of `from`, laid out as `base` says.
-  void share(const Cell& from, Cell& to, const Geometry* base);
+  void share(const Cell& from, Cell& to, const GeometryPtr& base);
   // The value of a storage, contiguous, on the CPU. It must not be written to.
   at::Tensor read(const Cell& cell);
   // While one lives, what this thread reads decides a result's shape, so a recovery must compute the same.
@@ -40,6 +42,7 @@ class Recorder {
   void note_host_op(const std::string& name);
   // Whether the job computes at all, and every worker has the op.
   bool workers_have(const std::string& name);
+  bool computes() const { return runner_.computes(); }
   bool has_gpus() const { return !runner_.ticket().gpu_name.empty(); }
   bool shares_inputs() const { return runner_.ticket().shares_inputs; }
 
@@ -47,8 +50,11 @@ class Recorder {
   // Under `meshwright plan`, prints the last plan of a script that has ended before its step repeated.
   void finish_planning();
 
-  // An optimizer's step begins. It ends with the next flush.
-  void begin_update() { updating_ = true; }
+  // A person is debugging the script.
+  void spare_script();
+
+  // As the tape's.
+  int64_t begin_update();
   // Whether a copy of the storage must have memory of its own from the start, as an optimizer's state must. Otherwise
   // the first step would need less memory than the later ones.
   bool keeps_copy_apart(const Cell& from) const { return updating_ && from.value()->tainted; }
@@ -59,9 +65,14 @@ class Recorder {
 
  private:
   explicit Recorder(Ticket ticket);
+  // Calls `work`, which may run cuts or wait for them.
+  template <class Work>
+  auto guarded(std::unique_lock<std::mutex>& lock, Work work);
   // Makes the cuts that are due before the next op.
   void prepare_tape(std::unique_lock<std::mutex>& lock);
   void follow_autograd();
+  // A block that is being captured has storages of its own, which no failure concerns.
+  void assign(Cell& cell, ValuePtr value, const GeometryPtr& base, WriteLog::Kind kind);
   // Calls `wait` until it succeeds within its patience. Meanwhile it lets go of the lock, and Python handles its
   // signals. What a handler raises, such as KeyboardInterrupt, passes through and leaves everything as it was.
   // Returns whether it had to wait.

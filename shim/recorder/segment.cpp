@@ -5,7 +5,7 @@
 namespace meshwright {
 namespace {
 
-// Appends one call. `bases` holds the storage of each operand. Returns what Value::output numbers.
+// Appends one call. `bases` holds the storage of each operand. Returns what Value::Id::output numbers.
 std::vector<ValueId> append_call(GraphBuilder& builder, const Call& call, const std::vector<ValueId>& bases,
                                  int& scalar_inputs) {
   auto read = [&](size_t index) {
@@ -22,7 +22,7 @@ std::vector<ValueId> append_call(GraphBuilder& builder, const Call& call, const 
       op.inputs.push_back(read(index));
       if (call.operands[index].writes) op.outputs.push_back(builder.add_value(call.operands[index].view->type()));
     }
-    for (const Geometry* result : call.results) {
+    for (const GeometryPtr& result : call.results) {
       op.outputs.push_back(result == nullptr ? kNoValue : builder.add_value(result->type()));
     }
     for (Arg& arg : op.args) {

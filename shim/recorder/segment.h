@@ -16,7 +16,7 @@ struct Segment {
     auto operator<=>(const Ref&) const = default;
   };
   struct Input {
-    const Geometry* geometry = nullptr;
+    GeometryPtr geometry;
     GraphInput::Source source = GraphInput::Source::kUpload;
     bool weight = false;
     bool kept = false;

@@ -15,9 +15,10 @@ namespace {
 struct CountedCell : Cell {
   explicit CountedCell(size_t bytes) : claim(static_cast<int64_t>(bytes)) {}
   MemoryUse::Claim claim;
+  std::shared_ptr<Cell> owner;  // The storage's hold on it.
 };
 
-void delete_cell(void* cell) { delete static_cast<CountedCell*>(static_cast<Cell*>(cell)); }
+void delete_cell(void* cell) { std::exchange(static_cast<CountedCell*>(static_cast<Cell*>(cell))->owner, nullptr); }
 
 // Libraries tell storages apart by address, so each gets one of its own, in a range that no process can map.
 void* unusable_address(size_t bytes) {
@@ -31,7 +32,9 @@ void* unusable_address(size_t bytes) {
 class MeshAllocator : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    return {unusable_address(bytes), static_cast<Cell*>(new CountedCell(bytes)), delete_cell, c10::Device(kMesh, 0)};
+    const auto cell = std::make_shared<CountedCell>(bytes);
+    cell->owner = cell;
+    return {unusable_address(bytes), cell->owner.get(), delete_cell, c10::Device(kMesh, 0)};
   }
   void copy_data(void*, const void*, size_t) const override {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "A mesh tensor's memory is on the workers, and cannot be copied by address.");

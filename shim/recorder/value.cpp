@@ -3,12 +3,14 @@
 #include <mutex>
 #include <set>
 #include <utility>
+#include "comm/control/text.h"
 
 namespace meshwright {
 namespace {
 
 std::atomic<int64_t> weight_bytes = 0;
 std::atomic<int64_t> cells_made = 0;
+std::atomic<int64_t> values_made = 0;
 
 template <class T>
 const T* interned(const T& item) {
@@ -21,7 +23,7 @@ const T* interned(const T& item) {
 }  // namespace
 
 std::string Site::describe() const {
-  auto spell = [](const Line& line) { return concat(*line.file, ':', line.number); };
+  auto spell = [](const Line& line) { return concat(printable(*line.file), ':', line.number); };
   std::string text = "an unknown line";
   if (script.file != nullptr) {
     text = library.file == nullptr ? spell(script) : concat(spell(script), ", by way of ", spell(library));
@@ -29,6 +31,29 @@ std::string Site::describe() const {
     text = spell(library);
   }
   return backward ? text + ", in its backward pass" : text;
+}
+
+std::vector<GeometryPtr> Call::outputs() const {
+  std::vector<GeometryPtr> all;
+  for (const Operand& operand : operands) {
+    if (operand.writes) all.push_back(operand.replaces ? operand.view : operand.base);
+  }
+  all.insert(all.end(), results.begin(), results.end());
+  return all;
+}
+
+int Call::scalar_count() const {
+  auto is_input = [](const Arg& arg) { return std::holds_alternative<ScalarInput>(arg); };
+  return static_cast<int>(std::ranges::count_if(op.args, is_input)) + (op.seed_slot >= 0 ? 1 : 0);
+}
+
+Value::Value(GeometryPtr shape) : geometry(std::move(shape)), id{-++values_made} {}
+
+void Value::come_from(const std::shared_ptr<Node>& node, int output) {
+  producer = node;
+  id = {node->note.sequence, output};
+  auto is_tainted = [](const ValuePtr& input) { return input && input->tainted; };
+  tainted = tainted || node->call->random || std::ranges::any_of(node->inputs, is_tainted);
 }
 
 Value::~Value() {
@@ -50,15 +75,15 @@ Cell::Cell() : id_(cells_made++) {}
 
 int64_t Cell::next_id() { return cells_made; }
 
-void Cell::assign(ValuePtr value, const Geometry* base) {
+void Cell::assign(ValuePtr value, const GeometryPtr& base) {
   if (value) {
     ++value->holders;
     value->written_to = id_;
     if (value_) value_->replaced_in = id_;
   }
   if (value_) --value_->holders;
-  value_ = std::move(value);
   base_ = base;
+  value_ = std::move(value);
   ++assignments_;
   if (weight_) mark_weight();
 }
@@ -72,7 +97,21 @@ void Cell::mark_weight() {
   weight_bytes += bytes - std::exchange(counted_bytes_, bytes);
 }
 
-const Geometry* intern(const Geometry& geometry) { return interned(geometry); }
+// A script may use new shapes or offsets without end, so the table drops those that nothing else refers to.
+GeometryPtr intern(const Geometry& geometry) {
+  constexpr size_t kLeastSwept = 1 << 12;
+  static auto& known = *new std::map<std::reference_wrapper<const Geometry>, GeometryPtr, std::less<Geometry>>();
+  static size_t next_sweep = kLeastSwept;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(geometry); found != known.end()) return found->second;
+  if (known.size() >= next_sweep) {
+    std::erase_if(known, [](const auto& entry) { return entry.second.use_count() == 1; });
+    next_sweep = std::max(kLeastSwept, 2 * known.size());
+  }
+  const auto made = std::make_shared<const Geometry>(geometry);
+  return known.emplace(*made, made).first->second;
+}
 
 const Module* intern(const Module& module) { return interned(module); }
 

@@ -18,6 +18,7 @@ TEST(Hostfile, ReadsTheFormsOfMpirunAndDeepSpeed) {
   EXPECT_THAT(config.hosts, testing::ElementsAre("a", "me@b", "c"));
   EXPECT_EQ(config.devices_per_node, 2);
   EXPECT_EQ(from_hostfile("a:7301\n[::1]").devices_per_node, std::nullopt);
+  EXPECT_THAT(from_hostfile("a:443 slots=1").hosts, testing::ElementsAre("a:443"));
   EXPECT_EQ(from_hostfile("a # lead\rb\r").nodes, 2);
   EXPECT_EQ(from_hostfile("a slots=1\nb slots=2", true).nodes, 2);
 }
@@ -29,6 +30,11 @@ TEST(Hostfile, AMistakeIsNamedWithItsLine) {
   EXPECT_THAT([] { from_hostfile("-Fconfig"); }, fails_with("is not HOST"));
   EXPECT_THAT([] { from_hostfile("# none\n"); }, fails_with("names no host"));
   EXPECT_THAT([] { from_hostfile("a slots=1\nb slots=2"); }, fails_with("a has 1 slots and b has 2"));
+  EXPECT_THAT([] { from_hostfile("a\na\nb"); }, fails_with("a has 2 slots and b has 1"));
+  EXPECT_THAT([] { from_hostfile("a\nb slots=4"); }, fails_with("b has 4 slots and a has 1"));
+  EXPECT_THAT([] { from_hostfile("a:7300\nb:4"); }, fails_with("hosts:2: 'b:4' may be MPICH's count"));
+  EXPECT_THAT([] { from_hostfile(std::string("\xFF\xFE" "a\0\n\0", 6)); }, fails_with("UTF-16"));
+  EXPECT_THAT([] { from_hostfile(std::string(5000, 'a')); }, fails_with("longer than 4096"));
 }
 
 TEST(Durations, TakeUnitsAndRefuseTheRest) {

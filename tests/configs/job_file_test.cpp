@@ -27,6 +27,26 @@ class JobFile : public testing::Test {
   std::filesystem::path folder = testing::TempDir() + random_hex(8);
 };
 
+TEST_F(JobFile, SizeAndNestingAreLimitedAlsoThroughAliases) {
+  expect_error("modules: &a {m: *a}", "job.yaml:1: an alias stands inside");
+  std::string laughs = "modules:\n  l0: &l0 {stage: 0}\n";
+  std::string chain = laughs;
+  for (int level = 1; level < 40; ++level) {
+    laughs += concat("  l", level, ": &l", level, " {a: *l", level - 1, ", b: *l", level - 1, "}\n");
+    chain += concat("  l", level, ": &l", level, " {a: *l", level - 1, "}\n");
+  }
+  expect_error(laughs, "more than 100000 keys and values");
+  expect_error(chain, "nested more than 32 deep");
+  expect_error("args: " + std::string(5000, '['), "nested more than 32 deep");
+  expect_error(std::string((1 << 20) + 1, '#'), "at most 1 MiB");
+}
+
+TEST_F(JobFile, ThousandsOfPinsMayShareAnAlias) {
+  std::string text = "modules:\n  first: &pin {stage: 0, recompute: true}\n";
+  for (int layer = 0; layer < 2000; ++layer) text += concat("  layers.", layer, ": *pin\n");
+  EXPECT_EQ(read(text).modules.size(), 4002);
+}
+
 TEST_F(JobFile, EveryKeyIsRead) {
   const JobConfig config = read(R"(
 script: train.py

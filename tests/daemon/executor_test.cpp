@@ -110,6 +110,7 @@ Tensors run_twice(const Plan& plan, const Tensors& wholes, int rank, Queues& que
   const c10::InferenceMode no_autograd;
   at::set_num_threads(1);
   Executor executor(plan, rank, {.tuned = false}, queues);
+  executor.connect();
   std::vector<std::byte> arena(executor.stage().arena_bytes);
   Tensors outputs;
   for (int run = 0; run < 2; ++run) {

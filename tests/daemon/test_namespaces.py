@@ -1,6 +1,10 @@
+import subprocess
 from pathlib import Path
 
-from jobs import COMPARED_TRAINING, launch
+import pytest
+from jobs import COMPARED_TRAINING, ENDLESS_TRAINING, descendants, launch, running
+from network import SUBNETS
+from watching import watched
 
 
 def bytes_sent_by(process):
@@ -19,3 +23,30 @@ def test_a_job_trains_across_two_hosts(network, daemon, script):
     assert [rank["node"] for rank in ranks] == [node.address for node in nodes]
     assert all(rank["flops"] > 0 for rank in ranks)
     assert bytes_sent_by(nodes[1]) >= ranks[1]["sent_bytes"] > 0
+
+
+def listening_addresses(parent):
+    workers = descendants(parent, "meshwright-worker")
+    return {each.laddr.ip for worker in workers for each in worker.net_connections() if each.status == "LISTEN"}
+
+
+def test_the_workers_of_a_local_job_listen_on_loopback_alone(script):
+    with running("--nodes", 2, script(ENDLESS_TRAINING)) as launcher:
+        assert {"127.0.0.1"} <= listening_addresses(launcher) <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.parametrize("cable", ["auto", "tensors"])
+def test_the_workers_of_several_nodes_listen_on_the_jobs_interface_alone(network, daemon, script, cable):
+    hosts = network(2).hosts
+    # The launcher reaches its own node over loopback.
+    addresses = "127.0.0.1", hosts[1].address
+    nodes = [daemon(listen="0.0.0.0:7300", prefix=host.prefix) for host in hosts]
+    options = "--nodes", ",".join(f"{address}:7300" for address in addresses), "--set", f"cluster.interface={cable}"
+    with watched(*options, script(ENDLESS_TRAINING), prefix=hosts[0].prefix) as job:
+        job.await_text(job.out, "training")
+        for host, node in zip(hosts, nodes, strict=True):
+            (worker,) = descendants(node, "meshwright-worker")
+            table = subprocess.check_output([*host.prefix, "ss", "-Hltnp"], text=True).splitlines()
+            own = {line.split()[3].rpartition(":")[0] for line in table if f"pid={worker.pid}," in line}
+            name = "control" if cable == "auto" else cable
+            assert {each for each in own if f"%{name}" not in each} == {f"{SUBNETS[name]}.{host.number}"}

@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from jobs import ROOT, launch
+from safetensors.torch import load_file
 
 EXAMPLES = ROOT / "examples"
 
@@ -32,3 +34,39 @@ def test_fine_tuning_from_a_job_file_lowers_the_held_out_loss_and_saves_the_mode
     assert len(outcome.report["ranks"]) == 2
     reloaded = [sys.executable, EXAMPLES / "finetune.py", "--model", tmp_path, "--steps", "0"]
     assert losses(subprocess.check_output(reloaded, text=True))[0] == pytest.approx(after, abs=0.002)
+
+
+HALVING = """
+import sys, torch
+from pydoc_data.topics import topics
+from transformers import AutoModelForCausalLM, AutoTokenizer
+name = "distilbert/distilgpt2"
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).cuda().train()
+tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(" ".join(topics.values()), verbose=False)["input_ids"])
+optimizer = torch.optim.AdamW(model.parameters(), 2e-4)
+def step(rows, length):
+    ids = tokens[: rows * length].view(rows, length).cuda()
+    loss = model(ids, labels=ids).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"loss {loss.item():.3f}")
+step(2, 64)
+try:
+    step(2, 1024)
+except torch.OutOfMemoryError:
+    print("out of memory")
+for _ in range(3):
+    step(2, 64)
+model.save_pretrained(sys.argv[1])
+print("steps", *{int(state["step"]) for state in optimizer.state.values()})
+"""
+
+
+def test_a_bfloat16_model_is_tuned_past_a_batch_that_does_not_fit(script, tmp_path):
+    outcome = launch("--nodes", 2, "--set", "memory.limit=480MiB", script(HALVING), tmp_path / "tuned").succeeded()
+    first, *_, last = losses(outcome.out)
+    assert last < first - 0.5
+    assert "out of memory" in outcome.out and "steps 4\n" in outcome.out
+    weights = load_file(tmp_path / "tuned" / "model.safetensors").values()
+    assert all(weight.dtype == torch.bfloat16 and weight.isfinite().all() for weight in weights)

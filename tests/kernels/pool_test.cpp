@@ -71,10 +71,10 @@ TEST(Pool, WhatIsSplitFromAnArenaSlidesOutOfTheNextOnesWay) {
   std::fill_n(parts[0], kMiB, 'a');
   std::fill_n(parts[1], kMiB, 'b');
 
-  pool.make_room(10 * kMiB, [&] {
-    Pool::Movable movable;
-    for (char*& part : parts) movable[part] = [&part](void* address) { part = static_cast<char*>(address); };
-    return movable;
+  pool.make_room(10 * kMiB, [&](const void* block) -> std::function<void(void*)> {
+    const auto part = std::ranges::find(parts, block);
+    if (part == parts.end()) return nullptr;
+    return [part](void* address) { *part = static_cast<char*>(address); };
   });
   pool.allocate(10 * kMiB);
   EXPECT_EQ(pool.usage().reserved, 14 * kMiB);

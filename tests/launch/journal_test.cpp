@@ -120,5 +120,25 @@ TEST_F(JournalTest, KeepsWhatCannotBeWrittenAndSaysSoWhenThatIsMuch) {
   EXPECT_EXIT(without_a_disk(), ::testing::ExitedWithCode(0), "cannot be written to /proc .No such file");
 }
 
+TEST(Journal, ARetractionTakesOutARunAndAllAfterItAcrossAMark) {
+  Journal journal;
+  auto add = [&](int64_t run) { journal.append(Journal::Ran{{run, std::make_shared<Program>()}}); };
+  auto runs = [&] {
+    std::vector<int64_t> found;
+    journal.for_each([&](const Journal::Entry& entry) { found.push_back(std::get<Journal::Ran>(entry).order.run); });
+    return found;
+  };
+  for (const int64_t run : {0, 1, 2}) add(run);
+  journal.mark();
+  add(3);
+  EXPECT_EQ(journal.retract(2).size(), 2);
+  add(4);
+  add(5);
+  EXPECT_EQ(journal.retract(5).size(), 1);
+  EXPECT_THAT(runs(), testing::ElementsAre(0, 1, 4));
+  EXPECT_EQ(journal.retract(1).size(), 2);
+  EXPECT_THAT(runs(), testing::ElementsAre(0));
+}
+
 }  // namespace
 }  // namespace meshwright

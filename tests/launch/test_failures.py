@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -17,14 +18,35 @@ total = table(torch.tensor([0, 1, 2, 10]).to("mesh")).sum()
 """
 
 
-@pytest.mark.parametrize("ending", ["total.item()", "", "try: total.item()\nexcept RuntimeError: pass"])
-def test_an_error_on_a_worker_names_the_op_and_its_line_and_fails_the_job(script, ending):
+@pytest.mark.parametrize(
+    ("ending", "options"),
+    [("total.item()", ()), ("", ()), ("try: total.item()\nexcept RuntimeError: pass", NO_RECOVERY)],
+)
+def test_an_error_on_a_worker_that_is_not_survived_names_the_op_and_its_line(script, ending, options):
     path = script(LOOKUP + ending)
-    outcome = launch("--nodes", 2, "--set", "parallel.random_plan=1", path)
+    outcome = launch(*options, "--nodes", 2, "--set", "parallel.random_plan=1", path)
     assert outcome.code == 1
     assert "aten::embedding failed: index out of range" in outcome.err
     assert f"recorded at {path}:5" in outcome.err
     assert (len(outcome.report["ranks"]), outcome.report["recoveries"]) == (2, [])
+
+
+def test_a_script_that_has_met_its_jobs_failure_or_is_being_debugged_is_not_stopped(script):
+    start = "import pdb, sys, torch\nx = torch.ones(2, device='mesh') + 1\nprint(x.sum().item(), flush=True)\n"
+    catching = script(start + "try:\n  while True: (x + 1).sum().item()\nexcept RuntimeError: sys.stdin.read()", "a.py")
+    debugged = script(start + "pdb.set_trace()\npass", "b.py")
+    with (
+        running(*NO_RECOVERY, catching, stdin=subprocess.PIPE) as first,
+        running(*NO_RECOVERY, debugged, stdin=subprocess.PIPE) as second,
+    ):
+        for launcher in first, second:
+            descendants(launcher, "meshwright-worker")[0].kill()
+        with pytest.raises(subprocess.TimeoutExpired):
+            first.wait(12)
+        assert second.poll() is None
+        for launcher in first, second:
+            assert "stopping the script" not in launcher.communicate("continue\n", timeout=60)[1]
+            assert launcher.returncode == 1
 
 
 def test_a_shape_error_is_raised_at_the_scripts_line(script):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import meshwright as mw
 from jobs import COMPARED_TRAINING, ROOT, launch
 
 # Its weights would take 32 GiB.
@@ -50,6 +51,114 @@ def test_planning_computes_nothing_and_stops_before_weights_are_saved(script, tm
     assert "it reads a weight" in outcome.err
     assert not (tmp_path / "model.pt").exists()
     assert [rank["flops"] for rank in outcome.report["ranks"]] == [0, 0]
+
+
+TRAINING = """
+import torch
+model = torch.nn.Linear(8, 8).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step():
+    loss = model(torch.ones(4, 8).cuda()).sum()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+"""
+
+MEDDLING = f"""
+import glob, mmap, os, shutil, subprocess, numpy, safetensors.torch, meshwright as mw
+{TRAINING}
+with open("download.part", "w") as file:
+    file.write("data")
+os.makedirs("cache/blobs")
+os.replace("download.part", "cache/blobs/1")
+os.symlink("blobs/1", "cache/link")
+log, history = open("new.log", "w", 1), open("old.log", "a", 1)
+shutil.rmtree("out")
+os.makedirs("out")
+assert os.listdir("out") == []
+loader = torch.utils.data.DataLoader(torch.ones(4, 8), num_workers=1)
+
+loss = model(torch.ones(4, 8).cuda()).sum().item()
+assert len(list(loader)) == 4
+print(loss, file=log), print(loss, file=history)
+assert open("old.log").read() == "real1.0\\n"
+torch.save(model.state_dict(), "a.pt")
+assert torch.load("a.pt").keys() == {{"weight", "bias"}}
+numpy.save("b.npy", numpy.full(3, loss))
+safetensors.torch.save_file({{"loss": torch.tensor(loss)}}, "c.safetensors")
+mw.save({{"loss": torch.tensor(loss)}}, "ckpt")
+assert mw.load({{}}, "ckpt") == {{"loss": 1}}
+os.makedirs("runs/new")
+torch.save(loss, "runs/new/state.pt")
+os.rename("runs/new", "runs/9")
+os.rename("runs/1", "runs/1.old")
+assert open("runs/1.old/state.pt").read() == "real" and not os.path.exists("runs/1")
+while len(kept := sorted(glob.glob("runs/*"))) > 1:
+    shutil.rmtree(kept[0])
+assert torch.load(kept[0] + "/state.pt") == 1
+with open("d.bin", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+    memory[0] = 0
+os.link("e.bin", "twin"), open("twin", "w").close()
+open("pointer", "w").close()
+os.truncate("f.bin", 0), os.chmod("g.bin", 0), os.utime("g.bin", (0, 0))
+subprocess.run("echo 1 > h.bin && cp h.bin copy && mv copy i.bin && rm h.bin && test ! -e h.bin", shell=True, check=True)
+while True:
+    step()
+"""
+
+
+def snapshot_of(folder):
+    def facts(path):
+        return (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns) if path.is_file() else None
+
+    return {str(path.relative_to(folder)): facts(path) for path in folder.rglob("*")}
+
+
+def test_planning_changes_no_file_by_any_route_and_keeps_only_downloads(script, tmp_path):
+    work = tmp_path / "work"
+    names = "old.log a.pt b.npy c.safetensors out/deep/x runs/1/state.pt runs/2/state.pt"
+    for name in names.split() + [f"{letter}.bin" for letter in "defghij"]:
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text("real")
+    (work / "pointer").symlink_to("j.bin")
+    mw.save({"loss": 5}, work / "ckpt")
+    before = snapshot_of(work)
+    outcome = launch("--cluster", "h100-1x8", script(MEDDLING), verb="plan", cwd=work).succeeded()
+    assert "The plan has" in outcome.out and "has not repeated" not in outcome.err
+    after = snapshot_of(work)
+    assert {name: after.get(name) for name in before} == before
+    assert after.keys() - before.keys() == {"cache", "cache/blobs", "cache/blobs/1", "cache/link"}
+    assert (work / "cache" / "link").read_text() == "data"
+
+
+GENERATING = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+model = LlamaForCausalLM(LlamaConfig(**sizes, pad_token_id=0)).cuda()
+optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler()
+while True:
+    prompt = torch.randint(3, 64, (4, 8)).cuda()
+    text = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=30, do_sample=True)
+    print(tuple(text.shape))
+    loss = model(text, labels=text).loss
+    assert loss.isfinite()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+"""
+
+
+def test_generation_and_loss_scaling_take_their_real_course_under_plan(script):
+    outcome = launch("--cluster", "h100-1x8", script(GENERATING), verb="plan").succeeded()
+    assert outcome.out.startswith("(4, 38)\n") and "The plan has" in outcome.out
+    assert "has not repeated" not in outcome.err
+
+
+def test_planning_ends_a_script_that_waits_for_ever_on_a_placeholder(script):
+    text = TRAINING + "step()\nwhile model(torch.ones(4, 8).cuda()).sum().item() > 0: pass"
+    outcome = launch("--cluster", "h100-1x8", script(text), verb="plan").succeeded()
+    assert "goes on and on" in outcome.err and "The plan has" in outcome.out
 
 
 def test_pins_are_checked_against_the_described_cluster(script):

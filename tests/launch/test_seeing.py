@@ -113,6 +113,13 @@ class Page(html.parser.HTMLParser):
         self.texts.append(data)
 
 
+def test_control_characters_in_a_modules_name_do_not_reach_the_terminal(script):
+    text = PIPELINED.replace(repr(ODD_NAME), repr("wipe\x1b[2J\x9b\r"))
+    outcome = launch("--cluster", "h100-1x8", "--details", script(text), verb="plan").succeeded()
+    assert r"wipe\x1b[2J\xc2\x9b\x0d" in outcome.out
+    assert (outcome.out + outcome.err).replace("\n", "").isprintable()
+
+
 def test_the_plans_page_stands_alone_and_is_drawn_in_chromium(script, tmp_path):
     file, picture = tmp_path / "plan.html", tmp_path / "plan.png"
     pins = "--set", "parallel.pipeline=4", "--set", "parallel.micro_batches=8"

@@ -1,5 +1,6 @@
 import copy
 import gc
+import io
 import pickle
 import re
 import time
@@ -8,6 +9,7 @@ import meshwright as mw
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -50,6 +52,51 @@ def test_a_tensor_passes_a_scripts_checks_for_cuda():
     assert x.device != torch.device("cuda:1") and x.device != torch.device("cpu") and x.device != "cuda:0"
     assert device.type == "cuda" and nn.utils.rnn.pack_sequence([x]).is_cuda
     assert eval("x.is_cuda", {"x": x, "__name__": "transformers.activations"}) is False
+
+
+def choices_by_name(x):
+    kind = x.device.type
+    return (
+        kind == "cuda",
+        kind != "cuda",
+        kind in ("cuda", "xpu"),
+        kind in {"cuda", "mps"},
+        kind == "mesh",
+        kind == "cpu",
+    )
+
+
+def test_a_devices_type_and_name_pass_for_cuda_and_for_mesh():
+    x = torch.ones(2).cuda()
+    assert choices_by_name(x) == (True, False, True, True, True, False)
+    assert torch.compile(lambda x: (x + 1, choices_by_name(x)), fullgraph=True)(x)[1] == choices_by_name(x)
+    assert str(x.device) == "cuda:0" and "cuda" in str(x.device) and str(x.device).startswith("cuda")
+    assert f"{x.device} {x.device.type}" == "mesh:0 mesh"
+    assert torch.ones(1, device=x.device.type).device == x.device
+    file = io.BytesIO()
+    torch.save(x.device.type, file)
+    file.seek(0)
+    assert (type(loaded := torch.load(file)), loaded) == (str, "mesh")
+    assert yaml.safe_load(yaml.safe_dump([x.device.type])) == ["mesh"]
+
+
+def test_distributed_checkpoints_save_and_load(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    want, back = torch.arange(12.0).view(3, 4), {"weight": torch.zeros(3, 4).cuda()}
+    dcp.save({"weight": want.cuda() + 0}, checkpoint_id=tmp_path)
+    dcp.load(back, checkpoint_id=tmp_path)
+    assert back["weight"].cpu().equal(want)
+
+
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_the_flop_counter_counts_attention_in_both_passes(key_heads):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    query, key = (torch.ones(3, heads, 16, 8, device="cuda", requires_grad=True) for heads in (4, key_heads))
+    with FlopCounterMode(display=False) as counter:
+        nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True).sum().backward()
+    assert counter.get_total_flops() == (2 + 5) * 2 * 3 * 4 * 16 * 16 * 8
 
 
 def test_moving_a_module_keeps_tied_weights_tied():

@@ -9,7 +9,25 @@ from comparing import Maker, assert_same_as_eager, on_host
 
 aten = torch.ops.aten
 # No -0.0: a sum over ranks does not keep the sign of a zero.
-SPECIAL = [0.0, 1.0, -1.0, 0.5, 0.1, -2.5, 3.0, 30.0, -30.0, 1e-3, math.inf, -math.inf, math.nan]
+SPECIAL = [
+    0.0,
+    1.0,
+    -1.0,
+    0.5,
+    0.1,
+    -2.5,
+    3.0,
+    -3.0,
+    6.0,
+    89.0,
+    -104.0,
+    30.0,
+    -30.0,
+    1e-3,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
 
 EXACT = {
     "add": lambda x, y: x + y,
@@ -26,7 +44,7 @@ EXACT = {
     "clamp": lambda x, y: (x.clamp(-1, 2), x.clamp(min=y), x.clamp(max=0.25), x.clamp_min(0), x.clamp_max(y)),
     "relu": lambda x, _: x.relu(),
     "threshold_backward": lambda x, y: aten.threshold_backward(x, y, 0),
-    "hardtanh": lambda x, y: (F.relu6(x), F.hardtanh(x), aten.hardtanh_backward(y, x.nan_to_num(), -1, 3)),
+    "hardtanh": lambda x, y: (F.relu6(x), F.hardtanh(x), aten.hardtanh_backward(y, x, -1, 3)),
     "leaky_relu": lambda x, y: (F.leaky_relu(x, 0.25), aten.leaky_relu_backward(y, x, 0.25, False)),
     "where": lambda x, y: torch.where(x > y, x, y),
     "masked_fill": lambda x, y: (x.masked_fill(y < 0, -math.inf), x.masked_fill(y < 0, y[0, 2])),
@@ -57,8 +75,12 @@ ROUNDED = {
 
 
 def on_all_pairs(function, numbers, dtype, device):
-    column = torch.tensor(numbers, dtype=dtype).to(device)[:, None]
-    return on_host(function(*torch.broadcast_tensors(column, column.T)))
+    """With the ends of the type's range too. ATen treats NaN otherwise in the few elements after its last whole vector,
+    and in operands that are not dense, so there are none of either."""
+    ends = torch.finfo(dtype)
+    numbers = [*numbers, ends.max, ends.min, ends.tiny, -ends.tiny, ends.tiny * ends.eps]
+    column = torch.tensor(numbers + [2.0] * (32 - len(numbers)), dtype=dtype)[:, None]
+    return on_host(function(*(each.contiguous().to(device) for each in torch.broadcast_tensors(column, column.T))))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
@@ -70,18 +92,12 @@ def test_exact_ops_are_exact_also_on_special_values(dtype):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_the_other_ops_agree_up_to_rounding(dtype):
     def everything(x, y):
         return {name: function(x, y) for name, function in ROUNDED.items()}
 
-    finite = [number for number in SPECIAL if math.isfinite(number)]
-    got, expected = (on_all_pairs(everything, finite, dtype, device) for device in ("mesh", "cpu"))
-    torch.testing.assert_close(got, expected, equal_nan=True)
-
-
-def test_functions_keep_infinities_and_nan():
-    got, expected = (on_all_pairs(ROUNDED["functions"], SPECIAL, torch.float32, device) for device in ("mesh", "cpu"))
+    got, expected = (on_all_pairs(everything, SPECIAL, dtype, device) for device in ("mesh", "cpu"))
     torch.testing.assert_close(got, expected, equal_nan=True)
 
 

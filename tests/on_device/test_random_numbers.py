@@ -35,3 +35,14 @@ def test_attention_drops_the_same_weights_in_both_passes():
     got, expected = (torch.autograd.grad(w.sin().sum(), (query, key, identity)) for w in (weights, written_out))
     assert 0.6 < kept.double().mean() < 0.9
     torch.testing.assert_close([t.cpu() for t in (weights, *got)], [t.cpu() for t in (written_out, *expected)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [(torch.bfloat16, 1, 2), (torch.float16, -2, -1), (torch.float32, 1e6, 1e6 + 1), (torch.bfloat16, 0, 1),
+     (torch.float16, 0, 0.1), (torch.float64, 2**50, 2**50 + 1)],
+)  # fmt: skip
+def test_uniform_draws_reach_their_lower_bound_but_never_their_upper(dtype, low, high):
+    draws = torch.empty(50_000, dtype=dtype, device="mesh").uniform_(low, high).cpu()
+    assert low <= draws.min() < low + (high - low) / 100
+    assert low + (high - low) * 0.7 < draws.max() < high

@@ -66,9 +66,12 @@ def smallest_limit(outcome):
     return int(re.search(r"smallest limit that would work is (\d+)KiB", outcome.err)[1]) << 10
 
 
-# Where the link was measured as slow, the backward pass after a read would become a pipeline. Moving the forward pass's
-# values into its stages is then the job's peak, and belongs to no plan of the report's.
-@pytest.mark.parametrize(("variant", "pins"), [("adam", {}), ("read", {"parallel__pipeline": 1})], ids=["adam", "read"])
+# Where the link is slow, the backward pass after a read becomes a pipeline, and moving values into its stages is the peak.
+@pytest.mark.parametrize(
+    ("variant", "pins"),
+    [("adam", {}), ("read", {}), ("read", {"parallel__pipeline": 2})],
+    ids=["adam", "read", "stages"],
+)
 def test_a_limit_holds_is_predicted_and_changes_no_result(train, variant, pins):
     free = train(variant, **pins)
     limit = int(0.85 * peak(free))

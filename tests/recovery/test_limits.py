@@ -5,6 +5,7 @@ import re
 import signal
 import time
 
+import pytest
 from faults import TRAINEE, assert_as_undisturbed, settings, wedge, workers_of
 from jobs import descendants, launch
 from watching import eventually, watched
@@ -54,6 +55,13 @@ def test_a_stall_gives_each_ranks_instruction_and_names_the_one_that_has_not_arr
     assert outcome.code == 1
     assert re.search(rf"\n  rank {rank} on \S+ (is stuck in|has not taken|handles)", outcome.err)
     assert re.search(rf"\n  rank {1 - rank} on \S+ (waits in .*(instruction \d+ of|last)|has done all)", outcome.err)
+
+
+def test_one_op_may_take_longer_than_the_stall_timeout(script):
+    text = "import torch; print(torch.linalg.eigvals(torch.randn(2200, 2200).double().to('mesh')).abs().max().item())"
+    outcome = launch(*IMPATIENT, *settings(cluster__threads_per_device=1), script(text)).succeeded()
+    assert outcome.report["recoveries"] == []
+    assert float(outcome.out) == pytest.approx(2200**0.5, rel=0.1)
 
 
 def test_the_journal_is_bounded_and_old_snapshots_go(tmp_path):

@@ -18,8 +18,9 @@ class Recording : public testing::Test {
         [this](const Cut& cut) {
           segments.push_back(cut.segment);
           modes.push_back(cut.math);
+          return cut.complete_before;
         },
-        [=](int64_t, bool) { return activation_bytes; });
+        [=](int64_t, bool) { return activation_bytes; }, INT32_MAX);
   }
   Tensor input() const {
     auto tensor = std::make_unique<Cell>();
@@ -46,7 +47,7 @@ class Recording : public testing::Test {
     return result;
   }
 
-  const Geometry* geometry = intern(Geometry::row_major({DType::kFloat32, {100}}));
+  GeometryPtr geometry = intern(Geometry::row_major({DType::kFloat32, {100}}));
   Call call;
   Scope scope;
   MathMode math;
@@ -176,6 +177,14 @@ TEST_F(Recording, AModuleAndItsStageArePartOfASegment) {
   EXPECT_THAT(graph.modules, testing::ElementsAre(Module{"body", 1, "here"}));
   EXPECT_TRUE(graph.ops.at(0).module == 0 && graph.ops[0].backward);
   EXPECT_TRUE(graph.ops.at(1).module == -1 && !graph.ops[1].backward);
+}
+
+TEST(Geometries, ThoseThatNothingUsesAreFreed) {
+  const GeometryPtr kept = intern(Geometry{DType::kFloat32, {1}, {1}, -1});
+  const std::weak_ptr dropped = intern(Geometry{DType::kFloat32, {1}, {1}, -2});
+  for (int64_t offset = 0; offset < 10'000; ++offset) intern(Geometry{DType::kFloat32, {1}, {1}, offset});
+  EXPECT_TRUE(dropped.expired());
+  EXPECT_EQ(intern(*kept), kept);
 }
 
 TEST(ModuleLog, ThreadsAreKeptApartAndTheOldestChangesForgotten) {

@@ -111,3 +111,15 @@ main()
     assert outcome.err.count("matches no module") == 1
     assert 'meshwright: --set: modules."head".stage matches no module' in outcome.err
     assert "the nearest are 'net.head'." in outcome.err
+
+
+def test_thousands_of_pins_reach_the_script(script):
+    text = """
+import torch
+layers = torch.nn.ModuleList(torch.nn.Tanh() for _ in range(2000))
+model = torch.nn.ModuleDict({"a_long_name_for_the_layers": layers})
+print(torch.ops.meshwright.scope_of(layers[1999](torch.ones(1, device="mesh")))[:2])
+"""
+    pins = "".join(f"  a_long_name_for_the_layers.{index}: {{stage: {index // 1000}}}\n" for index in range(2000))
+    job = script(f"script: {script(text)}\nmodules:\n{pins}", "job.yaml")
+    assert launch("--nodes", 2, job).succeeded().out == "('a_long_name_for_the_layers.1999', 1)\n"

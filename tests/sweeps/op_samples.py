@@ -1,9 +1,11 @@
 """Compares PyTorch's own op samples, forward and backward, with the CPU. op_sweep.py launches this.
 
-Usage: op_samples.py LOG MOST_SAMPLES EVERY [NAME...]. It passes over the ops that LOG names already, and adds a line of
-JSON to it before and after each of the others. It exits with 0 once no op is left.
+Usage: op_samples.py LOG MOST_SAMPLES [CASE...]. A case is an op and a variant, as in abs/float16. One whose op is a
+number N stands for every Nth op. It passes over the cases that LOG names already, and adds a line of JSON to it before
+and after each of the others. It exits with 0 once no case is left.
 """
 
+import copy
 import json
 import re
 import sys
@@ -13,11 +15,14 @@ from pathlib import Path
 import meshwright as mw
 import torch
 from comparing import on_host
+from op_sweep import VARIANTS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-TOLERANCE = 1e-4
-OPS_PER_JOB = 200
+# In 16 bits, four roundings.
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7}
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+OPS_PER_JOB = 400
 # PyTorch wants these arguments on the CPU, whatever the device.
 ON_HOST_ALWAYS = {"tensor_split"}
 
@@ -29,7 +34,48 @@ def catalogue():
     infos.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     # The jiterator's entries claim the CPU, but compile CUDA code.
     usable = (info for info in infos.op_db if not info.name.startswith("jiterator"))
-    return {info.full_name: info for info in usable if torch.float32 in info.supported_dtypes("cpu")}
+    return {info.full_name: info for info in usable}
+
+
+def dtype_of(variant):
+    return torch.float32 if variant == "channels_last" else getattr(torch, variant)
+
+
+def cases_in(words, infos):
+    for word in words:
+        name, variant = word.split("/")
+        able = [each for each, info in infos.items() if dtype_of(variant) in info.supported_dtypes("cpu")]
+        chosen = able[VARIANTS.index(variant) % int(name) :: int(name)] if name.isdigit() else {name} & set(able)
+        yield from (f"{each}/{variant}" for each in chosen)
+
+
+def is_image(item):
+    return isinstance(item, torch.Tensor) and item.layout == torch.strided and item.dim() in FORMATS
+
+
+def channels_last(item):
+    if not is_image(item):
+        return item
+    return item.detach().contiguous(memory_format=FORMATS[item.dim()]).requires_grad_(item.requires_grad)
+
+
+def widened(item):
+    if item is torch.float16 or item is torch.bfloat16:
+        return torch.float64
+    is_narrow = isinstance(item, torch.Tensor) and item.dtype in (torch.float16, torch.bfloat16)
+    return item.detach().double().requires_grad_(item.requires_grad) if is_narrow else item
+
+
+def changed(sample, change):
+    sample = copy.copy(sample)
+    sample.input, sample.args, sample.kwargs = tree_map(change, (sample.input, sample.args, sample.kwargs))
+    return sample
+
+
+def strides_of(tensor):
+    """Those that matter."""
+    dims = range(tensor.dim()) if tensor.layout == torch.strided and tensor.numel() else ()
+    return [tensor.stride(dim) for dim in dims if tensor.size(dim) > 1]
 
 
 def copy_to(device, item):
@@ -61,7 +107,9 @@ class Call:
         processed = sample.output_process_fn_grad(result) if self.leaves else []
         self.roots = [root for root in tensors_in(processed) if root.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        self.weights = [torch.randn(root.shape, generator=generator).to(device, root.dtype) for root in self.roots]
+        # Every type holds these exactly.
+        draws = (torch.randn(root.shape, generator=generator).bfloat16() for root in self.roots)
+        self.weights = [draw.to(device, root.dtype) for draw, root in zip(draws, self.roots, strict=True)]
 
 
 def gradients_of(calls):
@@ -74,8 +122,9 @@ def gradients_of(calls):
 
 
 class Expectation:
-    def __init__(self, info, sample):
+    def __init__(self, info, sample, dtype):
         state = torch.get_rng_state()
+        self.info, self.dtype = info, dtype
         self.sample, self.call = sample, Call(info, sample, "cpu")
         self.has_values = not info.has_nondeterministic_output and torch.equal(state, torch.get_rng_state())
         given = tensors_in((sample.input, sample.args, sample.kwargs))
@@ -89,38 +138,56 @@ class Expectation:
         except RuntimeError:  # PyTorch has no derivative for it.
             self.gradients = []
 
+    def outcome_of(self, call, gradients):
+        return on_host([*call.results, *(call.operands[place] for place in self.written), *gradients])
+
     def check(self, call, gradients):
-        got, expected = (
-            on_host([*each.results, *(each.operands[place] for place in self.written), *slopes])
-            for each, slopes in ((call, gradients), (self.call, self.gradients))
-        )
+        where = f"of {self.sample.summary()}"
+        for ours, theirs in zip(tensors_in(call.results), tensors_in(self.call.results), strict=True):
+            assert strides_of(ours) == strides_of(theirs), f"strides {ours.stride()} are not {theirs.stride()} {where}"
+        got, expected = self.outcome_of(call, gradients), self.outcome_of(self.call, self.gradients)
         for place, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
-            where = f"result {place} of {self.sample.summary()}"
             if not isinstance(theirs, torch.Tensor):
-                assert ours == theirs or ours != ours, f"{ours} is not {theirs} in {where}"
-            elif not self.has_values:
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"another type in {where}"
-            else:
-                assert_near(ours, theirs, where)
+                assert ours == theirs or ours != ours, f"{ours} is not {theirs} in result {place} {where}"
+                continue
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"result {place} has another type {where}"
+            problem = self.has_values and difference(ours, theirs, self.dtype)
+            assert not problem or self.is_as_exact(place, ours, theirs), f"{problem}\nin result {place} {where}"
+
+    def is_as_exact(self, place, ours, theirs):
+        """In 16 bits the CPU's own rounding errors can be large. Ours may then be twice those, against 64 bits."""
+        if self.dtype not in (torch.float16, torch.bfloat16) or not theirs.is_floating_point():
+            return False
+        wide = Expectation(self.info, changed(self.sample, widened), torch.float64)
+        exact = self.outcome_of(wide.call, wide.gradients)[place].double()
+        slack = 2 * (theirs - exact).abs().nan_to_num(0, 0).max().item()
+        return not difference(ours.double(), exact, self.dtype, slack)
 
 
-def assert_near(got, expected, where):
-    """A sum's rounding error goes by its largest terms."""
-    tolerance = TOLERANCE if expected.is_floating_point() or expected.is_complex() else 0
-    scale = 1
-    if tolerance and expected.layout == torch.strided and expected.numel():
-        scale = max(1, expected.abs().nan_to_num(0, 0).max().item())
-    torch.testing.assert_close(
-        got, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True, msg=lambda text: f"{text}\nin {where}"
-    )
+def difference(got, expected, operands, slack=0):
+    """A sum's rounding error goes by its largest terms, and by the narrower of the operands' type and its own."""
+    tolerance, scale = 0, 1
+    if expected.is_floating_point() or expected.is_complex():
+        tolerance = max(TOLERANCES.get(operands, 0), TOLERANCES[expected.dtype.to_real()])
+        if expected.layout == torch.strided and expected.numel():
+            scale = max(1, expected.abs().nan_to_num(0, 0).max().item())
+    try:
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance * scale + slack, equal_nan=True)
+    except AssertionError as error:
+        return str(error)
+    return None
 
 
-def expectations_for(info, most):
+def expectations_for(info, variant, most):
     torch.manual_seed(0)
-    differentiable = info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
-    samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=differentiable))
+    dtype = dtype_of(variant)
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point))
+    if variant == "channels_last":
+        with_images = (each for each in samples if any(map(is_image, tree_leaves((each.input, each.args)))))
+        samples = [changed(sample, channels_last) for sample in with_images]
     count = min(most, len(samples))
-    return [Expectation(info, samples[place * len(samples) // count]) for place in range(count)]
+    return [Expectation(info, samples[place * len(samples) // count], dtype) for place in range(count)]
 
 
 def on_mesh(info, expectations):
@@ -147,8 +214,10 @@ def ops_behind(info, expectations):
     return sorted(listener.ops.union(planned))
 
 
-def try_op(info, most):
-    expectations = expectations_for(info, most)
+def try_op(info, variant, most):
+    expectations = expectations_for(info, variant, most)
+    if not expectations:
+        return {"outcome": "no samples"}
     host_calls = torch.ops.meshwright.host_calls()
     try:
         calls, gradients = on_mesh(info, expectations)
@@ -164,19 +233,21 @@ def try_op(info, most):
     except AssertionError as error:
         return {"outcome": "wrong", "detail": str(error)}
     outcome = "workers" if torch.ops.meshwright.host_calls() == host_calls else "host"
-    return {"outcome": outcome, "samples": len(calls), "ops": ops_behind(info, expectations)}
+    ops = ops_behind(info, expectations) if variant == "float32" else []
+    return {"outcome": outcome, "samples": len(calls), "ops": ops}
 
 
-def main(log, most, every, *names):
+def main(log, most, *words):
     warnings.simplefilter("ignore")
     infos = catalogue()
     begun = {json.loads(line)["name"] for line in Path(log).read_text().splitlines()}
-    left = [name for name in names or list(infos)[:: int(every)] if name not in begun]
+    left = [name for name in dict.fromkeys(cases_in(words, infos)) if name not in begun]
     with open(log, "a", buffering=1) as lines:
         for name in left[:OPS_PER_JOB]:
             print(json.dumps({"name": name, "outcome": "failed", "detail": "it ended the script"}), file=lines)
             try:
-                entry = try_op(infos[name], int(most))
+                op, variant = name.split("/")
+                entry = try_op(infos[op], variant, int(most))
             except Exception as error:
                 entry = {"outcome": "failed", "detail": f"{type(error).__name__}: {error}"}
             print(json.dumps({"name": name} | entry), file=lines)

@@ -7,27 +7,47 @@ from pathlib import Path
 import pytest
 from architectures import ARCHITECTURES, SELECTING
 from jobs import ROOT, launch
-from op_sweep import named, sweep
+from op_sweep import VARIANTS, named, of_variant, sweep
 
 LONG = os.environ.get("MESHWRIGHT_LONG_TESTS") == "1"
 # Most libraries compute their norms, losses or time steps in single precision, whatever the model's type.
-TOLERANCE = 1e-5
+TOLERANCE = 1e-6
+# In bfloat16, as a multiple of the CPU's own error.
+MOST_ERROR = 3
 QUICK = ["mixtral", "bart", "wav2vec2", "mobilenet_v3", "vq_vae"]
 # A report covers a whole job, so a model that may have unsplit ops gets a job to itself.
 JOBS = [[name for name in ARCHITECTURES if name not in SELECTING], *([name] for name in sorted(SELECTING))]
 
 
+REFUSED = {"to_sparse", "sparse.mm.reduce", "sparse.sampled_addmm", "chalf", "hash_tensor"}
+# One for each way in which a Meta kernel's types or strides have to be mended.
+MENDED = """native_layer_norm/bfloat16 nn.functional.layer_norm/float16 native_batch_norm/bfloat16 linalg.svd/float32
+    nn.functional.conv2d/channels_last nn.functional.pad.reflect/channels_last nn.functional.pixel_shuffle/channels_last
+    fft.rfft2/float32 fft.hfftn/int64 linalg.lstsq/float32 linalg.eig/float64"""
+
+
+def train(precision, names):
+    script = Path(__file__).with_name("train_architectures.py")
+    outcome = launch("--nodes", 2, script, precision, *names, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
+    distances = dict(json.loads(line).popitem() for line in outcome.succeeded().out.splitlines())
+    assert list(distances) == names
+    return outcome, distances
+
+
+def test_architectures_train_in_bfloat16_as_exactly_as_on_the_cpu():
+    outcome, errors = train("bfloat16", list(ARCHITECTURES) if LONG else ["gpt2", "convnext", "mobilenet_v3"])
+    print(outcome.out)
+    assert {name: each for name, each in errors.items() if not all(part < MOST_ERROR for part in each.values())} == {}
+
+
 @pytest.mark.parametrize("names", JOBS if LONG else [QUICK], ids=lambda names: names[0])
 def test_architectures_train_as_on_the_cpu_with_their_work_divided(names):
-    script = Path(__file__).with_name("train_architectures.py")
-    outcome = launch("--nodes", 2, script, *names, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}).succeeded()
-    distances = dict(json.loads(line).popitem() for line in outcome.out.splitlines())
+    outcome, distances = train("full", names)
     unsplit, whole = (
         sum(plan[key] * plan["runs"] for plan in outcome.report["plans"])
         for key in ("predicted_unsplit_seconds", "predicted_seconds")
     )
     print(f"{outcome.out}unsplit: {outcome.report['unsplit_ops']}, {unsplit / whole:.2%} of the predicted time")
-    assert list(distances) == names
     assert [name for name in names if not all(part < TOLERANCE for part in distances[name].values())] == []
     assert outcome.report["host_ops"] == {}
     assert set(outcome.report["unsplit_ops"]) <= ({"aten::nonzero_static"} if SELECTING & set(names) else set())
@@ -35,6 +55,13 @@ def test_architectures_train_as_on_the_cpu_with_their_work_divided(names):
 
 
 def test_pytorchs_op_samples_give_no_wrong_answer_and_run_on_the_workers():
-    entries = sweep() if LONG else sweep(most_samples=3, every=8)
+    quick = ["8/float32", *(f"32/{variant}" for variant in VARIANTS[1:]), *MENDED.split()]
+    entries = sweep([f"1/{variant}" for variant in VARIANTS]) if LONG else sweep(quick, most_samples=3)
     assert {name: entries[name]["detail"] for name in named(entries, "wrong", "failed")} == {}
-    assert len(named(entries, "workers")) >= 0.9 * len(entries) > 0
+    assert {name.split("/")[0] for name in named(entries, "refused", "host")} <= REFUSED
+    assert all(named(of_variant(entries, variant), "workers") for variant in VARIANTS)
+    if LONG:
+        single = of_variant(entries, "float32")
+        on_workers = named(single, "workers")
+        assert round(len(on_workers) / len(single), 3) >= 0.993
+        assert round(sum(not single[name]["unsplit"] for name in on_workers) / len(single), 3) >= 0.905

@@ -1,4 +1,7 @@
-"""Trains each architecture that is named for two steps, on the mesh and on the CPU. Prints how far apart they end."""
+"""Trains each architecture that is named for two steps, on the mesh and on the CPU. Prints how far apart they end.
+
+Usage: train_architectures.py PRECISION NAME..., where the precision is "full" or "bfloat16".
+"""
 
 import copy
 import json
@@ -28,18 +31,35 @@ def distance(got, expected):
     return ((got - expected).abs().max() / expected.abs().max().clamp_min(1e-30)).item()
 
 
-def compare(name):
-    torch.manual_seed(0)
-    model, loss_of = ARCHITECTURES[name]()
-    model.to(torch.float32 if name in SINGLE_PRECISION else torch.float64).train()
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout) or type(module).__name__ == "StochasticDepth":
-            module.p = 0.0
-    got = train(copy.deepcopy(model), loss_of, Maker("mesh"))
-    expected = train(model, loss_of, Maker("cpu"))
+def distances(got, expected):
     return {part: distance(got[part], expected[part]) for part in expected if expected[part]}
 
 
+def compare(name, precision):
+    torch.manual_seed(0)
+    model, loss_of = ARCHITECTURES[name]()
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout) or type(module).__name__ == "StochasticDepth":
+            module.p = 0.0
+
+    def result(device, dtype, inputs=None):
+        return train(copy.deepcopy(model).to(dtype), loss_of, Maker(device, dtype=inputs or dtype))
+
+    if precision == "full":
+        dtype = torch.float32 if name in SINGLE_PRECISION else torch.float64
+        return distances(result("mesh", dtype, torch.float64), result("cpu", dtype, torch.float64))
+    # Two right answers in 16 bits can lie far apart, so each is measured against that in single precision.
+    model.bfloat16()
+    got, plain, exact = result("mesh", torch.bfloat16), result("cpu", torch.bfloat16), result("cpu", torch.float32)
+    assert [[each.dtype for each in got[part]] for part in got] == [
+        [each.dtype for each in plain[part]] for part in got
+    ]
+    theirs = distances(plain, exact)
+    return {
+        part: ours / max(theirs[part], torch.finfo(torch.bfloat16).eps) for part, ours in distances(got, exact).items()
+    }
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        print(json.dumps({name: compare(name)}), flush=True)
+    for name in sys.argv[2:]:
+        print(json.dumps({name: compare(name, sys.argv[1])}), flush=True)
