@@ -33,7 +33,9 @@ enum class Opcode : uint8_t {
   kLess,
   kLessOrEqual,
   kEqual,
-  kSelect,  // Term b where term a is not 0, and elsewhere term c.
+  // Of terms a, b and c.
+  kMultiplyAdd,  // a * b + c, rounded once.
+  kSelect,       // Term b where term a is not 0, and elsewhere term c.
 };
 
 struct Term {
@@ -44,7 +46,7 @@ struct Term {
   int arity() const {
     if (opcode < Opcode::kRound) return 0;
     if (opcode < Opcode::kAdd) return 1;
-    return opcode == Opcode::kSelect ? 3 : 2;
+    return opcode < Opcode::kMultiplyAdd ? 2 : 3;
   }
 };
 

@@ -4,6 +4,7 @@
 #include <numbers>
 #include <unordered_map>
 
+#include <cmath>
 #include "ir/formula.h"
 #include "ir/ops.h"
 
@@ -19,6 +20,7 @@ class Spelling {
     Real apply(Opcode opcode) const { return {in, in->builder_.add(opcode, term)}; }
     Real apply(Opcode opcode, Real other) const { return {in, in->builder_.add(opcode, term, other.term)}; }
     Real select(Real yes, Real no) const { return {in, in->builder_.add(Opcode::kSelect, term, yes.term, no.term)}; }
+    Real plus(Real a, Real b) const { return {in, in->builder_.add(Opcode::kMultiplyAdd, a.term, b.term, term)}; }
     Real rounded(DType dtype) const {
       if (!is_floating(dtype) || item_size(dtype) > 2) return *this;
       return {in, in->builder_.add(Opcode::kRound, term, static_cast<int>(dtype))};
@@ -45,9 +47,9 @@ class Spelling {
   }
   // An argument that is compared with the first input, and so takes its type.
   Real bound(size_t arg) { return (*this)[arg].rounded(builder_.dtype_of_(op_.inputs[0])); }
-  Real scaled(Real x, size_t factor) {
-    return op_.args[factor] == Arg(int64_t{1}) || op_.args[factor] == Arg(1.0) ? x : x * (*this)[factor];
-  }
+  bool is_one(size_t arg) const { return op_.args[arg] == Arg(int64_t{1}) || op_.args[arg] == Arg(1.0); }
+  Real scaled(Real x, size_t factor) { return is_one(factor) ? x : x * (*this)[factor]; }
+  DType result_type() const { return builder_.dtype_of_(op_.outputs[0]); }
   bool says(size_t arg, const char* text) const { return op_.arg<std::string>(arg) == text; }
 
  private:
@@ -90,6 +92,17 @@ Real logistic(S& s, Real x) { return s(1) / (s(1) + (-x).apply(kExp)); }
 Real negation(S& s) { return s(1) - s[0]; }
 Real sign(S& s) { return (s(0) < s[0]) - (s[0] < s(0)); }
 
+// As in ATen, the product with alpha neither rounds nor overflows by itself.
+Real sum(S& s) { return s.is_one(2) ? s[0] + s[1] : s[0].plus(s[1], s[2]); }
+Real difference(S& s, Real from, Real taken) { return s.is_one(2) ? from - taken : from.plus(taken, -s[2]); }
+
+// ATen takes a power of a half for a square root, which has no value at minus infinity, except in half precision.
+Real power(S& s) {
+  if (s.result_type() != DType::kFloat16) return s[0].apply(kPower, s[1]);
+  const Real is_root_of_infinity = s[0].apply(kEqual, s(-INFINITY)) * s[1].apply(kAbs).apply(kEqual, s(0.5));
+  return is_root_of_infinity.select(-s[0], s[0]).apply(kPower, s[1]);
+}
+
 // From the nearer end, so that weights of 0 and 1 give the ends exactly.
 Real lerp(S& s) {
   const Real near_start = s[2].apply(kAbs) < s(0.5);
@@ -127,10 +140,10 @@ Real silu_backward(S& s) {
 // From 0 at -3 to 6 at 3.
 Real ramp(S& s, Real x) { return (x + s(3)).apply(kMaximum, s(0)).apply(kMinimum, s(6)); }
 
-Real hardtanh_backward(S& s) { return (s[1] <= s[2]).apply(kMaximum, s[3] <= s[1]).select(s(0), s[0]); }
+Real hardtanh_backward(S& s) { return ((s[2] < s[1]) * (s[1] < s[3])).select(s[0], s(0)); }
 Real hardsigmoid_backward(S& s) { return (s[1].apply(kAbs) < s(3)).select(s[0] * s(1.0 / 6), s(0)); }
 Real hardswish_backward(S& s) {
-  return (s[1] <= s(-3)).select(s(0), (s[1] < s(3)).select(s[0] * (s[1] / s(3) + s(0.5)), s[0]));
+  return (s[1] <= s(-3)).select(s(0), (s(3) <= s[1]).select(s[0], s[0] * (s[1] / s(3) + s(0.5))));
 }
 
 const Entry* find_entry(const Op& op) {
@@ -139,18 +152,18 @@ const Entry* find_entry(const Op& op) {
       {ops::kFull, {Entry::kAnyCount, [](S& s) { return s[0]; }}},
       {ops::kLogSoftmax, {3, [](S& s) { return s[0] - s[1] - s[2]; }}},
       {ops::kLogSoftmaxBackward, {3, [](S& s) { return s[0] - s[1].apply(kExp) * s[2]; }}},
-      {"aten::add", {3, [](S& s) { return s[0] + s.scaled(s[1], 2); }}},
-      {"aten::sub", {3, [](S& s) { return s[0] - s.scaled(s[1], 2); }}},
-      {"aten::rsub", {3, [](S& s) { return s[1] - s.scaled(s[0], 2); }}},
+      {"aten::add", {3, sum}},
+      {"aten::sub", {3, [](S& s) { return difference(s, s[0], s[1]); }}},
+      {"aten::rsub", {3, [](S& s) { return difference(s, s[1], s[0]); }}},
       {"aten::mul", {2, of_two<kMultiply>}},
       {"aten::div", {2, of_two<kDivide>}},
-      {"aten::pow", {2, of_two<kPower>}},
+      {"aten::pow", {2, power}},
       {"aten::maximum", {2, of_two<kMaximum>}},
       {"aten::minimum", {2, of_two<kMinimum>}},
       {"aten::clamp_min", {2, of_two<kMaximum>}},
       {"aten::clamp_max", {2, of_two<kMinimum>}},
       {"aten::clamp", {3, clamp}},
-      {"aten::addcmul", {4, [](S& s) { return s[0] + s.scaled(s[1], 3) * s[2]; }}},
+      {"aten::addcmul", {4, [](S& s) { return s[0].plus(s.scaled(s[1], 3), s[2]); }}},
       {"aten::addcdiv", {4, [](S& s) { return s[0] + s.scaled(s[1], 3) / s[2]; }}},
       {"aten::lerp", {3, lerp}},
       {"aten::neg", {1, of_one<kNegate>}},

@@ -133,6 +133,10 @@ class Machine {
     map(loop, [](Real a, Real, Real) -> Real { return Format::load(Format::store(a)); });
   }
 
+  MESHWRIGHT_FOR_EACH_FMA void multiply_add(const Pointwise::Loop& loop) {
+    map(loop, [](Real a, Real b, Real c) { return std::fma(a, b, c); });
+  }
+
   // An exponent is known only when the op runs, and is nearly always one of a few.
   void power(const Pointwise::Loop& loop) {
     const Slot& exponents = slots_[loop.term.operands[1]];
@@ -195,6 +199,8 @@ class Machine {
         return map(loop, [](Real a, Real b, Real) -> Real { return a <= b ? 1 : 0; });
       case Opcode::kEqual:
         return map(loop, [](Real a, Real b, Real) -> Real { return a == b ? 1 : 0; });
+      case Opcode::kMultiplyAdd:
+        return multiply_add(loop);
       case Opcode::kSelect:
         return map(loop, [](Real a, Real b, Real c) { return a != 0 ? b : c; });
     }

@@ -23,6 +23,9 @@ extern "C" {
 
 #if defined(__x86_64__) && !defined(__clang__)
 #define MESHWRIGHT_FOR_EACH_WIDTH [[gnu::flatten, gnu::target_clones("avx512f", "avx2", "default")]]
+// To the compiler, AVX2 does not imply fused multiplications.
+#define MESHWRIGHT_FOR_EACH_FMA [[gnu::flatten, gnu::target_clones("avx512f", "fma", "default")]]
 #else
+#define MESHWRIGHT_FOR_EACH_FMA [[gnu::flatten]]
 #define MESHWRIGHT_FOR_EACH_WIDTH [[gnu::flatten]]
 #endif

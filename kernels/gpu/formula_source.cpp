@@ -61,6 +61,8 @@ std::string spell(const Term& term, bool uniform_exponent, int64_t first_number)
       return infix("<=");
     case Opcode::kEqual:
       return infix("==");
+    case Opcode::kMultiplyAdd:
+      return concat("fma(", name(0), ", ", name(1), ", ", name(2), ')');
     case Opcode::kSelect:
       return concat(name(0), " != 0 ? ", name(1), " : ", name(2));
   }

@@ -22,7 +22,7 @@ class DeviceName(str):
     __slots__ = ()
 
     def _spellings(self) -> tuple[str, str]:
-        return self.replace("mesh", "cuda"), "".join(self)
+        return self.replace("mesh", "cuda"), self.replace("cuda", "mesh")
 
     def __eq__(self, other: object) -> bool:
         return other in self._spellings() if type(other) is str else super().__eq__(other)
@@ -76,11 +76,14 @@ def _trace_type(module: ModuleType) -> None:
         if name != "type" or not is_on() or not owner.is_python_constant():
             return
         if isinstance(device := owner.as_python_constant(), torch.device) and device.type == "mesh":
-            tx.stack[-1] = module.ConstantVariable.create(name_for("mesh", str(tx.f_globals.get("__name__"))))
+            # Dynamo hashes a text by its letters.
+            told = name_for("cuda", str(tx.f_globals.get("__name__")))
+            if isinstance(told, DeviceName):
+                tx.stack[-1] = module.ConstantVariable.create(told)
 
     wrap(module.InstructionTranslatorBase, "_load_attr", load_attribute)
 
 
 def _dump_as_text(yaml: ModuleType) -> None:
     for kind in (yaml.representer.SafeRepresenter, yaml.representer.Representer):
-        kind.add_representer(DeviceName, lambda dumper, name: dumper.represent_str("".join(name)))
+        kind.add_representer(DeviceName, lambda dumper, name: dumper.represent_str(name._spellings()[1]))

@@ -92,7 +92,7 @@ class Filling:
             if key in saved:
                 extra = self._value(saved[key], (*path, key))
                 self._uncertain.append(((*path, key), part.get_extra_state, part.set_extra_state, extra))
-        # Its hooks need the call, even though the tensors have their values by then. It visits every key for each child.
+        # Hooks need the call, though the tensors have their values by then. It visits every key for each child.
         if not all(map(_loads_plainly, module.modules())):
             self._changes.append(lambda: module.load_state_dict(own))
 

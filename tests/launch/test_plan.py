@@ -66,7 +66,7 @@ def step():
 """
 
 MEDDLING = f"""
-import glob, mmap, os, shutil, subprocess, numpy, safetensors.torch, meshwright as mw
+import glob, mmap, os, shutil, numpy, safetensors.torch, meshwright as mw
 {TRAINING}
 with open("download.part", "w") as file:
     file.write("data")
@@ -102,7 +102,7 @@ with open("d.bin", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
 os.link("e.bin", "twin"), open("twin", "w").close()
 open("pointer", "w").close()
 os.truncate("f.bin", 0), os.chmod("g.bin", 0), os.utime("g.bin", (0, 0))
-subprocess.run("echo 1 > h.bin && cp h.bin copy && mv copy i.bin && rm h.bin && test ! -e h.bin", shell=True, check=True)
+assert os.system("echo 1 > h.bin && cp h.bin copy && mv copy i.bin && rm h.bin && test ! -e h.bin") == 0
 while True:
     step()
 """

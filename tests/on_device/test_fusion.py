@@ -64,7 +64,10 @@ ROUNDED = {
     "roots": lambda x, _: (x.sqrt(), x.rsqrt(), x.reciprocal()),
     "functions": lambda x, _: (x.exp(), x.log(), x.erf(), x.tanh(), x.sigmoid(), F.silu(x)),
     "gelu": lambda x, _: (F.gelu(x), F.gelu(x, approximate="tanh")),
-    "gelu_backward": lambda x, y: (aten.gelu_backward(y, x), aten.gelu_backward(y, x, approximate="tanh")),
+    # Its slope is a difference of larger numbers, whose rounding a large gradient would magnify.
+    "gelu_backward": lambda x, y: [
+        aten.gelu_backward(y.where(y.isinf(), y.clamp(-1, 1)), x, approximate=way) for way in ("none", "tanh")
+    ],
     "hard_gates": lambda x, _: (F.hardsigmoid(x), F.hardswish(x)),
     "hard_gates_backward": lambda x, y: [
         backward(y, sign * x) for backward in (aten.hardsigmoid_backward, aten.hardswish_backward) for sign in (1, -1)
@@ -75,12 +78,13 @@ ROUNDED = {
 
 
 def on_all_pairs(function, numbers, dtype, device):
-    """With the ends of the type's range too. ATen treats NaN otherwise in the few elements after its last whole vector,
-    and in operands that are not dense, so there are none of either."""
+    """With the ends of the type's range too. The operands are dense and fill whole vectors, as most real ones do."""
     ends = torch.finfo(dtype)
     numbers = [*numbers, ends.max, ends.min, ends.tiny, -ends.tiny, ends.tiny * ends.eps]
     column = torch.tensor(numbers + [2.0] * (32 - len(numbers)), dtype=dtype)[:, None]
-    return on_host(function(*(each.contiguous().to(device) for each in torch.broadcast_tensors(column, column.T))))
+    # oneDNN's GELU, unlike ATen's, overflows for the largest numbers.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return on_host(function(*(each.contiguous().to(device) for each in torch.broadcast_tensors(column, column.T))))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])

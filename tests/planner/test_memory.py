@@ -66,7 +66,7 @@ def smallest_limit(outcome):
     return int(re.search(r"smallest limit that would work is (\d+)KiB", outcome.err)[1]) << 10
 
 
-# Where the link is slow, the backward pass after a read becomes a pipeline, and moving values into its stages is the peak.
+# After a read, moving the forward pass's values into a pipeline's stages can be the peak.
 @pytest.mark.parametrize(
     ("variant", "pins"),
     [("adam", {}), ("read", {}), ("read", {"parallel__pipeline": 2})],

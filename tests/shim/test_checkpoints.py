@@ -142,7 +142,11 @@ import os, resource, signal, sys, torch, meshwright as mw
 from meshwright import _shards
 write = _shards._write_shard
 if sys.argv[2] == "killed":
-    _shards._write_shard = lambda *args: (write(*args), args[0].with_name(".tmp012345").touch(), os.kill(os.getpid(), signal.SIGKILL))
+    def die(path, tensors):
+        write(path, tensors)
+        path.with_name(".tmp012345").touch()  # As safetensors leaves behind.
+        os.kill(os.getpid(), signal.SIGKILL)
+    _shards._write_shard = die
 else:
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 mw.save({"weights": torch.zeros(9999)}, sys.argv[1])

@@ -14,7 +14,7 @@ VARIANTS = "float32", "float64", "bfloat16", "float16", "int64", "channels_last"
 
 
 def sweep(cases, most_samples=ALL_SAMPLES, first_seed=0):
-    """By case, as in op_samples.py: its outcome, and what it ran whole for want of a rule. Each job goes on where the last ended."""
+    """By case: its outcome, and what it ran whole for want of a rule. Each job goes on where the last ended."""
     entries, unsplit = {}, set()
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     with tempfile.NamedTemporaryFile("r") as log:
