@@ -21,9 +21,11 @@ bool takes_any_strides(const c10::OperatorHandle& handle, const Op& op) {
   return handle.hasTag(at::Tag::pointwise) || families.contains(op.family());
 }
 
-// A GPU has these in 16 bits, so autocast leaves their operands so, but the CPU does not.
+// A GPU has these in 16 bits, so autocast leaves their operands so, but the CPU does not. Its index_reduce
+// fails in them where a slice has one element, as a rank's piece may.
 bool lacks_16_bits(const Op& op) {
-  return op.name.starts_with("aten::avg_pool3d") || op.name.find("2d_aa") != std::string::npos;
+  return op.name.starts_with("aten::avg_pool3d") || op.name.find("2d_aa") != std::string::npos ||
+         op.family() == "aten::index_reduce";
 }
 
 c10::TypePtr without_optional(const c10::TypePtr& type) {

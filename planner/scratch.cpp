@@ -161,6 +161,9 @@ int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
 }
 
 bool ScratchTable::learn(const Plan& plan, const Gauge& gauge, int64_t memory_limit) {
+  // A script may use new shapes without end.
+  constexpr size_t kMostKept = 100'000;
+  if (measured_.size() > kMostKept) measured_.clear();
   bool learnt = false;
   for (const Stage& stage : plan.stages) {
     Plan unknown{.turns = plan.turns, .stages = {{stage.mesh}}};

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -93,8 +94,12 @@ def _drop_failed_gradients() -> None:
 def watch_for_debuggers() -> None:
     """A script that does not meet its job's failure is stopped, but not while a person is looking into it."""
 
+    def begin_debugging(plain: Callable[[object], None], debugger: object) -> None:
+        _recorder.spare_script()
+        plain(debugger)
+
     def watch_bdb(bdb: ModuleType) -> None:
-        wrap(bdb.Bdb, "reset", lambda plain, debugger: (_recorder.spare_script(), plain(debugger)))
+        wrap(bdb.Bdb, "reset", begin_debugging)
         if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
             _recorder.spare_script()
 

@@ -96,7 +96,7 @@ class Filling:
         if not all(map(_loads_plainly, module.modules())):
             self._changes.append(lambda: module.load_state_dict(own))
 
-    def _plan_stateful(self, target: Any, saved: object, path: Path) -> None:  # noqa: ANN401
+    def _plan_stateful(self, target: Any, saved: Any, path: Path) -> None:  # noqa: ANN401
         for place, problem in _fitting.misfits(target, saved):
             raise self._refuse((*path, *place), problem)
         # A copy of an optimizer's state could be too large, and PyTorch's refuse nothing that fits.

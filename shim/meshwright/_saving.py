@@ -3,6 +3,7 @@
 A file calls the device the CPU. What was really on it is noted where plain PyTorch does not look: see docs/files.md.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -41,10 +42,10 @@ def install() -> None:
 
 def _save_whole(plain: Plain, obj: object, f: object, *args: object, **options: object) -> None:
     """Any read from the device may raise, so a file is replaced only once the new one is whole."""
-    path = Path(f).resolve() if isinstance(f, str | os.PathLike) else None
-    if path is None or not os.access(path.parent, os.W_OK) or (path.exists() and not _is_replaceable(path)):
+    if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not _is_replaceable(Path(f).resolve())):
         plain(obj, f, *args, **options)
         return
+    path = Path(f).resolve()
     draft = path.with_name(f".{path.name[-200:]}.partial") if path.exists() else path
     with handlers_deferred():
         try:
@@ -53,13 +54,15 @@ def _save_whole(plain: Plain, obj: object, f: object, *args: object, **options: 
                 shutil.copymode(path, draft)
                 draft.replace(path)
         except BaseException:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
             raise
 
 
 def _is_replaceable(path: Path) -> bool:
     """A file that is mounted by itself, as in a container, can only be written to."""
-    return path.is_file() and os.access(path, os.W_OK) and path.stat().st_dev == path.parent.stat().st_dev
+    writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+    return writable and path.is_file() and path.stat().st_dev == path.parent.stat().st_dev
 
 
 def _save_zip(

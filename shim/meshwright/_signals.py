@@ -17,7 +17,7 @@ def handlers_deferred() -> Iterator[None]:
     arrived: dict[int, FrameType | None] = {}
     with contextlib.ExitStack() as afterwards:
         handlers = {
-            number: handler
+            int(number): handler
             for number in signal.valid_signals()
             if callable(handler := signal.getsignal(number)) and handler is not signal.default_int_handler
         }

@@ -68,11 +68,8 @@ void convolution_gradients(Mending& call) {
   for (const size_t result : {0, 1}) call.set_format(result, convolution_format(call, 1, 4));
 }
 
-template <size_t kInput, size_t kBatchedDims>
-void images_on_cpus(Mending& call) {
-  const at::Tensor& input = call.tensor(kInput);
-  const bool is_batch = kBatchedDims == 0 || input.dim() == kBatchedDims;
-  if (is_on_cpus() && is_batch) call.set_format(0, input.suggest_memory_format());
+void like_input_on_cpus(Mending& call) {
+  if (is_on_cpus()) call.set_format(0, call.tensor(0).suggest_memory_format());
 }
 
 // A GPU keeps a norm's mean and deviation in single precision, and the CPU in the type of its weights.
@@ -109,15 +106,15 @@ void match_real_kernel(const c10::OperatorHandle& op, Arguments arguments, Call&
   static const std::map<std::string_view, void (*)(M&)> table = {
       {"aten::convolution", [](M& m) { m.set_format(0, convolution_format(m, 0, 3)); }},
       {"aten::convolution_backward", convolution_gradients},
-      {"aten::reflection_pad2d", images_on_cpus<0, 4>},
-      {"aten::reflection_pad3d", images_on_cpus<0, 5>},
-      {"aten::replication_pad2d", images_on_cpus<0, 4>},
-      {"aten::replication_pad3d", images_on_cpus<0, 5>},
-      {"aten::max_unpool2d", images_on_cpus<0, 4>},
-      {"aten::channel_shuffle", images_on_cpus<0, 0>},
-      {"aten::native_channel_shuffle", images_on_cpus<0, 0>},
+      {"aten::reflection_pad2d", like_input_on_cpus},
+      {"aten::reflection_pad3d", like_input_on_cpus},
+      {"aten::replication_pad2d", like_input_on_cpus},
+      {"aten::replication_pad3d", like_input_on_cpus},
+      {"aten::max_unpool2d", like_input_on_cpus},
+      {"aten::channel_shuffle", like_input_on_cpus},
+      {"aten::native_channel_shuffle", like_input_on_cpus},
       {"aten::native_layer_norm", [](M& m) { statistics(m, 2); }},
-      {"aten::native_group_norm", [](M& m) { statistics(m, 1), images_on_cpus<0, 0>(m); }},
+      {"aten::native_group_norm", [](M& m) { statistics(m, 1), like_input_on_cpus(m); }},
       {"aten::_fft_c2c", fourier_transform},
       {"aten::_fft_c2r", fourier_transform},
       {"aten::_fft_r2c", fourier_transform},

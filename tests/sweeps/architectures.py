@@ -221,5 +221,7 @@ ARCHITECTURES = {
 
 # PyTorch has no grouped matmul in double precision.
 SINGLE_PRECISION = {"mixtral", "gpt_oss", "deepseek_v2"}
+# PyTorch has no Fourier transform in bfloat16.
+WITHOUT_BFLOAT16 = {"fnet"}
 # They pick rows by a mask, and the positions of its true elements are found whole.
 SELECTING = {"switch", "wav2vec2", "llava"}

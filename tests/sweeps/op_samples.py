@@ -144,7 +144,9 @@ class Expectation:
     def check(self, call, gradients):
         where = f"of {self.sample.summary()}"
         for ours, theirs in zip(tensors_in(call.results), tensors_in(self.call.results), strict=True):
-            assert strides_of(ours) == strides_of(theirs), f"strides {ours.stride()} are not {theirs.stride()} {where}"
+            # The device leaves no gaps in a new tensor, which only makes more views legal.
+            allowed = strides_of(theirs), strides_of(torch.empty_like(theirs))
+            assert strides_of(ours) in allowed, f"strides {ours.stride()} are not {theirs.stride()} {where}"
         got, expected = self.outcome_of(call, gradients), self.outcome_of(self.call, self.gradients)
         for place, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
             if not isinstance(theirs, torch.Tensor):
@@ -178,6 +180,20 @@ def difference(got, expected, operands, slack=0):
     return None
 
 
+def takes_channels_last(info, sample):
+    """A few of the CPU's kernels refuse the layout, or misread it."""
+
+    def results(given):
+        torch.manual_seed(0)
+        return tensors_in(Call(info, given, "cpu").results)
+
+    try:
+        pairs = zip(results(changed(sample, channels_last)), results(sample), strict=True)
+    except RuntimeError:
+        return False
+    return info.has_nondeterministic_output or not any(difference(*pair, torch.float32) for pair in pairs)
+
+
 def expectations_for(info, variant, most):
     torch.manual_seed(0)
     dtype = dtype_of(variant)
@@ -185,7 +201,7 @@ def expectations_for(info, variant, most):
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point))
     if variant == "channels_last":
         with_images = (each for each in samples if any(map(is_image, tree_leaves((each.input, each.args)))))
-        samples = [changed(sample, channels_last) for sample in with_images]
+        samples = [changed(sample, channels_last) for sample in with_images if takes_channels_last(info, sample)]
     count = min(most, len(samples))
     return [Expectation(info, samples[place * len(samples) // count], dtype) for place in range(count)]
 

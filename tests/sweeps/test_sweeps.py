@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from architectures import ARCHITECTURES, SELECTING
+from architectures import ARCHITECTURES, SELECTING, WITHOUT_BFLOAT16
 from jobs import ROOT, launch
 from op_sweep import VARIANTS, named, of_variant, sweep
 
@@ -35,7 +35,9 @@ def train(precision, names):
 
 
 def test_architectures_train_in_bfloat16_as_exactly_as_on_the_cpu():
-    outcome, errors = train("bfloat16", list(ARCHITECTURES) if LONG else ["gpt2", "convnext", "mobilenet_v3"])
+    outcome, errors = train(
+        "bfloat16", sorted(ARCHITECTURES.keys() - WITHOUT_BFLOAT16) if LONG else ["gpt2", "convnext", "mobilenet_v3"]
+    )
     print(outcome.out)
     assert {name: each for name, each in errors.items() if not all(part < MOST_ERROR for part in each.values())} == {}
 

@@ -25,14 +25,14 @@ def train(model, loss_of, make):
     return on_host({"losses": losses, "gradients": gradients} | state)
 
 
-def distance(got, expected):
-    """The largest difference, as a share of the largest number."""
+def distance(got, expected, order):
+    """The norm of the difference, as a share of that of the expected numbers."""
     got, expected = (torch.cat([tensor.flatten().double() for tensor in part]) for part in (got, expected))
-    return ((got - expected).abs().max() / expected.abs().max().clamp_min(1e-30)).item()
+    return ((got - expected).norm(order) / expected.norm(order).clamp_min(1e-30)).item()
 
 
-def distances(got, expected):
-    return {part: distance(got[part], expected[part]) for part in expected if expected[part]}
+def distances(got, expected, order=torch.inf):
+    return {part: distance(got[part], expected[part], order) for part in expected if expected[part]}
 
 
 def compare(name, precision):
@@ -48,15 +48,17 @@ def compare(name, precision):
     if precision == "full":
         dtype = torch.float32 if name in SINGLE_PRECISION else torch.float64
         return distances(result("mesh", dtype, torch.float64), result("cpu", dtype, torch.float64))
-    # Two right answers in 16 bits can lie far apart, so each is measured against that in single precision.
+    # Two right answers in 16 bits can lie far apart, so each is measured against that in single precision. A ReLU
+    # that rounding tips over changes a few elements by much, so the norm is over all of them.
     model.bfloat16()
     got, plain, exact = result("mesh", torch.bfloat16), result("cpu", torch.bfloat16), result("cpu", torch.float32)
     assert [[each.dtype for each in got[part]] for part in got] == [
         [each.dtype for each in plain[part]] for part in got
     ]
-    theirs = distances(plain, exact)
+    theirs = distances(plain, exact, 2)
     return {
-        part: ours / max(theirs[part], torch.finfo(torch.bfloat16).eps) for part, ours in distances(got, exact).items()
+        part: ours / max(theirs[part], torch.finfo(torch.bfloat16).eps)
+        for part, ours in distances(got, exact, 2).items()
     }
 
 
