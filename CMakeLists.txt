@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(meshwright VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHWRIGHT_BUILD_TESTS "Build the C++ tests and the benchmark programs" OFF)
+option(MESHWRIGHT_BUNDLE_GPU_TESTS "Build only the programs of the GPU tests, and install them too" OFF)
 
 # Most of a source's time goes on its headers, so several of a target's are compiled as one unit.
 option(CMAKE_UNITY_BUILD "Compile several sources at once" ON)
@@ -43,7 +44,9 @@ add_subdirectory(kernels)
 add_subdirectory(daemon/worker)
 add_subdirectory(shim)
 
-if(MESHWRIGHT_BUILD_TESTS)
+if(MESHWRIGHT_BUNDLE_GPU_TESTS)
+  add_subdirectory(tests)
+elseif(MESHWRIGHT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)

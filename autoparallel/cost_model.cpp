@@ -49,12 +49,17 @@ double arithmetic_seconds(const Study& study, size_t index, const Rates& rates) 
   const Op& op = study.graph().ops[index];
   const std::vector<TensorType>& types = study.graph().values;
   if (const auto flops = static_cast<double>(study.flops(index)); flops > 0) {
-    double rate = rates.matmul_flops;
-    if (op.name.find("convolution") != std::string::npos) rate = rates.convolution_flops;
-    if (op.name.starts_with(ops::kAttention))
-      rate = op.arg<double>(6) > 0 ? rates.dropout_attention_flops : rates.attention_flops;
+    auto rate = std::pair(rates.matmul_flops, rates.half_matmul_flops);
+    if (op.name.find("convolution") != std::string::npos)
+      rate = {rates.convolution_flops, rates.half_convolution_flops};
+    if (op.name.starts_with(ops::kAttention)) {
+      rate = op.arg<double>(6) > 0 ? std::pair(rates.dropout_attention_flops, rates.half_dropout_attention_flops)
+                                   : std::pair(rates.attention_flops, rates.half_attention_flops);
+    }
+    const auto [single, half] = rate;
     const int64_t size = item_size(types[op.inputs[0]].dtype);
-    return flops / rate * (size == 2 ? rates.matmul_flops / rates.half_matmul_flops : static_cast<double>(size) / 4);
+    if (size != 2) return flops / single * (static_cast<double>(size) / 4);
+    return half > 0 ? flops / half : flops / single * (rates.matmul_flops / rates.half_matmul_flops);
   }
   int64_t elements = 0;
   for (const auto* values : {&op.inputs, &op.outputs}) {

@@ -1,4 +1,4 @@
-"""Times one GPU worker against eager PyTorch and torch.compile on the same GPU. Exits 1 if eager is faster.
+"""Times one GPU worker against eager PyTorch and torch.compile on the same GPU. Exits 1 if it misses a target.
 
 Meshwright and `eager` run the same script. `tuned` and `compiled` also get fused optimizers and channels-last.
 """
@@ -17,11 +17,13 @@ CASES = {
     "gpt2-bf16": "--model gpt2 --rows 16 --tokens 1024 --autocast",
     "gpt2-fp32": "--model gpt2 --rows 4 --tokens 512",
     "llama-400m-bf16": "--model llama-400m --rows 8 --tokens 1024 --autocast",
+    "llama-1b-bf16": "--model llama-1b --rows 4 --tokens 2048 --autocast",
     "llama-20m-bf16": "--model llama --autocast",
     "resnet50-bf16": "--model resnet50 --rows 128 --autocast",
     "resnet50-fp32": "--model resnet50 --rows 32",
 }
 PEERS = {"eager": [], "tuned": ["--tuned"], "compiled": ["--tuned", "--compile"]}
+TARGETS = {"eager": 1, "compiled": 1.15}
 WARM_UP_STEPS = 8
 # Dropout draws differ, and 16 bits round coarsely.
 LOSS_TOLERANCE = 0.03
@@ -52,10 +54,9 @@ def main() -> int:
     args = parser.parse_args()
     if args.steps < WARM_UP_STEPS + 2:
         parser.error(f"--steps must be at least {WARM_UP_STEPS + 2}")
-    if not torch.cuda.is_available():
-        print("skipped: there is no GPU")
-        return 0
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    if args.peers and not torch.cuda.is_available():
+        parser.error("there is no GPU")
+    print(f"PyTorch {torch.__version__}", *([torch.cuda.get_device_name()] if args.peers else []), sep=", ")
 
     judge = Verdicts()
     for case in args.cases:
@@ -68,9 +69,9 @@ def main() -> int:
             describe(peer, theirs, theirs[-1]["peak_device_bytes"])
             if not abs(ours[-1]["loss"] - theirs[-1]["loss"]) <= LOSS_TOLERANCE * theirs[-1]["loss"]:
                 judge(f"the same training: the last losses are {ours[-1]['loss']} and {theirs[-1]['loss']}", False)
-            if peer == "eager":
+            if peer in TARGETS:
                 ratio = step_seconds(theirs) / step_seconds(ours)
-                judge(f"{ratio:.2f}x eager (at least 1)", ratio >= 1)
+                judge(f"{ratio:.2f}x {peer} (at least {TARGETS[peer]})", ratio >= TARGETS[peer])
     return judge.exit_code
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from networks import ANYWHERE, Network
 
 BENCH = Path(__file__).resolve().parent
+COMMANDS = Path(os.environ.get("MESHWRIGHT_COMMANDS", Path(sys.executable).parent))
 # By then a step has repeated, and has its final plan.
 WARM_UP_STEPS = 3
 WORKERS = 2
@@ -21,7 +22,7 @@ Steps = list[dict[str, float]]
 
 
 def meshwright(*words: object) -> list[str]:
-    return [str(word) for word in (Path(sys.executable).with_name("meshwright"), *words)]
+    return [str(word) for word in (COMMANDS / "meshwright", *words)]
 
 
 def settings(pins: dict[str, object]) -> list[str]:

@@ -5,6 +5,7 @@
 # nvidia-cuda-crt, or with Triton.
 option(MESHWRIGHT_REQUIRE_CUDA "Fail instead of building without GPU workers" OFF)
 set(MESHWRIGHT_HAS_CUDA OFF)
+set(WORKER_CUDA_MAJOR 0)
 set(cuda_lacks "a CUDA build of PyTorch")
 if(EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so AND TORCH_CUDA_MAJOR)
   cmake_path(GET TORCH_ROOT PARENT_PATH packages)
@@ -43,6 +44,7 @@ if(cuda_lacks)
 endif()
 
 set(MESHWRIGHT_HAS_CUDA ON)
+set(WORKER_CUDA_MAJOR ${TORCH_CUDA_MAJOR})
 list(REMOVE_DUPLICATES cuda_folders)
 add_library(meshwright_cuda_headers INTERFACE)
 target_include_directories(meshwright_cuda_headers SYSTEM INTERFACE ${cuda_folders})

@@ -19,3 +19,13 @@ function(meshwright_schema target schema)
   target_sources(${target} PRIVATE ${folder}/${schema}_generated.h)
   target_include_directories(${target} SYSTEM PUBLIC ${folder} ${FLATBUFFERS_INCLUDE_DIR})
 endfunction()
+
+# meshwright_rpath(TARGET LIBRARY...) lets the installed TARGET find those of the libraries that are not the system's.
+function(meshwright_rpath target)
+  foreach(library ${ARGN})
+    cmake_path(GET library PARENT_PATH folder)
+    if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+      set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${folder})
+    endif()
+  endforeach()
+endfunction()

@@ -19,7 +19,10 @@ if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Meshwright needs PyTorch 2.11 or newer, but found ${TORCH_VERSION}.")
 endif()
 
+# conda-forge keeps the headers in the environment's own folder.
+find_path(TORCH_INCLUDE_DIR ATen/ATen.h PATHS ${TORCH_ROOT}/include ${TORCH_ROOT}/../../../../include
+          NO_DEFAULT_PATH NO_CACHE REQUIRED)
 add_library(meshwright_torch INTERFACE)
-target_include_directories(meshwright_torch SYSTEM INTERFACE ${TORCH_ROOT}/include
-                                                             ${TORCH_ROOT}/include/torch/csrc/api/include)
+target_include_directories(meshwright_torch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR}
+                                                             ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
 target_link_libraries(meshwright_torch INTERFACE ${TORCH_ROOT}/lib/libtorch_cpu.so ${TORCH_ROOT}/lib/libc10.so)

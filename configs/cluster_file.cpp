@@ -91,6 +91,7 @@ std::string cluster_file_text(const Hardware& hardware) {
   Hardware copy = hardware;
   std::string section;
   for (const Figure& figure : figures_of(copy)) {
+    if (*figure.value < figure.least) continue;  // A rate that follows from the others.
     if (figure.section != section) text << '\n' << (section = figure.section) << ':';
     text << "\n  " << figure.name << ": " << *figure.value;
   }

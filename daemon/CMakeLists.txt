@@ -2,11 +2,13 @@ meshwright_library(daemon
   SOURCES daemon.cpp gpus.cpp hosted_job.cpp job_log.cpp job_planner.cpp leases.cpp machine.cpp planning_service.cpp
           pmix_server.cpp prober.cpp rdma_ports.cpp snapshot_shelf.cpp state_folder.cpp worker_group.cpp
   USES ir planner control
-  PRIVATE PkgConfig::PMIX spdlog::spdlog ${CMAKE_DL_LIBS})
+  PRIVATE spdlog::spdlog ${CMAKE_DL_LIBS})
+target_include_directories(meshwright_daemon SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
 target_compile_definitions(meshwright_daemon PRIVATE MESHWRIGHT_HAS_VERBS=$<BOOL:${VERBS_FOUND}>
-                           MESHWRIGHT_CUDA_MAJOR=$<IF:$<BOOL:${MESHWRIGHT_HAS_CUDA}>,${TORCH_CUDA_MAJOR},0>)
+                           MESHWRIGHT_CUDA_MAJOR=${WORKER_CUDA_MAJOR})
 
 add_executable(meshwrightd main.cpp)
 target_link_libraries(meshwrightd PRIVATE meshwright_daemon CLI11::CLI11 spdlog::spdlog)
+meshwright_rpath(meshwrightd ${PMIX_LINK_LIBRARIES})
 install(TARGETS meshwrightd DESTINATION meshwright/bin)
 install(FILES meshwrightd.service DESTINATION meshwright)

@@ -29,12 +29,16 @@ Daemon::Daemon(EventLoop& loop, Options options)
           [this](const std::shared_ptr<Channel>& channel) { accept(channel); },
           [](const std::string& who_and_why) { spdlog::warn("refused {}", who_and_why); }),
       folder_(options_.state_dir.empty() ? scratch_folder() : options_.state_dir),
-      pmix_([this](const std::string& world, const Bytes& part, const PmixServer::Release& release) {
-        loop_.post([this, world, part, release] {
-          if (HostedJob* job = find(world.substr(0, world.find('-')))) job->enter_fence(world, part, release);
-        });
-      }),
       ticks_(loop.every(kTick, [this] { tick(); })) {}
+
+const PmixServer& Daemon::pmix() {
+  if (pmix_) return *pmix_;
+  return pmix_.emplace([this](const std::string& world, const Bytes& part, const PmixServer::Release& release) {
+    loop_.post([this, world, part, release] {
+      if (HostedJob* job = find(world.substr(0, world.find('-')))) job->enter_fence(world, part, release);
+    });
+  });
+}
 
 void Daemon::accept(const std::shared_ptr<Channel>& channel) {
   if (clients_.size() >= kMostConnections) {
@@ -120,6 +124,7 @@ void Daemon::greet(Client& client, const wire::HelloT& greeting) const {
   facts.free_bytes = free_memory_bytes();
   gpus_.describe(facts);
   describe_rdma(facts);
+  facts.lacks_mpi = lack_of_mpi_;
   if (const HostedJob* job = find(client.job); job != nullptr && job->lease()) {
     auto all = std::exchange(facts.gpus, {});
     for (const int gpu : job->lease()->gpus) facts.gpus.push_back(std::move(all[gpu]));
@@ -132,7 +137,8 @@ void Daemon::reserve(Client& client, const wire::ReserveT& request) {
   const bool plain = std::ranges::all_of(request.job, [](unsigned char letter) { return std::isalnum(letter) != 0; });
   require(plain && !request.job.empty() && request.job.size() <= kLongestJobId, "the job's id is malformed");
   require(client.job.empty() && !jobs_.contains(request.job), "it is named twice among the job's nodes");
-  const HostedJob::Services services{loop_, pmix_, planning_, disk_, listener_, options_.op_libraries, folder_.path()};
+  const HostedJob::Services services{
+      loop_, std::bind_front(&Daemon::pmix, this), planning_, disk_, listener_, options_.op_libraries, folder_.path()};
   const HostedJob& job =
       *jobs_.emplace(request.job, std::make_unique<HostedJob>(services, request, client.channel)).first->second;
   client.job = request.job;

@@ -47,6 +47,7 @@ class Daemon {
   void probe(Client& client, const Message& message);
   void end_job(const std::string& job, const std::string& state, std::function<void()> done = {});
   void grant_leases();
+  const PmixServer& pmix();
   // With the log of the one named, or else all without theirs.
   Message list_jobs(const std::optional<std::string>& job) const;
   HostedJob* find(const std::string& job) const;
@@ -54,11 +55,12 @@ class Daemon {
   EventLoop& loop_;
   Options options_;
   std::string id_ = random_hex(8);
+  std::string lack_of_mpi_ = lack_of_mpi();
   Gpus gpus_;
   Leases leases_{gpus_.count()};
   Listener listener_;
   StateFolder folder_;
-  PmixServer pmix_;
+  std::optional<PmixServer> pmix_;  // From the first job that needs it.
   TaskThread planning_;
   TaskThread disk_;
   std::map<std::string, std::unique_ptr<HostedJob>> jobs_;

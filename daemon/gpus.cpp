@@ -78,8 +78,8 @@ void Gpus::survey() {
   check(cuda.call("cuDriverGetVersion", &driver_));
   constexpr int kNeeded = MESHWRIGHT_CUDA_MAJOR;
   require(kNeeded > 0, "Meshwright was built there without GPU workers, which need a CUDA build of PyTorch");
-  require(driver_ / 1000 >= kNeeded, "its NVIDIA driver runs CUDA ", driver_ / 1000, " at most, but its PyTorch needs ",
-          kNeeded);
+  require(driver_ / 1000 >= kNeeded, "its NVIDIA driver runs CUDA ", driver_ / 1000, '.', driver_ % 1000 / 10,
+          " at most, but its PyTorch needs CUDA ", kNeeded);
 
   for (int index = 0; index < count; ++index) {
     int device = 0;

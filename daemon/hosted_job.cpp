@@ -92,9 +92,10 @@ void HostedJob::start(const wire::StartJobT& spec) {
   configure.traces = spec.traces;
   if (spec.nodes != spec_.nodes) planner_.reset();
   spec_ = wire::StartJobT(spec);
-  ready_workers_ = 0;
+  free_bytes_.clear();
   for (auto& entry : totals_) entry.second.note_new_worker();
-  workers_ = std::make_unique<WorkerGroup>(services_.loop, services_.pmix, spec, std::move(setting), log_,
+  if (spec.transport == wire::Carrier::Mpi && configure.ranks > 1 && !spec.described) setting.pmix = &services_.pmix();
+  workers_ = std::make_unique<WorkerGroup>(services_.loop, spec, std::move(setting), log_,
                                            [this](Message message) { from_worker(std::move(message)); });
   if (planner_) planner_->note_new_workers();
   if (planner_ && spec.hardware) planner_->use_hardware(from_wire(*spec.hardware));
@@ -127,8 +128,7 @@ void HostedJob::end(const std::string& state, std::function<void()> done) {
 
 void HostedJob::enter_fence(const std::string& world, Bytes part, PmixServer::Release release) {
   if (!is_running() || world != workers_->name()) return;
-  workers_->enter_fence(std::move(release));
-  tell_launcher(Message(wire::FenceT(), -1, Blob::of(std::move(part))));
+  workers_->enter_fence(std::move(part), std::move(release));
 }
 
 void HostedJob::from_guest(const std::shared_ptr<Channel>& channel, const Message& message) {
@@ -191,12 +191,15 @@ void HostedJob::from_script(Message message) {
 
 void HostedJob::from_worker(Message message) {
   using enum wire::Body;
-  if (message.kind() == Measured || message.kind() == Spans || message.kind() == Failure) {
+  if (message.kind() == Measured || message.kind() == Spans || message.kind() == Failure || message.kind() == Fence) {
     tell_launcher(std::move(message));
   } else if (const auto* gauged = message.as<wire::GaugedT>()) {
     if (planner_) planner_->take(*gauged);
-  } else if (message.kind() == WorkerReady) {
-    if (++ready_workers_ == spec_.devices_per_node) tell_launcher(Message(wire::WorkersReadyT()));
+  } else if (const auto* ready = message.as<wire::WorkerReadyT>()) {
+    free_bytes_.push_back(ready->free_bytes);
+    wire::WorkersReadyT all;
+    all.free_bytes = std::ranges::min(free_bytes_);
+    if (std::ssize(free_bytes_) == spec_.devices_per_node) tell_launcher(Message(all));
   } else if (const auto* saved = message.as<wire::SavedT>()) {
     conclude_save(*saved, message.rank());
   } else {

@@ -15,7 +15,7 @@ class HostedJob {
   // What a daemon's jobs share.
   struct Services {
     EventLoop& loop;
-    PmixServer& pmix;
+    std::function<const PmixServer&()> pmix;
     TaskThread& planning;
     TaskThread& disk;
     Listener& listener;
@@ -67,7 +67,7 @@ class HostedJob {
   // Of the latest attempt.
   wire::StartJobT spec_;
   std::unique_ptr<WorkerGroup> workers_;
-  int ready_workers_ = 0;
+  std::vector<int64_t> free_bytes_;  // Of each worker that is ready.
   OwnedChannel script_;
   std::map<int, wire::SaveT> saves_;  // By rank.
   Subscription halting_;

@@ -1,5 +1,7 @@
 #include "daemon/job_planner.h"
 
+#include "comm/control/message_parts.h"
+
 namespace meshwright {
 
 void JobPlanner::use_hardware(const Hardware& hardware) {
@@ -12,8 +14,10 @@ void JobPlanner::ask(Message request) {
   wanted_ = true;
   if (!service_) {  // The script now waits, so the measurements have the machine to themselves.
     serial_ = request.envelope.serial;
+    wire::NeedHardwareT need;
+    if (const auto* first = request.as<wire::PlanRequestT>()) need.math = to_wire(from_wire(first->math));
     first_request_ = std::move(request);
-    return outlets_.launcher(Message(wire::NeedHardwareT()));
+    return outlets_.launcher(Message(std::move(need)));
   }
   if (std::exchange(serial_, request.envelope.serial) == request.envelope.serial) return deliver();
   plan(std::move(request));

@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <list>
 #include <numeric>
 
+#include "comm/control/shared_library.h"
 #include "ir/error.h"
 
 namespace meshwright {
@@ -17,36 +19,55 @@ namespace fs = std::filesystem;
 // PMIx's callbacks carry no context of their own.
 PmixServer::OnFence fence_handler;
 
-void check(pmix_status_t status, const char* what) {
-  if (status == PMIX_SUCCESS || status == PMIX_OPERATION_SUCCEEDED) return;
-  fail("PMIx could not ", what, ": ", PMIx_Error_string(status));
+constexpr const char* kPmixFile = "libpmix.so.2";
+
+// From PMIx 5 on, a node's ranks reach each other only if the server has their host's name and number. One server
+// outlives many jobs, so in each job its own node has these.
+constexpr const char* kOwnHost = "meshwright-node";
+constexpr uint32_t kOwnNode = 0;
+
+#define MESHWRIGHT_PMIX(name) pmix_library().find<decltype(name)>(#name)
+
+const SharedLibrary& pmix_library() {
+  static const SharedLibrary library(kPmixFile);
+  return library;
 }
 
+void check(pmix_status_t status, const char* what) {
+  if (status == PMIX_SUCCESS || status == PMIX_OPERATION_SUCCEEDED) return;
+  fail("PMIx could not ", what, ": ", MESHWRIGHT_PMIX(PMIx_Error_string)(status));
+}
+
+// It fills PMIx's structures itself, as the functions for that differ between releases.
 class InfoList {
  public:
-  InfoList() = default;
-  InfoList(const InfoList&) = delete;
-  InfoList& operator=(const InfoList&) = delete;
-  ~InfoList() {
-    for (pmix_info_t& info : items_) PMIx_Value_destruct(&info.value);
+  template <class Number>
+  void add(const char* key, Number number, pmix_data_type_t type) {
+    std::memcpy(&append(key, type).data, &number, sizeof number);
   }
-
-  template <class T>
-  void add(const char* key, T value, pmix_data_type_t type) {
-    PMIx_Info_load(&items_.emplace_back(), key, &value, type);
+  void add(const char* key, std::string text) {
+    append(key, PMIX_STRING).data.string = texts_.emplace_back(std::move(text)).data();
   }
-  void add(const char* key, const std::string& text) {
-    PMIx_Info_load(&items_.emplace_back(), key, text.c_str(), PMIX_STRING);
-  }
+  // `nested` must outlive this.
   void add(const char* key, InfoList& nested) {
-    add(key, pmix_data_array_t{PMIX_INFO, nested.size(), nested.data()}, PMIX_DATA_ARRAY);
+    append(key, PMIX_DATA_ARRAY).data.darray =
+        &arrays_.emplace_back(pmix_data_array_t{PMIX_INFO, nested.size(), nested.data()});
   }
 
   pmix_info_t* data() { return items_.data(); }
   size_t size() const { return items_.size(); }
 
  private:
+  pmix_value_t& append(const char* key, pmix_data_type_t type) {
+    pmix_info_t& info = items_.emplace_back();
+    std::string_view(key).copy(info.key, PMIX_MAX_KEYLEN);
+    info.value.type = type;
+    return info.value;
+  }
+
   std::vector<pmix_info_t> items_;
+  std::list<std::string> texts_;
+  std::list<pmix_data_array_t> arrays_;
 };
 
 pmix_status_t fence(const pmix_proc_t* procs, size_t, const pmix_info_t*, size_t, char* data, size_t size,
@@ -73,6 +94,11 @@ fs::path shared_memory_folder() { return access("/dev/shm", W_OK) == 0 ? "/dev/s
 
 }  // namespace
 
+std::string lack_of_mpi() {
+  const std::string trouble = SharedLibrary::trouble_with(sibling_program(kMpiModule));
+  return trouble.empty() ? SharedLibrary::trouble_with(kPmixFile) : trouble;
+}
+
 PmixServer::PmixServer(OnFence on_fence) : folder_(shared_memory_folder()) {
   fence_handler = std::move(on_fence);
   // The default store shares memory and locks with the workers, and one that is killed could leave them held.
@@ -85,10 +111,12 @@ PmixServer::PmixServer(OnFence on_fence) : folder_(shared_memory_folder()) {
   InfoList info;
   info.add(PMIX_SERVER_TMPDIR, folder().string());
   info.add(PMIX_SYSTEM_TMPDIR, folder().string());
-  check(PMIx_server_init(&module, info.data(), info.size()), "start its server");
+  info.add(PMIX_HOSTNAME, kOwnHost);
+  info.add(PMIX_NODEID, kOwnNode, PMIX_UINT32);
+  check(MESHWRIGHT_PMIX(PMIx_server_init)(&module, info.data(), info.size()), "start its server");
 }
 
-PmixServer::~PmixServer() { PMIx_server_finalize(); }
+PmixServer::~PmixServer() { MESHWRIGHT_PMIX(PMIx_server_finalize)(); }
 
 PmixWorld::PmixWorld(const PmixServer& server, std::string job, const Shape& shape)
     : job_(std::move(job)), folder_(server.folder() / job_) {
@@ -106,34 +134,36 @@ PmixWorld::PmixWorld(const PmixServer& server, std::string job, const Shape& sha
   info.add(PMIX_LOCAL_PEERS, join(local_ranks, ","));
   info.add(PMIX_TMPDIR, folder_.string());
   info.add(PMIX_NSDIR, folder_.string());
+  std::vector<InfoList> processes(ranks);
   for (uint32_t rank = 0; rank < ranks; ++rank) {
-    const uint32_t node = rank / shape.ranks_per_node;
-    InfoList process;
+    const uint32_t node = (rank / shape.ranks_per_node + shape.nodes - shape.node) % shape.nodes;
+    InfoList& process = processes[rank];
     process.add<pmix_rank_t>(PMIX_RANK, rank, PMIX_PROC_RANK);
     process.add<uint32_t>(PMIX_APPNUM, 0, PMIX_UINT32);
     process.add<uint16_t>(PMIX_LOCAL_RANK, rank % shape.ranks_per_node, PMIX_UINT16);
     process.add<uint16_t>(PMIX_NODE_RANK, rank % shape.ranks_per_node, PMIX_UINT16);
     process.add(PMIX_NODEID, node, PMIX_UINT32);
     // OpenMPI uses the loopback interface only for a peer whose host name is a local address.
-    process.add(PMIX_HOSTNAME, shape.loopback ? "127.0.0.1" : concat("node", node));
+    process.add(PMIX_HOSTNAME, node == kOwnNode ? kOwnHost : (shape.loopback ? "127.0.0.1" : concat("node", node)));
     info.add(PMIX_PROC_DATA, process);
   }
-  check(PMIx_server_register_nspace(process_name(job_, 0).nspace, shape.ranks_per_node, info.data(), info.size(),
-                                    nullptr, nullptr),
+  check(MESHWRIGHT_PMIX(PMIx_server_register_nspace)(process_name(job_, 0).nspace, shape.ranks_per_node, info.data(),
+                                                     info.size(), nullptr, nullptr),
         "register the job");
 }
 
 PmixWorld::~PmixWorld() {
-  PMIx_server_deregister_nspace(process_name(job_, 0).nspace, nullptr, nullptr);
+  MESHWRIGHT_PMIX(PMIx_server_deregister_nspace)(process_name(job_, 0).nspace, nullptr, nullptr);
   std::error_code ignored;
   fs::remove_all(folder_, ignored);
 }
 
 void PmixWorld::admit(int rank, Environment& environment) const {
   const pmix_proc_t name = process_name(job_, rank);
-  check(PMIx_server_register_client(&name, geteuid(), getegid(), nullptr, nullptr, nullptr), "register a worker");
+  check(MESHWRIGHT_PMIX(PMIx_server_register_client)(&name, geteuid(), getegid(), nullptr, nullptr, nullptr),
+        "register a worker");
   char** settings = nullptr;
-  check(PMIx_server_setup_fork(&name, &settings), "prepare a worker");
+  check(MESHWRIGHT_PMIX(PMIx_server_setup_fork)(&name, &settings), "prepare a worker");
   for (char** setting = settings; *setting != nullptr; ++setting) {
     const char* equals = std::strchr(*setting, '=');
     environment[std::string(*setting, equals - *setting)] = equals + 1;

@@ -10,6 +10,9 @@
 
 namespace meshwright {
 
+// Why this node's workers cannot use MPI. Empty if they can.
+std::string lack_of_mpi();
+
 // Stands in for mpirun: tells this node's workers who they are, and lets them swap addresses with the other nodes'.
 // The PMIx library allows one server in a process.
 class PmixServer {

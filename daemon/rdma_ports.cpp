@@ -7,6 +7,8 @@
 #include <fstream>
 #include <set>
 
+#include "comm/control/process.h"
+#include "comm/control/shared_library.h"
 #include "ir/error.h"
 
 namespace meshwright {
@@ -47,6 +49,8 @@ std::string find_link() {
     }
   }
   require(!links.empty(), troubles.empty() ? "it has no verbs device" : join(troubles, "; "));
+  const std::string trouble = SharedLibrary::trouble_with(sibling_program(kVerbsModule));
+  require(trouble.empty(), trouble, ". Install rdma-core, whose package on Debian and Ubuntu is ibverbs-providers");
   return *links.rbegin();
 }
 

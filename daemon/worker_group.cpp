@@ -8,14 +8,15 @@
 
 namespace meshwright {
 
-WorkerGroup::WorkerGroup(EventLoop& loop, const PmixServer& pmix, const wire::StartJobT& spec, Setting setting,
-                         JobLog& log, Channel::OnMessage on_message)
+WorkerGroup::WorkerGroup(EventLoop& loop, const wire::StartJobT& spec, Setting setting, JobLog& log,
+                         Channel::OnMessage on_message)
     : loop_(loop),
       spec_(spec),
       setting_(std::move(setting)),
       on_message_(std::move(on_message)),
-      world_(pmix, setting_.name, {spec.node, spec.nodes, spec.devices_per_node, spec.loopback}),
       ticks_(loop.every(kTick, [this] { tick(); })) {
+  const PmixWorld::Shape shape{spec.node, spec.nodes, spec.devices_per_node, spec.loopback};
+  if (setting_.pmix != nullptr) world_.emplace(*setting_.pmix, setting_.name, shape);
   auto [ours, theirs] = Descriptor::socket_pair();
   output_ = loop.read(std::move(ours), [&log](std::string_view text) { log.relay(text); });
   for (int device = 0; device < spec.devices_per_node && !spec.described; ++device) start(device, theirs);
@@ -29,6 +30,14 @@ Environment WorkerGroup::environment() const {
     return name.starts_with("SLURM_") || name.starts_with("PMI") || name.starts_with("OMPI_COMM_") ||
            name.starts_with("OMPI_MCA_orte") || name.starts_with("OMPI_MCA_ess");
   });
+  if (const auto libraries = environment.extract(kLibraryPathVariable)) {
+    std::string& path = environment["LD_LIBRARY_PATH"];
+    path = libraries.mapped() + (path.empty() ? "" : ":") + path;
+  }
+  // A site's own choice for NCCL may stand in a file, which any variable would override.
+  const std::string& interface = setting_.configure.interface;
+  if (!spec_.interface.empty()) environment["NCCL_SOCKET_IFNAME"] = '=' + interface;
+  if (interface == "lo") environment.try_emplace("NCCL_SOCKET_IFNAME", "=lo");
   for (const std::string& setting : spec_.environment) {
     const std::string name = setting.substr(0, setting.find('='));
     require(is_tuning_variable(name) && name != setting, "a job may not set ", name, " for its workers");
@@ -39,26 +48,31 @@ Environment WorkerGroup::environment() const {
   environment.try_emplace("OMPI_MCA_btl", spec_.nodes == 1 ? "self,vader" : "self,vader,tcp");
   environment.try_emplace("OMPI_MCA_osc", "^ucx");
 
-  const std::string& interface = setting_.configure.interface;
   // A worker listens on that interface alone.
   environment.erase("OMPI_MCA_btl_tcp_if_exclude");
   environment["OMPI_MCA_btl_tcp_if_include"] = interface;
-  environment.try_emplace("NCCL_SOCKET_IFNAME", '=' + interface);
   return environment;
 }
 
 void WorkerGroup::start(int device, const Descriptor& output) {
   const int rank = spec_.node * spec_.devices_per_node + device;
   auto [ours, theirs] = Descriptor::socket_pair();
+  auto [our_fences, their_fences] = Descriptor::socket_pair();
   Command command{{sibling_program(setting_.gpus.empty() ? "meshwright-worker" : "meshwright-cuda-worker")},
                   environment()};
-  command.descriptors = {
-      {kWorkerDescriptor, theirs.get()}, {STDOUT_FILENO, output.get()}, {STDERR_FILENO, output.get()}};
+  command.descriptors = {{kWorkerDescriptor, theirs.get()},
+                         {kFenceDescriptor, their_fences.get()},
+                         {STDOUT_FILENO, output.get()},
+                         {STDERR_FILENO, output.get()}};
   command.detached = true;
-  world_.admit(rank, command.environment);
+  command.environment["MESHWRIGHT_WORKER_RANK"] = std::to_string(rank);  // For whoever looks at the processes.
+  if (world_) world_->admit(rank, command.environment);
   auto process = std::make_unique<Process>(command);
   Worker& worker =
-      workers_.emplace_back(Worker{rank, std::move(process), OwnedChannel(adopt_socket(loop_, std::move(ours)))});
+      workers_.emplace_back(Worker{rank, std::move(process), OwnedChannel(adopt_socket(loop_, std::move(ours))),
+                                   OwnedChannel(adopt_socket(loop_, std::move(our_fences)))});
+  worker.fences->start([this, &worker](Message message) { meet(worker, std::move(message.payload)); },
+                       [](const std::string&) {});
   worker.channel->start(
       [this, &worker](Message message) { receive(worker, std::move(message)); },
       [this, &worker](const std::string&) { lose(worker, worker.process->wait(std::chrono::seconds(1)).describe()); });
@@ -113,6 +127,23 @@ void WorkerGroup::report(wire::PulseT& pulse) const {
   }
 }
 
+void WorkerGroup::meet(Worker& worker, Blob part) {
+  worker.fence_part = std::move(part);
+  if (!std::ranges::all_of(workers_, [](const Worker& each) { return each.fence_part.has_value(); })) return;
+  Bytes parts;
+  for (Worker& each : workers_)
+    std::ranges::copy(std::exchange(each.fence_part, std::nullopt).value().bytes, std::back_inserter(parts));
+  enter_fence(std::move(parts), [this](const Bytes& all_parts) {
+    const Blob payload = Blob::of(all_parts);
+    for (Worker& each : workers_) each.fences->send(Message(wire::FenceT(), each.rank, payload));
+  });
+}
+
+void WorkerGroup::enter_fence(Bytes part, PmixServer::Release release) {
+  fences_.push_back(std::move(release));
+  on_message_(Message(wire::FenceT(), -1, Blob::of(std::move(part))));
+}
+
 void WorkerGroup::leave_fence(const Blob& all_parts) {
   require(!fences_.empty(), "the launcher ended a fence that had not begun");
   fences_.front()({all_parts.bytes.begin(), all_parts.bytes.end()});
@@ -124,6 +155,7 @@ void WorkerGroup::kill() {
   for (Worker& worker : workers_) {
     worker.process->signal(SIGKILL);
     worker.channel->close();
+    worker.fences->close();
   }
 }
 

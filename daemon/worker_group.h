@@ -14,10 +14,11 @@ class WorkerGroup {
   struct Setting {
     std::string name;  // Of their PMIx world.
     wire::ConfigureT configure;
-    std::vector<int> gpus;  // By worker, as CUDA numbers them.
+    std::vector<int> gpus;             // By worker, as CUDA numbers them.
+    const PmixServer* pmix = nullptr;  // If they use MPI.
   };
 
-  WorkerGroup(EventLoop& loop, const PmixServer& pmix, const wire::StartJobT& spec, Setting setting, JobLog& log,
+  WorkerGroup(EventLoop& loop, const wire::StartJobT& spec, Setting setting, JobLog& log,
               Channel::OnMessage on_message);
   WorkerGroup(const WorkerGroup&) = delete;
   WorkerGroup& operator=(const WorkerGroup&) = delete;
@@ -29,7 +30,8 @@ class WorkerGroup {
   void send(Message message);
   void report(wire::PulseT& pulse) const;
 
-  void enter_fence(PmixServer::Release release) { fences_.push_back(std::move(release)); }
+  // The node's part leaves as a Fence, among the workers' messages.
+  void enter_fence(Bytes part, PmixServer::Release release);
   void leave_fence(const Blob& all_parts);
 
   // Nothing more is heard of them. It does not wait, as freeing a worker's memory can take seconds.
@@ -41,6 +43,8 @@ class WorkerGroup {
     int rank = 0;
     std::unique_ptr<Process> process;
     OwnedChannel channel;
+    OwnedChannel fences;
+    std::optional<Blob> fence_part;
     std::optional<wire::RankStateT> state;  // None while its program loads.
     int64_t silent_ticks = 0;
     int64_t messages = 0;  // Sent to it.
@@ -49,6 +53,7 @@ class WorkerGroup {
   Environment environment() const;
   void start(int device, const Descriptor& output);
   void receive(Worker& worker, Message message);
+  void meet(Worker& worker, Blob part);
   void lose(Worker& worker, const std::string& how);
   void tick();
 
@@ -56,7 +61,7 @@ class WorkerGroup {
   const wire::StartJobT spec_;
   Setting setting_;
   Channel::OnMessage on_message_;
-  PmixWorld world_;
+  std::optional<PmixWorld> world_;
   std::deque<Worker> workers_;
   std::deque<PmixServer::Release> fences_;
   Subscription output_;

@@ -26,6 +26,10 @@ struct Rates {
   double function_values = 1e9;  // Of exp, tanh and their like.
   double cache_bytes = 30e9;     // Read or written by an op whose operands are small.
   double memory_bytes = 12e9;
+  // In 16 bits. With 0, they gain as much over single precision as matmuls do.
+  double half_convolution_flops = 0;
+  double half_attention_flops = 0;
+  double half_dropout_attention_flops = 0;
 
   bool operator==(const Rates&) const = default;
 };
@@ -34,7 +38,7 @@ struct NamedRate {
   const char* name;
   double Rates::*rate;
 };
-constexpr std::array<NamedRate, 10> kRates = {{
+constexpr std::array<NamedRate, 13> kRates = {{
     {"ops", &Rates::ops},
     {"matmul_flops", &Rates::matmul_flops},
     {"half_matmul_flops", &Rates::half_matmul_flops},
@@ -45,6 +49,9 @@ constexpr std::array<NamedRate, 10> kRates = {{
     {"function_values", &Rates::function_values},
     {"cache_bytes", &Rates::cache_bytes},
     {"memory_bytes", &Rates::memory_bytes},
+    {"half_convolution_flops", &Rates::half_convolution_flops},
+    {"half_attention_flops", &Rates::half_attention_flops},
+    {"half_dropout_attention_flops", &Rates::half_dropout_attention_flops},
 }};
 
 // What the cost model knows of a cluster, measured or described. Ranks are numbered node by node.

@@ -31,6 +31,7 @@ struct Pins {
   bool fuses = true;
   bool fuses_sums = false;
   bool channels_last = false;
+  bool has_collectives = false;  // Their transport has its own.
 };
 
 }  // namespace meshwright

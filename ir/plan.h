@@ -88,6 +88,8 @@ struct Boxing {
   // A smaller part is copied into one message with the peer's others, which costs less than a message of its own.
   static constexpr int64_t kPackedBelow = int64_t{64} << 10;
   static constexpr int64_t kPackingAlignment = 16;
+  // Where a transport's collectives cannot reduce a value, each rank gathers all its terms, up to so many bytes.
+  static constexpr int64_t kMostGatheredTerms = int64_t{64} << 20;
 
   BoxingKind kind = BoxingKind::kSlice;
   int axis = 0;  // A send has none.
@@ -150,6 +152,9 @@ struct Stage {
   std::vector<Block> blocks;
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;  // The most that one kernel takes for itself.
+  // Its sends to and from other stages, by their lanes, in an order that all stages share. A transport with one queue
+  // holds each back until those before it have begun.
+  std::vector<int> send_order;
 
   bool operator==(const Stage&) const = default;
 };

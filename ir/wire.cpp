@@ -189,7 +189,8 @@ Stage read(const wire::Stage* stage) {
                  return Block{block->bytes(), block->offset(), block->copies(), block->input()};
                }),
           stage->arena_bytes(),
-          stage->scratch_bytes()};
+          stage->scratch_bytes(),
+          plain(stage->send_order())};
 }
 
 template <class Root>
@@ -256,7 +257,7 @@ Bytes encode(const Plan& plan, size_t stage) {
   const auto blocks =
       each(own.blocks, [](Block block) { return wire::Block(block.bytes, block.offset, block.copies, block.input); });
   const std::vector stages = {wire::CreateStageDirect(builder, &own.mesh.axes, own.mesh.first, &instructions, &passes,
-                                                      &blocks, own.arena_bytes, own.scratch_bytes)};
+                                                      &blocks, own.arena_bytes, own.scratch_bytes, &own.send_order)};
   auto bind = [](const Binding& binding) {
     return wire::Binding(binding.buffer, binding.weight, binding.kept, binding.cast_of);
   };

@@ -21,8 +21,8 @@ if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 meshwright_library(kernels
-  SOURCES allocator.cpp aten_convolution.cpp aten_kernel.cpp aten_matmul.cpp attention.cpp fused.cpp kernel.cpp
-          layout_kernels.cpp probe.cpp random.cpp tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp
+  SOURCES allocator.cpp aten_convolution.cpp aten_kernel.cpp aten_matmul.cpp attention.cpp determinism.cpp fused.cpp
+          kernel.cpp layout_kernels.cpp probe.cpp random.cpp tuned.cpp turns.cpp vocabulary.cpp gpu/attention.cpp
           gpu/formula_kernel.cpp gpu/formula_source.cpp gpu/fused.cpp gpu/fused_attention.cpp gpu/moves.cpp
   USES ir native torch)
 # at::parallel_for is inline, and runs on one thread without this.

@@ -19,7 +19,7 @@ Pool& pool() {
 }
 
 thread_local std::span<Place> open_places;
-thread_local size_t largest_scratch = SIZE_MAX;
+thread_local WorkspaceBound* workspace_bound = nullptr;
 
 // The places that tensors have been given. A raw allocation is freed by its address alone, which may also be that of
 // the block around it.
@@ -94,10 +94,20 @@ bool return_place(void* block) {
   return true;
 }
 
-ScratchBound::ScratchBound(size_t bytes) : outer_(std::exchange(largest_scratch, bytes)) {}
+WorkspaceBound::WorkspaceBound(size_t bytes, bool yields) : bytes_(bytes), yields_(yields) { workspace_bound = this; }
 
-ScratchBound::~ScratchBound() { largest_scratch = outer_; }
+WorkspaceBound::~WorkspaceBound() { workspace_bound = nullptr; }
 
-size_t ScratchBound::current() { return largest_scratch; }
+void* WorkspaceBound::allocate(Pool& pool, size_t bytes) {
+  WorkspaceBound* bound = workspace_bound;
+  TORCH_CHECK_WITH(OutOfMemoryError, bound == nullptr || bytes <= bound->bytes_, "a workspace is too large");
+  try {
+    return pool.allocate(bytes);
+  } catch (const OutOfMemory& lack) {
+    if (bound == nullptr || !bound->yields_) throw;
+    bound->shortage = lack;
+    C10_THROW_ERROR(OutOfMemoryError, lack.what());
+  }
+}
 
 }  // namespace meshwright

@@ -2,6 +2,7 @@
 
 #include <c10/core/Allocator.h>
 
+#include <optional>
 #include "kernels/pool.h"
 
 namespace meshwright {
@@ -40,18 +41,25 @@ bool return_place(void* block);
 // The most that cuDNN may take for one call, unless an operand is larger.
 constexpr int64_t kLargestWorkspace = int64_t{512} << 20;
 
-// While it lives, a GPU's allocator refuses this thread any larger block of scratch memory.
-class ScratchBound {
+// While it lives, cuDNN is choosing an algorithm on this thread. A GPU's allocator then refuses a workspace with the
+// one error on which ATen passes on to the next.
+class WorkspaceBound {
  public:
-  explicit ScratchBound(size_t bytes);
-  ScratchBound(const ScratchBound&) = delete;
-  ScratchBound& operator=(const ScratchBound&) = delete;
-  ~ScratchBound();
+  // Unless it `yields`, a full pool is no reason to pass on, as another rank's might not be full.
+  WorkspaceBound(size_t bytes, bool yields);
+  WorkspaceBound(const WorkspaceBound&) = delete;
+  WorkspaceBound& operator=(const WorkspaceBound&) = delete;
+  ~WorkspaceBound();
 
-  static size_t current();
+  // For that allocator, within such a bound or not.
+  static void* allocate(Pool& pool, size_t bytes);
+
+  // Why the pool last had no room.
+  std::optional<OutOfMemory> shortage;
 
  private:
-  size_t outer_;
+  size_t bytes_;
+  bool yields_;
 };
 
 }  // namespace meshwright

@@ -3,6 +3,7 @@
 #include "ir/ops.h"
 #include "ir/strides.h"
 #include "kernels/allocator.h"
+#include "kernels/determinism.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -19,14 +20,20 @@ Kernel aten_convolution_kernel(const KernelSpec& spec) {
   }
   channels_last = channels_last && spec.output().type.rank() == 4;
   const auto format = channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
+  const bool yields = !is_repeated(spec);
   return [=, kernel = plain_convolution_kernel(spec, Operands::kAsTheyLie)](Tensors& in, Scalars scalars) {
     for (size_t index = 0; index < images; ++index) {
       const Steering into_scratch;
       in[index] = in[index].contiguous(format);
     }
     if (forward && in[2].defined()) in[2] = row_major(in[2]);
-    const ScratchBound within(bound);
-    return kernel(in, scalars);
+    WorkspaceBound within(bound, yields);
+    try {
+      return kernel(in, scalars);
+    } catch (const c10::Error&) {
+      if (within.shortage) throw OutOfMemory(*within.shortage);
+      throw;
+    }
   };
 }
 

@@ -12,6 +12,7 @@
 #include "ir/overloaded.h"
 #include "kernels/allocator.h"
 #include "kernels/cpu/one_thread.h"
+#include "kernels/determinism.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -103,7 +104,8 @@ Kernel kernel_of_family(const KernelSpec& spec) {
 // Some of ATen's ops wake all threads for any size. Those then spin for milliseconds, on cores that the script needs.
 Kernel make_kernel(const KernelSpec& spec) {
   Kernel kernel = kernel_of_family(spec);
-  if (spec.target.gpu != nullptr || !spec.op.name.starts_with("aten::") || !is_tiny(spec)) return kernel;
+  if (spec.target.gpu != nullptr) return is_repeated(spec) ? reproducibly(spec, std::move(kernel)) : kernel;
+  if (!spec.op.name.starts_with("aten::") || !is_tiny(spec)) return kernel;
   return [kernel = std::move(kernel)](Tensors& inputs, Scalars scalars) {
     const OneThread alone;
     return kernel(inputs, scalars);

@@ -34,6 +34,7 @@ struct KernelSpec {
   const Op& op;
   Seat seat;
   Target target;
+  bool* copies_differ = nullptr;  // After each call: whether other ranks may have got other bits for the same result.
 
   const Buffer& input(size_t index) const { return buffers[op.inputs.at(index)]; }
   const Buffer& output(size_t index = 0) const { return buffers[op.outputs.at(index)]; }

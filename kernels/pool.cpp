@@ -124,8 +124,11 @@ size_t Pool::end_gap() const {
 
 void Pool::grow(size_t bytes) {
   const size_t extra = round_up(bytes - end_gap(), backing_->unit());
-  require(extra <= capacity_ - usage_.reserved && backing_->commit(usage_.reserved, extra),
-          "out of memory: a tensor needs ", bytes >> 20, " MiB, with ", usage_.live >> 20, " MiB in use");
+  if (extra > capacity_ - usage_.reserved || !backing_->commit(usage_.reserved, extra)) {
+    throw OutOfMemory(
+        concat("out of memory: a tensor needs ", bytes >> 20, " MiB, with ", usage_.live >> 20, " MiB in use"),
+        usage_.live + bytes);
+  }
   add_gap(usage_.reserved, extra);
   usage_.reserved += extra;
 }

@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include <ATen/Context.h>
 #include "ir/ops.h"
 #include "ir/ragged_ops.h"
 #include "ir/strides.h"
@@ -13,6 +14,7 @@
 #include "kernels/aten_matmul.h"
 #include "kernels/cpu/contest.h"
 #include "kernels/cpu/contraction.h"
+#include "kernels/determinism.h"
 #include "kernels/families.h"
 
 namespace meshwright {
@@ -26,11 +28,8 @@ constexpr int64_t kLeastMultiplications = 1 << 16;
 
 Array array_of(const at::Tensor& tensor) { return {tensor.sizes().vec(), tensor.strides().vec()}; }
 
-Repeated repetition_of(const Buffer& result) {
-  for (size_t axis = 0; axis < result.layout.size(); ++axis) {
-    if (result.mesh.axes[axis] > 1 && result.layout[axis] == Sbp::broadcast()) return Repeated::kYes;
-  }
-  return Repeated::kNo;
+Repeated repetition_of(const KernelSpec& spec) {
+  return is_repeated(spec) || at::globalContext().deterministicAlgorithms() ? Repeated::kYes : Repeated::kNo;
 }
 
 Tensors run(const Primitive& primitive, const Tensors& inputs, const Array& made) {
@@ -127,8 +126,8 @@ Kernel matmul_kernel(const KernelSpec& spec) {
   if (bias && !(spec.input_shape(0) == Shape{shape.back()} && is_one(spec.op.args[3]) && is_one(spec.op.args[4]))) {
     return plain;
   }
-  return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec.output()),
-          primitives = Primitives()](Tensors& inputs, Scalars scalars) mutable {
+  return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec), primitives = Primitives()](
+             Tensors& inputs, Scalars scalars) mutable {
     Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
     const Array a = array_of(operands[0]);
     const Array b = array_of(operands[1]);
@@ -146,8 +145,8 @@ Kernel matmul_kernel(const KernelSpec& spec) {
 Kernel accumulating_matmul_kernel(const KernelSpec& spec) {
   std::optional<bool> contracts;
   if (spec.target.gpu != nullptr || !is_worth_tuning(spec, spec.input_shape(0).back())) contracts = false;
-  return [contracts, repeated = repetition_of(spec.output()), transposed = spec.op.arg<bool>(2)](
-             Tensors& inputs, Scalars) mutable -> Tensors {
+  return [contracts, repeated = repetition_of(spec), transposed = spec.op.arg<bool>(2)](Tensors& inputs,
+                                                                                        Scalars) mutable -> Tensors {
     const at::Tensor a = transposed ? inputs[1].t() : inputs[0];
     const at::Tensor b = transposed ? inputs[0].t() : inputs[1];
     const bool adds = inputs[2].defined();
@@ -204,8 +203,7 @@ Kernel convolution_kernel(const KernelSpec& spec) {
   if (transposed && !std::ranges::equal(extra, problem.stride, std::less())) return plain;
   const bool has_bias = forward && op.inputs[2] != kNoValue;
   problem.bias = has_bias && !transposed;
-  return [=, repeated = repetition_of(spec.output()), primitives = Primitives()](Tensors& inputs,
-                                                                                 Scalars scalars) mutable {
+  return [=, repeated = repetition_of(spec), primitives = Primitives()](Tensors& inputs, Scalars scalars) mutable {
     const bool of_weight = problem.pass == Pass::kWeightGrad;
     Tensors operands = {inputs[0], inputs[forward || of_weight ? 1 : 2]};
     if (transposed && of_weight) std::swap(operands[0], operands[1]);

@@ -15,14 +15,35 @@ void Attempt::receive(int node, Message message) {
   if (message.kind() == wire::Body::Fence) {
     fences_[node].push_back(std::move(message.payload));
     finish_fence();
-  } else if (message.kind() == wire::Body::NeedHardware && calibration_ && !measuring_since_) {
-    measuring_since_ = std::chrono::steady_clock::now();
-    measure();
+  } else if (const auto* need = message.as<wire::NeedHardwareT>(); need != nullptr && !math_) {
+    math_ = from_wire(need->math);
+    find_hardware();
   } else if (const auto* measured = message.as<wire::MeasuredT>()) {
     take_measurement(node, message.rank(), *measured);
-  } else if (message.kind() == wire::Body::WorkersReady) {
+  } else if (const auto* ready = message.as<wire::WorkersReadyT>()) {
+    int64_t& memory = cluster_.counts.memory_bytes;
+    if (ready->free_bytes >= 0) memory = ready_.empty() ? ready->free_bytes : std::min(memory, ready->free_bytes);
     ready_.insert(node);
+    find_hardware();
   }
+}
+
+// A plan decides the order of sums, so for a script that wants the same bits in each job it rests on no timing.
+void Attempt::find_hardware() {
+  if (!math_ || !unready_nodes().empty()) return;
+  if (math_->algorithms != Determinism::kOff)
+    return tell_hardware(typical_hardware(cluster_.counts, cluster_.has_gpus));
+  const std::string precision = cluster_.has_gpus ? concat(math_->tf32_matmuls, math_->tf32_convolutions) : "";
+  calibration_.emplace(cluster_.identity + precision, cluster_.counts, cluster_.loopback);
+  if (const std::optional<Hardware> known = calibration_->known()) return tell_hardware(*known);
+  measuring_since_ = std::chrono::steady_clock::now();
+  measure();
+}
+
+void Attempt::tell_hardware(const Hardware& hardware) {
+  const auto now = std::chrono::steady_clock::now();
+  on_hardware_(hardware, std::chrono::duration<double>(now - measuring_since_.value_or(now)).count());
+  fleet_.send(roster_.ids[0], Message(to_wire(hardware)));
 }
 
 std::vector<Endpoint> Attempt::unready_nodes() const {
@@ -49,6 +70,7 @@ void Attempt::measure() {
   wire::MeasureT order;
   order.nodes = static_cast<int>(roster_.nodes.size());
   order.links_only = calibration_.value().checks_links_only();
+  order.math = to_wire(math_.value());
   for (const int node : roster_.ids) fleet_.send(node, Message(order));
 }
 
@@ -57,10 +79,7 @@ void Attempt::take_measurement(int node, int rank, const wire::MeasuredT& measur
       1.0, static_cast<double>(fleet_.facts(node).cores) / static_cast<double>(ranks_beside(fleet_, roster_, node)));
   if (!calibration_.value().add(rank, from_wire(*measured.hardware), measured.core_share / fair_share)) return;
   const std::optional<Hardware> hardware = calibration_->known();
-  if (!hardware) return measure();
-  on_hardware_(*hardware,
-               std::chrono::duration<double>(std::chrono::steady_clock::now() - measuring_since_.value()).count());
-  fleet_.send(roster_.ids[0], Message(to_wire(*hardware)));
+  hardware ? tell_hardware(*hardware) : measure();
 }
 
 }  // namespace meshwright

@@ -3,6 +3,7 @@
 #include <deque>
 #include <set>
 
+#include "ir/math_mode.h"
 #include "launch/calibration.h"
 #include "launch/fleet.h"
 #include "launch/roster.h"
@@ -12,13 +13,17 @@ namespace meshwright {
 // One set of workers as they meet, and as they measure the cluster.
 class Attempt {
  public:
-  // `calibration` is empty if the hardware is known. `on_hardware` gets it otherwise.
-  Attempt(Fleet& fleet, Roster roster, std::optional<Calibration> calibration,
-          std::function<void(const Hardware&, double seconds)> on_hardware)
-      : fleet_(fleet),
-        roster_(std::move(roster)),
-        calibration_(std::move(calibration)),
-        on_hardware_(std::move(on_hardware)) {}
+  struct Cluster {
+    std::string identity;  // All that measurements depend on, but for the script's settings.
+    Hardware counts;       // And the memory that is free.
+    bool loopback = false;
+    bool has_gpus = false;
+  };
+  // The seconds are those spent on measuring.
+  using OnHardware = std::function<void(const Hardware&, double seconds)>;
+
+  Attempt(Fleet& fleet, Roster roster, Cluster cluster, OnHardware on_hardware)
+      : fleet_(fleet), roster_(std::move(roster)), cluster_(std::move(cluster)), on_hardware_(std::move(on_hardware)) {}
 
   const Roster& roster() const { return roster_; }
   // Ignores the kinds that are none of its business.
@@ -28,15 +33,19 @@ class Attempt {
 
  private:
   void finish_fence();
+  void find_hardware();
+  void tell_hardware(const Hardware& hardware);
   void measure();
   void take_measurement(int node, int rank, const wire::MeasuredT& measured);
 
   Fleet& fleet_;
   Roster roster_;
+  Cluster cluster_;
+  OnHardware on_hardware_;
   std::map<int, std::deque<Blob>> fences_;
   std::set<int> ready_;
+  std::optional<MathMode> math_;  // The script's, once the lead has asked for the hardware.
   std::optional<Calibration> calibration_;
-  std::function<void(const Hardware&, double)> on_hardware_;
   std::optional<std::chrono::steady_clock::time_point> measuring_since_;
 };
 

@@ -26,6 +26,23 @@ constexpr double kLaggingShare = 0.85;
 
 }  // namespace
 
+Hardware typical_hardware(Hardware counts, bool has_gpus) {
+  if (!has_gpus) return counts;
+  counts.per_second = {.ops = 2.5e5,
+                       .matmul_flops = 100e12,
+                       .half_matmul_flops = 400e12,
+                       .convolution_flops = 100e12,
+                       .attention_flops = 50e12,
+                       .dropout_attention_flops = 40e12,
+                       .random_numbers = 3e11,
+                       .function_values = 3e12,
+                       .cache_bytes = 2e12,
+                       .memory_bytes = 2e12};
+  counts.within_node = {10e-6, 200e9, 0.9};
+  counts.between_nodes = {30e-6, 10e9, 0.9};
+  return counts;
+}
+
 Calibration::Calibration(const std::string& identity, const Hardware& now, bool loopback)
     : now_(now), loopback_(loopback) {
   if (cache_folder().empty()) return;

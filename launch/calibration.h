@@ -41,4 +41,7 @@ class Calibration {
   std::vector<Rates> best_;  // By node, over the rounds so far.
 };
 
+// Round figures for a cluster of these counts, in place of measurements.
+Hardware typical_hardware(Hardware counts, bool has_gpus);
+
 }  // namespace meshwright

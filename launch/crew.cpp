@@ -9,9 +9,9 @@
 namespace meshwright {
 namespace {
 
-// What a GPU worker takes outside its pool, for CUDA's context, its kernels and cuBLAS, and then for NCCL's buffers.
+// About what a GPU worker takes outside its pool, for CUDA's context, its kernels and cuBLAS. Once it has connected to
+// the others, it says what is really left.
 constexpr int64_t kCudaBytes = int64_t{3} << 29;
-constexpr int64_t kNcclBytes = int64_t{2} << 30;
 
 std::string counted(int64_t count, const char* thing) { return concat(count, ' ', thing, count == 1 ? "" : "s"); }
 
@@ -53,10 +53,9 @@ Crew gpu_crew(const JobConfig& config, const std::vector<Host>& hosts) {
       // Other kernels would round in other ways, and the copies of a weight would drift apart.
       require(gpu.name == crew.gpu.name, "the GPUs differ: ", hosts[0].name, " has ", crew.gpu.name, ", but GPU ",
               index, " of ", host.name, " is ", gpu.name, ". Choose like ones with CUDA_VISIBLE_DEVICES");
-      const int64_t outside = kCudaBytes + (hosts.size() * crew.devices_per_node > 1 ? kNcclBytes : 0);
-      require(gpu.free_bytes > outside, "GPU ", index, " of ", host.name, " has only ", gpu.free_bytes >> 20,
-              " MiB free, and a worker needs more than ", outside >> 20);
-      crew.free_bytes = std::min(crew.free_bytes, gpu.free_bytes - outside);
+      require(gpu.free_bytes > kCudaBytes, "GPU ", index, " of ", host.name, " has only ", gpu.free_bytes >> 20,
+              " MiB free, and a worker needs more than ", kCudaBytes >> 20);
+      crew.free_bytes = std::min(crew.free_bytes, gpu.free_bytes - kCudaBytes);
       own.push_back(index);
     }
     require(std::ssize(own) == crew.devices_per_node, "other daemons of the job have taken the GPUs of ", host.name);
@@ -135,6 +134,11 @@ const char* Crew::transport_name() const {
 Crew choose_crew(const JobConfig& config, const std::vector<Host>& hosts) {
   Crew crew = settle(config, hosts);
   const int64_t ranks = std::ssize(hosts) * crew.devices_per_node;
+  for (const Host& host : hosts) {
+    require(crew.transport != wire::Carrier::Mpi || ranks == 1 || host.facts.lacks_mpi.empty(), host.name,
+            " lacks MPI, which joins CPU workers: ", host.facts.lacks_mpi,
+            ". Install OpenMPI 4.1 or 5, whose package on Debian and Ubuntu is openmpi-bin.");
+  }
   // CPU workers that the launcher starts here have no choice worth a line.
   const bool chose = ranks > 1 ? !config.transport : !config.wanted_device();
   if (chose && (crew.has_gpus() || (ranks > 1 && !(config.hosts.empty() && config.slurm_hosts.empty())))) {

@@ -1,5 +1,8 @@
 #include "launch/daemon_commands.h"
 
+#include <algorithm>
+#include <array>
+#include "comm/control/worker_link.h"
 #include "ir/error.h"
 
 namespace meshwright {
@@ -17,6 +20,8 @@ std::string remote_text(const JobConfig& config, const char* starter) {
   std::string text = config.daemon_command.value_or("exec " + shell_word(sibling_program("meshwrightd")));
   if (const auto visible = config.env.find("CUDA_VISIBLE_DEVICES"); visible != config.env.end())
     text = concat("export ", visible->first, '=', shell_word(visible->second), "; ", text);
+  if (const char* libraries = std::getenv(kLibraryPathVariable); libraries != nullptr && !config.daemon_command)
+    text = concat("export ", kLibraryPathVariable, '=', shell_word(libraries), "; ", text);
   text += concat(" --started-by ", starter);
   for (const std::string& word : daemon_options(config)) text += ' ' + shell_word(word);
   return text;
@@ -57,6 +62,12 @@ Command srun_command(const JobConfig& config, const std::string& host) {
   for (const char* name : {"SLURM_LABELIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SRUN_INPUT",
                            "SRUN_OUTPUT", "SRUN_ERROR"})
     command.environment.erase(name);
+  // srun would take what the allocation has asked for, for each task or for all nodes, as this one step's request.
+  std::erase_if(command.environment, [](const auto& entry) {
+    constexpr std::array kRequests = {"SLURM_GPUS",      "SLURM_GPU_BIND", "SLURM_GRES",       "SLURM_TRES_",
+                                      "SLURM_CPUS_PER_", "SRUN_CPUS_PER_", "SLURM_NTASKS_PER_"};
+    return std::ranges::any_of(kRequests, [&](const char* prefix) { return entry.first.starts_with(prefix); });
+  });
   return command;
 }
 

@@ -121,6 +121,7 @@ wire::StartJobT Job::describe(const Roster& roster, size_t place) const {
   }
   spec.pins = std::make_unique<wire::PinsT>(to_wire(config_.pins));
   spec.pins->fuses = spec.pins->fuses_sums = spec.pins->channels_last = config_.tuned_kernels;
+  spec.pins->has_collectives = crew_.has_gpus();
   if (hardware_) spec.hardware = std::make_unique<wire::HardwareT>(to_wire(*hardware_));
   spec.plans_only = request_.purpose != Ticket::Purpose::kRun;
   spec.described = request_.cluster.has_value();
@@ -130,8 +131,7 @@ wire::StartJobT Job::describe(const Roster& roster, size_t place) const {
   return spec;
 }
 
-std::optional<Calibration> Job::calibration_for(const Roster& roster) const {
-  if (hardware_) return std::nullopt;
+Attempt::Cluster Job::cluster_of(const Roster& roster) const {
   std::string identity;
   for (size_t place = 0; place < roster.ids.size(); ++place) {
     const wire::WelcomeT& facts = fleet_.facts(roster.ids[place]);
@@ -141,8 +141,10 @@ std::optional<Calibration> Job::calibration_for(const Roster& roster) const {
                        join(spec.environment), spec.loopback ? "" : roster.nodes[place].host, crew_.gpu.name,
                        wire::EnumNameCarrier(crew_.transport), '\n');
   }
-  return Calibration(identity, {static_cast<int>(roster.nodes.size()), roster.devices_per_node, crew_.free_bytes},
-                     fleet_.is_all_on_loopback());
+  return {identity,
+          {static_cast<int>(roster.nodes.size()), roster.devices_per_node, crew_.free_bytes},
+          fleet_.is_all_on_loopback(),
+          crew_.has_gpus()};
 }
 
 void Job::start_workers(const Fleet::Abandon& abandon) {
@@ -152,9 +154,7 @@ void Job::start_workers(const Fleet::Abandon& abandon) {
   for (const int node : alive) roster_.nodes.push_back(fleet_.endpoint(node));
   if (roster_.generation > 0) relax_pins(roster_.ranks());
   if (roster_.generation > 0 && hardware_) hardware_->nodes = static_cast<int>(alive.size());
-  std::optional<Calibration> calibration = calibration_for(roster_);
-  if (calibration) hardware_ = calibration->known();
-  attempt_.emplace(fleet_, roster_, std::move(calibration), [this](const Hardware& hardware, double seconds) {
+  attempt_.emplace(fleet_, roster_, cluster_of(roster_), [this](const Hardware& hardware, double seconds) {
     hardware_ = hardware;
     ledger_.note_calibration(seconds);
   });

@@ -49,7 +49,7 @@ class Job {
   void choose_crew();
   void write_ticket(bool has_local_daemons);
   wire::StartJobT describe(const Roster& roster, size_t place) const;
-  std::optional<Calibration> calibration_for(const Roster& roster) const;
+  Attempt::Cluster cluster_of(const Roster& roster) const;
   void start_workers(const Fleet::Abandon& abandon);
   void shed_unreachable(const Fleet::Abandon& abandon);
   void relax_pins(int ranks);

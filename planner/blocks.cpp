@@ -117,7 +117,7 @@ class BlockAssigner {
       life.sent_at = sent_at;
       life.window = std::max(life.window, boxing.window);
     }
-    if (const int64_t bytes = boxing_scratch_bytes(plan_, boxing); bytes > 0) {
+    if (const int64_t bytes = boxing_scratch_bytes(plan_, boxing, hints_.has_collectives); bytes > 0) {
       const Life::Kind kind = each_turn ? Life::Kind::kEachTurn : Life::Kind::kOnce;
       boxing.scratch_block = add_block(bytes, {position, kind, position, sent_at, sent_at < 0 ? 0 : boxing.window});
     }

@@ -12,6 +12,7 @@ struct BlockHints {
   // later ones.
   std::vector<bool> born;
   std::map<BufferId, BufferId> replaces;  // For a fused op's result: the operand that the script wrote it over.
+  bool has_collectives = false;
 };
 
 // Gives a stage's buffers and conversions their blocks, and returns for each block the positions during which it is in

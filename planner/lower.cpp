@@ -113,7 +113,7 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
   const int64_t bucket_bytes = tight ? tight_bucket_bytes(draft.plan) : kBucketBytes;
   Plan& plan = segment.plan = mark_lifetimes(schedule(std::move(draft), decisions.schedule, bucket_bytes));
   const std::vector<int64_t> idle = idle_bytes(decisions, part);
-  const BlockHints hints{born_in(step, part), replaced_operands(segment.fused)};
+  const BlockHints hints{born_in(step, part), replaced_operands(segment.fused), conditions.pins.has_collectives};
   for (size_t number = 0; number < plan.stages.size(); ++number) {
     Stage& stage = plan.stages[number];
     const int64_t others = idle[number] + conditions.held_on(stage.mesh);
@@ -163,9 +163,10 @@ std::optional<StepPlan> lower(const Decisions& decisions, const Conditions& cond
   return step;
 }
 
-SegmentPlan lower_moves(const std::vector<Move>& moves, int ranks) {
+SegmentPlan lower_moves(const std::vector<Move>& moves, int ranks, bool has_collectives) {
   SegmentPlan segment{mark_lifetimes(schedule(draft_moves(moves, ranks), Schedule::kGpipe))};
-  segment.footprints = {lay_out_arena(segment.plan, segment.plan.stages[0], {}, {}, INT64_MAX)};
+  segment.footprints = {
+      lay_out_arena(segment.plan, segment.plan.stages[0], {.has_collectives = has_collectives}, {}, INT64_MAX)};
   for (const Move& move : moves) {
     segment.inputs.push_back(move.from);
     segment.outputs.push_back(move.to);

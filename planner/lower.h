@@ -60,6 +60,6 @@ struct StepPlan {
 // Runs the passes from decisions to plans. Nothing if the schedule would make the stages wait for each other.
 std::optional<StepPlan> lower(const Decisions& decisions, const Conditions& conditions);
 
-SegmentPlan lower_moves(const std::vector<Move>& moves, int ranks);
+SegmentPlan lower_moves(const std::vector<Move>& moves, int ranks, bool has_collectives = false);
 
 }  // namespace meshwright

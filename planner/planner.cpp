@@ -9,6 +9,7 @@
 #include "planner/order.h"
 #include "planner/page.h"
 #include "planner/rewrite.h"
+#include "planner/send_order.h"
 #include "planner/shortage.h"
 #include "planner/summary.h"
 #include "planner/verify.h"
@@ -225,7 +226,10 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     choice.notices.push_back(text);
   }
   const Space& space = *searched;
-  for (const SegmentPlan& segment : choice.plan.segments) verify(segment.plan);
+  for (SegmentPlan& segment : choice.plan.segments) {
+    order_sends(segment.plan);
+    verify(segment.plan);
+  }
   watch.lap(Stopwatch::kVerification);
   if (precedent == nullptr) precedents_.add(space, choice.decisions);
   // The layout of a later training step is explained by the search that chose its mesh.
@@ -264,7 +268,7 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
 }
 
 const Planned& Planner::plan_moves(const std::vector<Move>& moves) {
-  SegmentPlan segment = lower_moves(moves, hardware_.ranks());
+  SegmentPlan segment = lower_moves(moves, hardware_.ranks(), pins_.has_collectives);
   verify(segment.plan);
   Planned& planned = add(std::move(segment));
   planned.is_move = true;

@@ -67,6 +67,24 @@ int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffe
   }
 }
 
+// Where the transport's collectives do the work, in slots of one size.
+int64_t collective_scratch(const Boxing& boxing, const Buffer& from, const Buffer& to, int turns) {
+  const int64_t in_exchanges = conversion_scratch(boxing, from, to, turns);
+  if (boxing.kind == BoxingKind::kSend || boxing.kind == BoxingKind::kAllToAll) return in_exchanges;
+  const bool gathers = boxing.kind == BoxingKind::kAllGather;
+  const bool has_parts = boxing.kind != BoxingKind::kAllReduce;
+  const Buffer& part = gathers ? from : to;
+  const int64_t ranks = from.mesh.axes[boxing.axis];
+  const int64_t slots = (has_parts ? ranks : 1) * (part.largest_bytes(turns) + Boxing::kPackingAlignment);
+  if (ranks == 1) return in_exchanges;
+  if (!gathers && (from.layout[boxing.axis].reduction != Reduction::kSum || !is_floating(from.type.dtype)))
+    return ranks * slots <= Boxing::kMostGatheredTerms ? ranks * slots
+                                                       : std::max(Boxing::kMostGatheredTerms, in_exchanges);
+  const bool in_place = !has_parts || (is_even(from, turns) && is_even(to, turns) &&
+                                       !is_scattered(gathers ? to : from, part.layout[boxing.axis], turns));
+  return in_place ? 0 : slots;
+}
+
 // These write straight into their results.
 bool needs_none(const Compute& compute) {
   static const std::set<std::string_view> names = {ops::kFused, ops::kCopy, ops::kReshape,
@@ -139,12 +157,12 @@ std::string key_of(const Plan& plan, const Op& op) {
 
 }  // namespace
 
-int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing) {
+int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing, bool has_collectives) {
   int64_t bytes = 0;
   if (!communicates(boxing.kind)) return bytes;
   for (const Conversion& ends : boxing.conversions) {
     const auto [from, to] = as_stored(plan.buffers[ends.from], plan.buffers[ends.to]);
-    bytes += conversion_scratch(boxing, from, to, plan.turns);
+    bytes += (has_collectives ? collective_scratch : conversion_scratch)(boxing, from, to, plan.turns);
   }
   return bytes;
 }

@@ -8,7 +8,7 @@
 namespace meshwright {
 
 // At least what any rank needs to pack a boxing's parts, and to hold the terms that it receives.
-int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing);
+int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing, bool has_collectives);
 
 // Runs a plan of independent ops on a worker, within a memory limit, and gives the scratch memory that each took, or
 // an answer from ir/gauging.h.

@@ -10,6 +10,7 @@
 #include "ir/formula.h"
 #include "ir/ops.h"
 #include "planner/verify_memory.h"
+#include "planner/verify_order.h"
 
 namespace meshwright {
 namespace {
@@ -278,6 +279,7 @@ void verify(const Plan& plan) {
   }
   for (Checker& checker : checkers) checker.finish();
   require(world.sent.empty(), "invalid plan: a send is never received");
+  if (plan.stages.size() > 1) verify_order(plan);
   // A plan without blocks leaves its memory to the kernels.
   for (const Stage& stage : plan.stages) {
     if (!stage.blocks.empty()) verify_memory(plan, stage);

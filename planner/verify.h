@@ -10,7 +10,8 @@ namespace meshwright {
 //  - nothing but its own lane reads the result of a collective, or frees or overwrites its source, before the wait;
 //  - each conversion is the one that its layouts call for, and each op's layouts could come from one split;
 //  - every send has its receive, and the stages never wait for each other in a circle. The ranks of one stage run the
-//    same instructions, so their collectives match.
+//    same instructions, so their collectives match;
+//  - that holds too with a single queue on each rank, which launches sends in the stage's send_order.
 void verify(const Plan& plan);
 
 }  // namespace meshwright

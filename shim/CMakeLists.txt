@@ -15,7 +15,7 @@ python_add_library(_recorder MODULE WITH_SOABI
 target_link_libraries(_recorder PRIVATE meshwright_tape meshwright_torch ${TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(_recorder PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${TORCH_ROOT}/lib")
 
-file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION}")
+file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION} ${WORKER_CUDA_MAJOR}")
 install(TARGETS _recorder DESTINATION meshwright)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/examples DESTINATION meshwright PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/configs/clusters DESTINATION meshwright)

@@ -1,3 +1,11 @@
+add_library(conformance_suite STATIC comm/conformance/processes.cpp comm/conformance/suite.cpp)
+target_link_libraries(conformance_suite PUBLIC meshwright_collectives)
+
+if(MESHWRIGHT_BUNDLE_GPU_TESTS)
+  add_subdirectory(gpu)
+  return()
+endif()
+
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
@@ -23,4 +31,6 @@ add_library(fuzz_targets OBJECT fuzz/targets.cpp)
 target_link_libraries(fuzz_targets PRIVATE meshwright_control meshwright_configs)
 
 add_subdirectory(comm)
-add_subdirectory(gpu)
+if(MESHWRIGHT_HAS_CUDA)
+  add_subdirectory(gpu)
+endif()

@@ -11,7 +11,8 @@ from network import Network
 def private_folders(tmp_path_factory):
     """The default secret and the clusters' measurements are kept in folders of the test run's own."""
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
+    if "HOST_GPUS" not in os.environ:
+        os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.getbasetemp() / "config")
     # Tests that run inside an allocation keep off its nodes.
     for name in [name for name in os.environ if name.startswith("SLURM_")]:

@@ -14,7 +14,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("MESHWRIGHT_BUILD_DIR", ROOT / "build" / "release"))
-COMMANDS = Path(sys.executable).parent
+COMMANDS = Path(os.environ.get("MESHWRIGHT_COMMANDS", Path(sys.executable).parent))
 LIMIT_S = 600
 LONG = "MESHWRIGHT_LONG_TESTS" in os.environ
 
@@ -78,9 +78,9 @@ def launch(*args, prefix=(), verb="launch", commands=COMMANDS, **options):
 
 
 @contextlib.contextmanager
-def running(*args, **options):
+def running(*args, prefix=(), **options):
     """A launcher whose script has printed its first line."""
-    command = words_of(COMMANDS / "meshwright", "launch", *args)
+    command = words_of(*prefix, COMMANDS / "meshwright", "launch", *args)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as launcher:
         try:
             assert launcher.stdout.readline(), launcher.stderr.read()

@@ -1,5 +1,5 @@
 #!/usr/bin/env -S python3 -S
-"""A copy of the programs whose workers, of either kind, are CPU workers that are listened to.
+"""A copy of the programs whose workers are listened to.
 
 As a program it is such a worker's go-between, and writes RANK.orders and RANK.answers beside itself.
 """
@@ -12,7 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
-WORKER_DESCRIPTOR = 100
+WORKER_DESCRIPTOR, FENCE_DESCRIPTOR = 100, 101
 
 
 def install_taps(folder):
@@ -21,11 +21,11 @@ def install_taps(folder):
 
     programs = Path(importlib.util.find_spec("meshwright").origin).parent / "bin"
     folder.mkdir()
-    for name in ("meshwright", "meshwrightd"):
-        shutil.copy(programs / name, folder)
+    for program in programs / "meshwright", programs / "meshwrightd", *programs.glob("*.so"):
+        shutil.copy(program, folder)
     for name in ("meshwright-worker", "meshwright-cuda-worker"):
         shutil.copy(__file__, folder / name)
-    (folder / "real-worker").symlink_to(programs / "meshwright-worker")
+    (folder / "real").symlink_to(programs)
     return {"commands": folder, "prefix": ("env", f"MESHWRIGHT_PYTHON={sys.executable}")}
 
 
@@ -38,11 +38,11 @@ def relay(source, sink, file):
 
 
 def main():
-    folder, rank = Path(__file__).parent, os.environ["PMIX_RANK"]
+    folder, rank = Path(__file__).parent, os.environ["MESHWRIGHT_WORKER_RANK"]
     daemon = socket.socket(fileno=os.dup(WORKER_DESCRIPTOR))
     worker, theirs = socket.socketpair()
     os.dup2(theirs.fileno(), WORKER_DESCRIPTOR)
-    subprocess.Popen([folder / "real-worker"], pass_fds=[WORKER_DESCRIPTOR])
+    subprocess.Popen([folder / "real" / Path(__file__).name], pass_fds=[WORKER_DESCRIPTOR, FENCE_DESCRIPTOR])
     os.close(WORKER_DESCRIPTOR)
     theirs.close()
     threading.Thread(target=relay, args=(worker, daemon, folder / f"{rank}.answers")).start()

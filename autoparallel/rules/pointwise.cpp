@@ -16,7 +16,7 @@ constexpr const char* kPointwise =
     "erf erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin fmod frac frexp gcd ge gelu gelu_backward gt "
     "hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
     "hardtanh_backward heaviside hypot i0 igamma igammac isinf isnan isneginf isposinf lcm ldexp le leaky_relu "
-    "leaky_relu_backward lerp lgamma log log10 log1p log2 log_sigmoid_backward log_sigmoid_forward logaddexp "
+    "leaky_relu_backward lerp lgamma log log10 log1p log2 logaddexp "
     "logaddexp2 logical_and logical_not logical_or logical_xor logit logit_backward lt masked_fill maximum minimum "
     "mish mish_backward mvlgamma nan_to_num native_dropout_backward ne nextafter polar polygamma pow rad2deg "
     "reciprocal relu remainder round rsqrt rsub sgn sigmoid sigmoid_backward sign signbit silu silu_backward sin sinc "

@@ -97,7 +97,7 @@ class MpiTransport final : public Transport {
     int size = 0;
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     require(size == ranks, "MPI formed a world of ", size, " ranks instead of ", ranks,
-            ". Meshwright needs OpenMPI built with the same PMIx as its daemon.");
+            ". Meshwright needs an OpenMPI that is built with PMIx 3 or newer.");
     // MPI connects on first use. Passing a byte round shows a blocked network now, while the launcher limits the wait.
     std::array<std::byte, 2> tokens{};
     MpiExchange ring(neighbours_, 0, {{(rank_ + 1) % size, std::span(tokens).first(1)}},
@@ -119,6 +119,7 @@ class MpiTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> join_mpi(Rendezvous& rendezvous) { return std::make_unique<MpiTransport>(rendezvous); }
+// Joins the world that the daemons' PMIx servers describe.
+Transport* meshwright_join(Rendezvous& rendezvous, const std::string&) { return new MpiTransport(rendezvous); }
 
 }  // namespace meshwright

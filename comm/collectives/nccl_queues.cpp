@@ -1,21 +1,27 @@
-// Each lane is a stream, and has a communicator for each group of ranks that it serves, such as a mesh axis. NCCL runs
-// one communicator's work in the order in which it was issued, so lanes that shared one would wait for each other.
 #include "comm/collectives/nccl_queues.h"
 
-#include <algorithm>
-#include <cstring>
+#include <array>
 #include <deque>
 #include <map>
+#include <numeric>
+#include <set>
 
+#include <algorithm>
 #include "comm/collectives/communicators.h"
 #include "ir/error.h"
 
+// The two lanes of a stage are streams, and all sends between stages share a third. Every rank launches its transfers
+// in an order that all share, so it does not matter which streams wait for each other, or whether a launch blocks.
+//
+// A communicator is dear, so each group of ranks has one for its collectives, whatever the lane. A message connects all
+// of a communicator's channels to that peer, so messages have two of their own, with few channels.
 namespace meshwright {
 namespace {
 
-// The two ends of a pipeline begin their lanes in different orders, which is safe only while all their kernels fit on
-// the GPU at once. A receive that has begun early also keeps its multiprocessors from the compute stream.
-constexpr int kBlocksPerSendLane = 4;
+enum Purpose : int { kCollectives, kWithinStages, kBetweenStages };
+
+// Each block has a channel. A receive that has begun early also keeps its multiprocessors from the compute stream.
+constexpr std::array<std::optional<int>, 3> kMostBlocks = {std::nullopt, 8, 4};
 
 ncclDataType_t nccl_type(DType dtype) {
   if (dtype == DType::kFloat16) return ncclFloat16;
@@ -23,32 +29,42 @@ ncclDataType_t nccl_type(DType dtype) {
   return dtype == DType::kFloat64 ? ncclFloat64 : ncclFloat32;
 }
 
+template <class Item>
+std::vector<std::vector<Item>> share_items(Rendezvous& rendezvous, const std::vector<Item>& own) {
+  const auto bytes = std::as_bytes(std::span(own));
+  std::vector<std::vector<Item>> all;
+  for (const Rendezvous::Note& note : rendezvous.share({bytes.begin(), bytes.end()}))
+    std::ranges::copy(note, reinterpret_cast<std::byte*>(all.emplace_back(note.size() / sizeof(Item)).data()));
+  return all;
+}
+
 class NcclQueues final : public Queues {
  public:
   NcclQueues(Streams& streams, Rendezvous& rendezvous)
-      : streams_(streams), rendezvous_(rendezvous), tokens_(streams.allocate(rendezvous.ranks() + 1)) {
+      : streams_(streams), rendezvous_(rendezvous), everyone_(rendezvous.ranks()) {
+    std::iota(everyone_.begin(), everyone_.end(), 0);
     const int version = communicators_.version();
-    const auto own = std::as_bytes(std::span(&version, 1));
-    const std::vector<Rendezvous::Note> notes = rendezvous.share({own.begin(), own.end()});
-    int first = 0;
-    std::memcpy(&first, notes.at(0).data(), sizeof first);
+    const int first = share_items(rendezvous, std::vector{version}).at(0).at(0);
     require(version == first, "its PyTorch has loaded NCCL ", version, ", but that of rank 0 has loaded ", first);
+    if (everyone_.size() > 1) open({{kCollectives, everyone_}});
   }
 
   Route::Style style() const override { return Route::Style::kCollectives; }
   void connect(std::span<const std::shared_ptr<const Route>> routes) override;
+  void expect_sends(std::span<const int> lanes) override { send_order_.assign(lanes.begin(), lanes.end()); }
   Receipt submit(Transfer transfer, bool in_background) override;
 
   void wait(Receipt receipt) override {
     Lane& lane = lanes_.at(receipt.first);
-    const int64_t ending = receipt.second - lane.submitted + std::ssize(lane.running);
+    const int64_t ending = receipt.second - lane.launched + std::ssize(lane.running);
     if (ending <= 0) return;
-    streams_.compute().await(lane.running.at(ending - 1).end);
+    require(receipt.second <= lane.launched, "a send in lane ", receipt.first, " is waited for before its turn");
+    streams_.compute().await(lane.running.at(ending - 1).mark);
     lane.running.erase(lane.running.begin(), lane.running.begin() + ending);
   }
 
   void drain() override {
-    for (const auto& [id, lane] : lanes_) wait({id, lane.submitted});
+    for (const auto& [id, lane] : lanes_) wait({id, lane.submitted()});
   }
 
   Mover& mover() override { return streams_.compute(); }
@@ -56,149 +72,120 @@ class NcclQueues final : public Queues {
   void check() const override { communicators_.check(); }
 
  private:
-  struct Running {
-    Mark end;
-    std::shared_ptr<void> owner;
+  struct Marked {
+    Transfer transfer;
+    Mark mark;
   };
   struct Lane {
-    std::unique_ptr<Stream> stream;
-    int64_t submitted = 0;
-    std::deque<Running> running;  // Those that the compute stream has not waited for.
-  };
-  using Key = std::pair<int, std::vector<int>>;  // A lane and a group.
-  using Peers = std::pair<std::set<int>, std::set<int>>;
-  struct Circle {
-    ncclComm_t communicator = nullptr;
-    Peers greeted;
-  };
-  // What the first rank of a group tells the others.
-  struct Invitation {
-    int lane;
-    size_t group_digest;
-    ncclUniqueId id;
-  };
+    std::deque<Marked> held;     // Each with the compute stream's work before it.
+    std::deque<Marked> running;  // Each with its end, until the compute stream has waited for that.
+    int64_t launched = 0;
 
-  static size_t digest_of(const Key& key) { return std::hash<std::string>()(join(key.second)); }
-  static int place_in(const Key& key, int rank) {
-    return static_cast<int>(std::ranges::lower_bound(key.second, rank) - key.second.begin());
+    int64_t submitted() const { return launched + std::ssize(held); }
+  };
+  using Circle = std::pair<Purpose, std::vector<int>>;
+
+  Circle for_messages(const Route& route) const {
+    return {route.lane() < Boxing::kFirstSendLane ? kWithinStages : kBetweenStages, everyone_};
   }
 
-  Lane& lane_of(int id) {
-    Lane& lane = lanes_[id];
-    if (!lane.stream) lane.stream = streams_.open();
-    return lane;
-  }
-
-  void open_circles(const std::map<Key, Peers>& wanted);
-  void greet(const Key& key, const Peers& peers);
-  void carry(const Key& key, const Route::Batch& batch, const Route::Memory& memory);
+  void open(const std::set<Circle>& circles);
+  void launch(int id);
+  void carry(const Route& route, const Route::Batch& batch, cudaStream_t stream);
 
   Streams& streams_;
   Rendezvous& rendezvous_;
-  std::shared_ptr<std::byte> tokens_;  // One to receive from each rank, and one to send.
+  std::vector<int> everyone_;
+  std::array<std::unique_ptr<Stream>, Boxing::kFirstSendLane + 1> lane_streams_;
   std::map<int, Lane> lanes_;
-  std::map<Key, Circle> circles_;
-  Communicators communicators_;  // Last, so that its kernels have ended before their streams do.
+  std::deque<int> send_order_;
+  std::map<Circle, ncclComm_t> circles_;  // Those that this rank is in.
+  Communicators communicators_;           // Last, so that its kernels have ended before their streams do.
 };
 
-// Every rank takes the keys in the same order, so none waits for one that is waiting in another group.
+// A rank's note has the purpose, the size and the ranks of each circle that it lacks.
 void NcclQueues::connect(std::span<const std::shared_ptr<const Route>> routes) {
-  std::map<Key, Peers> wanted;
+  std::set<Circle> wanted;
   for (const auto& route : routes) {
-    if (route->group().empty()) continue;
-    Peers peers = route->peers();
-    Peers& all = wanted[{route->lane(), route->group()}];
-    all.first.merge(peers.first);
-    all.second.merge(peers.second);
+    if (route->has_collectives()) wanted.insert({kCollectives, route->group()});
+    if (route->has_messages()) wanted.insert(for_messages(*route));
   }
-  open_circles(wanted);
-  for (const auto& [key, peers] : wanted) greet(key, peers);
+  std::erase_if(wanted, [&](const Circle& circle) { return circles_.contains(circle); });
+  std::vector<int> own;
+  for (const auto& [purpose, ranks] : wanted) {
+    own.insert(own.end(), {purpose, static_cast<int>(ranks.size())});
+    own.insert(own.end(), ranks.begin(), ranks.end());
+  }
+  for (const std::vector<int>& note : share_items(rendezvous_, own)) {
+    for (auto at = note.begin(); at != note.end(); at += 2 + at[1])
+      wanted.insert({static_cast<Purpose>(at[0]), {at + 2, at + 2 + at[1]}});
+  }
+  if (!wanted.empty()) open(wanted);
 }
 
-void NcclQueues::open_circles(const std::map<Key, Peers>& wanted) {
-  Rendezvous::Note own;
-  for (const auto& [key, peers] : wanted) {
-    if (circles_.contains(key) || key.second[0] != rendezvous_.rank()) continue;
-    const Invitation invitation{key.first, digest_of(key), communicators_.make_id()};
-    std::ranges::copy(std::as_bytes(std::span(&invitation, 1)), std::back_inserter(own));
+// All ranks call it with the same circles, and join them in one order.
+void NcclQueues::open(const std::set<Circle>& circles) {
+  std::vector<ncclUniqueId> own;
+  for (const auto& [purpose, ranks] : circles) {
+    if (ranks[0] == rendezvous_.rank()) own.push_back(communicators_.make_id());
   }
-  const auto notes = rendezvous_.ranks() == 1 ? std::vector<Rendezvous::Note>{own} : rendezvous_.share(own);
-  for (const auto& entry : wanted) {
-    const Key& key = entry.first;
-    if (circles_.contains(key)) continue;
-    const Rendezvous::Note& note = notes.at(key.second[0]);
-    std::vector<Invitation> invitations(note.size() / sizeof(Invitation));
-    std::ranges::copy(note, reinterpret_cast<std::byte*>(invitations.data()));
-    const auto found = std::ranges::find_if(invitations, [&](const Invitation& each) {
-      return each.lane == key.first && each.group_digest == digest_of(key);
-    });
-    require(found != invitations.end(), "rank ", key.second[0], " knows of no exchange among ranks ", join(key.second));
-    const auto blocks = key.first >= Boxing::kFirstSendLane ? std::optional(kBlocksPerSendLane) : std::nullopt;
-    circles_[key].communicator =
-        communicators_.join(found->id, static_cast<int>(key.second.size()), place_in(key, rendezvous_.rank()), blocks);
+  const std::vector<std::vector<ncclUniqueId>> ids = share_items(rendezvous_, own);
+  std::vector<size_t> used(ids.size());
+  for (const auto& [purpose, ranks] : circles) {
+    const ncclUniqueId& id = ids.at(ranks[0]).at(used[ranks[0]]++);
+    const auto place = static_cast<int>(std::ranges::find(ranks, rendezvous_.rank()) - ranks.begin());
+    if (place == std::ssize(ranks)) continue;
+    circles_[{purpose, ranks}] =
+        communicators_.join(id, static_cast<int>(ranks.size()), place, kMostBlocks.at(purpose));
   }
-}
-
-// NCCL connects two ranks at their first message, and holds up the caller until the other has come too. In a pipeline
-// that one may be waiting for something that the caller has yet to send.
-void NcclQueues::greet(const Key& key, const Peers& peers) {
-  Peers& greeted = circles_.at(key).greeted;
-  Route::Batch batch;
-  for (const int peer : peers.first) {
-    if (greeted.first.insert(peer).second) batch.sends.push_back({peer, {tokens_.get() + rendezvous_.ranks(), 1}});
-  }
-  for (const int peer : peers.second) {
-    if (greeted.second.insert(peer).second) batch.receives.push_back({peer, {tokens_.get() + peer, 1}});
-  }
-  if (batch.empty()) return;
-  carry(key, batch, {});
-  const Mark end = lane_of(key.first).stream->mark();
-  for (; !end->has_passed(); std::this_thread::sleep_for(std::chrono::microseconds(100))) check();
 }
 
 Queues::Receipt NcclQueues::submit(Transfer transfer, bool) {
-  const Route& route = *transfer.route;
-  Lane& lane = lane_of(route.lane());
-  Stream& stream = *lane.stream;
-  stream.await(streams_.compute().mark());
-  for (int phase = 0; phase < Route::kPhases; ++phase) {
-    const Route::Batch batch = route.begin(phase, transfer.memory, stream);
-    if (!batch.empty()) carry({route.lane(), route.group()}, batch, transfer.memory);
-    route.end(phase, transfer.memory, stream);
-  }
-  lane.running.push_back({stream.mark(), std::move(transfer.owner)});
-  return {route.lane(), ++lane.submitted};
+  const int id = transfer.route->lane();
+  lanes_[id].held.push_back({std::move(transfer), streams_.compute().mark()});
+  if (id < Boxing::kFirstSendLane) launch(id);
+  for (; !send_order_.empty() && !lanes_[send_order_.front()].held.empty(); send_order_.pop_front())
+    launch(send_order_.front());
+  return {id, lanes_[id].submitted()};
 }
 
-// The collectives are a group of their own, as a rank with an empty share has no messages to group with them.
-void NcclQueues::carry(const Key& key, const Route::Batch& batch, const Route::Memory& memory) {
-  ncclComm_t communicator = circles_.at(key).communicator;
-  const auto stream = static_cast<cudaStream_t>(lane_of(key.first).stream->handle());
-  auto collect = [&](const NcclLibrary& nccl) {
-    for (const auto& [kind, dtype, elements, conversion] : batch.collectives) {
-      const std::byte* source = memory.sources[conversion];
-      std::byte* result = memory.results[conversion];
-      if (kind == BoxingKind::kAllGather) {
-        communicators_.expect(
-            nccl.all_gather(source, result, elements * item_size(dtype), ncclUint8, communicator, stream));
-      } else {
+void NcclQueues::launch(int id) {
+  std::unique_ptr<Stream>& stream = lane_streams_.at(std::min(id, Boxing::kFirstSendLane));
+  if (!stream) stream = streams_.open();
+  Lane& lane = lanes_[id];
+  auto& [transfer, mark] = lane.running.emplace_back(std::move(lane.held.front()));
+  lane.held.pop_front();
+  ++lane.launched;
+  stream->await(mark);
+  for (int phase = 0; phase < Route::kPhases; ++phase) {
+    carry(*transfer.route, transfer.route->begin(phase, transfer.memory, *stream),
+          static_cast<cudaStream_t>(stream->handle()));
+    transfer.route->end(phase, transfer.memory, *stream);
+  }
+  mark = stream->mark();
+}
+
+void NcclQueues::carry(const Route& route, const Route::Batch& batch, cudaStream_t stream) {
+  if (!batch.collectives.empty()) {
+    ncclComm_t group = circles_.at({kCollectives, route.group()});
+    communicators_.issue(group, [&](const NcclLibrary& nccl) {
+      for (const auto& [kind, dtype, bytes, source, result] : batch.collectives) {
         const auto sum = kind == BoxingKind::kAllReduce ? nccl.all_reduce : nccl.reduce_scatter;
-        communicators_.expect(sum(source, result, elements, nccl_type(dtype), ncclSum, communicator, stream));
+        communicators_.expect(
+            kind == BoxingKind::kAllGather
+                ? nccl.all_gather(source, result, bytes, ncclUint8, group, stream)
+                : sum(source, result, bytes / item_size(dtype), nccl_type(dtype), ncclSum, group, stream));
       }
-    }
-  };
-  auto exchange = [&](const NcclLibrary& nccl) {
-    for (const auto& [peer, bytes] : batch.sends) {
-      communicators_.expect(
-          nccl.send(bytes.data(), bytes.size(), ncclUint8, place_in(key, peer), communicator, stream));
-    }
-    for (const auto& [peer, bytes] : batch.receives) {
-      communicators_.expect(
-          nccl.receive(bytes.data(), bytes.size(), ncclUint8, place_in(key, peer), communicator, stream));
-    }
-  };
-  if (!batch.collectives.empty()) communicators_.issue(communicator, collect);
-  if (!batch.sends.empty() || !batch.receives.empty()) communicators_.issue(communicator, exchange);
+    });
+  }
+  if (batch.sends.empty() && batch.receives.empty()) return;
+  ncclComm_t all = circles_.at(for_messages(route));
+  communicators_.issue(all, [&](const NcclLibrary& nccl) {
+    for (const auto& [peer, bytes] : batch.sends)
+      communicators_.expect(nccl.send(bytes.data(), bytes.size(), ncclUint8, peer, all, stream));
+    for (const auto& [peer, bytes] : batch.receives)
+      communicators_.expect(nccl.receive(bytes.data(), bytes.size(), ncclUint8, peer, all, stream));
+  });
 }
 
 }  // namespace

@@ -28,6 +28,8 @@ class Queues {
   // All ranks call it together, each with all its routes of one plan, before they submit any of them.
   virtual void connect(std::span<const std::shared_ptr<const Route>> /*routes*/) {}
 
+  // The lanes of the sends between stages that are about to be submitted, in the order that the ranks agree on.
+  virtual void expect_sends(std::span<const int> /*lanes*/) {}
   // It begins after the compute queue's work so far. Without `in_background`, maybe not until it is waited for.
   virtual Receipt submit(Transfer transfer, bool in_background) = 0;
   // The compute queue goes on only once the transfer has ended.

@@ -19,7 +19,7 @@ class Rendezvous {
   virtual std::vector<Note> share(const Note& own) = 0;
 };
 
-// By way of the daemons' PMIx servers, whose fences the launcher relays.
-std::unique_ptr<Rendezvous> meet_at_daemons(int ranks);
+// By way of the daemons, whose fences the launcher relays. A process can have only one.
+std::unique_ptr<Rendezvous> meet_at_daemons(int rank, int ranks);
 
 }  // namespace meshwright

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include <set>
 #include "ir/channels_last.h"
 
 namespace meshwright {
@@ -57,12 +58,11 @@ class Route::Builder {
     return ranks.contains(seat_.rank) ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>();
   }
 
-  // Whether the parts are equal, and lie in `whole` one after another.
-  static bool tile(const Regions& parts, const Region& whole, DType dtype) {
-    const size_t each = TensorType{dtype, shape_of(whole)}.bytes() / parts.size();
+  // Whether the parts are equal, and lie one after another.
+  static bool tile(const std::vector<Slice>& parts) {
+    const size_t each = parts[0].bytes();
     for (size_t place = 0; place < parts.size(); ++place) {
-      const Slice slice(whole, parts[place], dtype);
-      if (slice.bytes() != each || slice.contiguous_offset() != place * each) return false;
+      if (parts[place].bytes() != each || parts[place].contiguous_offset() != place * each) return false;
     }
     return true;
   }
@@ -72,15 +72,48 @@ class Route::Builder {
     const Element& element = route_.elements_[index];
     const BoxingKind kind = boxing_.kind;
     const bool gathers = kind == BoxingKind::kAllGather;
-    const bool sums = element.reduces && element.reduction == Reduction::kSum && is_floating(element.dtype);
-    if (!uses_collectives_ || !(gathers || sums)) return false;
-    const Buffer& parts = gathers ? from : to;
+    if (!uses_collectives_ || group_.size() == 1 || !(gathers || element.reduces)) return false;
     const Region whole = piece(gathers ? to : from, seat_.rank);
-    const size_t bytes = TensorType{element.dtype, shape_of(whole)}.bytes();
-    if (bytes < kPackedBelow) return false;
-    if (kind != BoxingKind::kAllReduce && !tile(pieces(parts), whole, element.dtype)) return false;
-    route_.collectives_.push_back({kind, element.dtype, static_cast<size_t>(product(parts.local_shape(seat_))), index});
-    route_.sent_bytes_ += (kind == BoxingKind::kAllReduce ? 2 : 1) * (bytes - bytes / group_.size());
+    const Regions parts = kind == BoxingKind::kAllReduce ? Regions{whole} : pieces(gathers ? from : to);
+    std::vector<Slice> slices;
+    for (const Region& part : parts) slices.emplace_back(whole, part, element.dtype);
+    const size_t largest = std::ranges::max_element(slices, {}, &Slice::bytes)->bytes();
+    if (largest == 0) return true;
+    const bool can_reduce = gathers || (element.reduction == Reduction::kSum && is_floating(element.dtype));
+    const size_t own = kind == BoxingKind::kAllReduce ? 0 : place_;
+    const size_t slot = aligned(largest);
+    const size_t all = slot * slices.size();
+    const size_t peers = group_.size() - 1;
+    if (!can_reduce && all * group_.size() > Boxing::kMostGatheredTerms) return false;
+    Native& native = route_.natives_.emplace_back(Native{index, {kind, element.dtype, largest}});
+    if (can_reduce && tile(slices)) {
+      route_.sent_bytes_ += kind == BoxingKind::kAllReduce ? 2 * (largest - largest / group_.size()) : peers * largest;
+      return true;
+    }
+    const size_t start = reserve(can_reduce ? all : all * group_.size());
+    const std::pair own_slot(Slice(parts[own], parts[own], element.dtype), start + own * slot);
+    auto slots_from = [&](size_t first) {
+      std::vector<std::pair<Slice, size_t>> slots;
+      for (const Slice& slice : slices) slots.emplace_back(slice, first + slots.size() * slot);
+      return slots;
+    };
+    native.collective.bytes = slot;
+    if (gathers) {
+      native.packed = {own_slot};
+      native.unpacked = slots_from(native.result = start);
+      native.source = own_slot.second;
+    } else if (can_reduce) {
+      native.packed = slots_from(native.source = start);
+      native.unpacked = {own_slot};
+      native.result = own_slot.second;
+    } else {
+      native.collective = {BoxingKind::kAllGather, element.dtype, all};
+      native.packed = slots_from(native.source = start + place_ * all);
+      native.result = start;
+      for (size_t place = 0; place < group_.size(); ++place) native.terms.push_back(own_slot.second + place * all);
+      native.term_bytes = slices[own].bytes();
+    }
+    route_.sent_bytes_ += peers * native.collective.bytes;
     return true;
   }
 
@@ -188,10 +221,9 @@ class Route::Builder {
     phase.merges.push_back(std::move(merge));
   }
 
-  size_t reserve(size_t bytes) {
-    return std::exchange(route_.scratch_bytes_,
-                         route_.scratch_bytes_ + (bytes + kAlignment - 1) / kAlignment * kAlignment);
-  }
+  static size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+  size_t reserve(size_t bytes) { return std::exchange(route_.scratch_bytes_, route_.scratch_bytes_ + aligned(bytes)); }
 
   std::vector<Package> lay_out(std::vector<Parcel>& parcels) {
     std::map<int, std::vector<Parcel*>> by_peer;
@@ -223,25 +255,22 @@ Route::Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat
   Builder(*this, buffers, boxing, seat).build(style);
 }
 
-std::pair<std::set<int>, std::set<int>> Route::peers() const {
-  auto add = [](const std::vector<Parcel>& parcels, std::set<int>& peers) {
-    for (const Parcel& parcel : parcels) {
-      if (parcel.slice.bytes() > 0) peers.insert(parcel.peer);
-    }
-  };
-  std::pair<std::set<int>, std::set<int>> found;
-  for (const Phase& phase : phases_) {
-    add(phase.outgoing, found.first);
-    add(phase.incoming, found.second);
-  }
-  return found;
+bool Route::has_messages() const {
+  return std::ranges::any_of(phases_,
+                             [](const Phase& phase) { return !phase.outgoing.empty() || !phase.incoming.empty(); });
 }
 
 Route::Batch Route::begin(int phase, const Memory& memory, Mover& mover) const {
   const Phase& own = phases_.at(phase);
   std::byte* scratch = memory.scratch;
   Batch batch;
-  if (phase == 0) batch.collectives = collectives_;
+  for (const Native& native : std::span(natives_).first(phase == 0 ? natives_.size() : 0)) {
+    Collective& call = batch.collectives.emplace_back(native.collective);
+    const std::byte* source = memory.sources[native.conversion];
+    for (const auto& [slice, offset] : native.packed) mover.pack(slice, source, scratch + offset);
+    call.source = native.packed.empty() ? source : scratch + native.source;
+    call.result = native.packed.empty() ? memory.results[native.conversion] : scratch + native.result;
+  }
   for (const Package& out : own.packed_out) batch.sends.push_back({out.peer, {scratch + out.offset, out.size}});
   for (const Package& in : own.packed_in) batch.receives.push_back({in.peer, {scratch + in.offset, in.size}});
   for (const Parcel& out : own.outgoing) {
@@ -264,6 +293,14 @@ void Route::end(int phase, const Memory& memory, Mover& mover) const {
     if (in.staged && !is_term) mover.unpack(in.slice, memory.scratch + in.offset, memory.results[in.conversion]);
   }
   for (const Merge& merge : own.merges) finish(merge, own, memory, mover);
+  for (const Native& native : std::span(natives_).first(phase == 0 ? natives_.size() : 0)) {
+    std::byte* result = memory.results[native.conversion];
+    for (const auto& [slice, offset] : native.unpacked) mover.unpack(slice, memory.scratch + offset, result);
+    std::vector<const std::byte*> terms;
+    for (const size_t offset : native.terms) terms.push_back(memory.scratch + offset);
+    const Element& element = elements_[native.conversion];
+    if (!terms.empty()) mover.reduce(terms, {result, native.term_bytes}, element.dtype, element.reduction);
+  }
 }
 
 void Route::run_locally(const Memory& memory, Mover& mover) const {

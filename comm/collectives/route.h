@@ -1,6 +1,5 @@
 #pragma once
 
-#include <set>
 #include <span>
 #include <vector>
 
@@ -25,20 +24,24 @@ class Route {
   };
   static constexpr int kPhases = 2;
 
-  // With kCollectives, a large conversion is left to the transport's own collective if it has that one's even shape.
+  // With kCollectives, gathers and reductions are left to the transport's own collectives. Parts that are uneven or
+  // scattered pass through slots of one size. Where that transport cannot reduce, it gathers the terms.
   enum class Style : uint8_t { kExchanges, kCollectives };
-  // An all-reduce or reduce-scatter that sums reals, or an all-gather, among all of the group.
+
+  // An all-reduce or reduce-scatter that sums reals, or an all-gather, among all of the group. It may be in place.
   struct Collective {
     BoxingKind kind;
     DType dtype;
-    size_t elements;  // Of the smaller of its source and its result.
-    size_t conversion;
+    size_t bytes;  // Of the smaller of its source and its result.
+    const std::byte* source = nullptr;
+    std::byte* result = nullptr;
   };
+
   // What one phase asks of the transport. No message is empty.
   struct Batch {
     std::vector<Send> sends;
     std::vector<Receive> receives;
-    std::span<const Collective> collectives;
+    std::vector<Collective> collectives;
 
     bool empty() const { return sends.empty() && receives.empty() && collectives.empty(); }
   };
@@ -48,8 +51,8 @@ class Route {
   int lane() const { return lane_; }
   // The ranks that have a part in the same exchange, in order, which they all agree on. Empty if this rank has none.
   const std::vector<int>& group() const { return group_; }
-  // The peers that it sends messages to, and those that it receives from.
-  std::pair<std::set<int>, std::set<int>> peers() const;
+  bool has_collectives() const { return !natives_.empty(); }
+  bool has_messages() const;
   size_t scratch_bytes() const { return scratch_bytes_; }
   size_t sent_bytes() const { return sent_bytes_; }
   // Each phase is begun, and ended once its batch has been carried.
@@ -96,14 +99,25 @@ class Route {
     size_t neutral_bytes = 0;  // Of a result that starts out neutral.
     bool reduces = false;
   };
+  // A conversion that a collective carries: straight from buffer to buffer, unless it has parts to pack.
+  struct Native {
+    size_t conversion;
+    Collective collective;
+    std::vector<std::pair<Slice, size_t>> packed;  // Each with its offset in scratch memory, as are the rest.
+    std::vector<std::pair<Slice, size_t>> unpacked;
+    size_t source = 0;
+    size_t result = 0;
+    std::vector<size_t> terms;
+    size_t term_bytes = 0;
+  };
   class Builder;
 
   void finish(const Merge& merge, const Phase& phase, const Memory& memory, Mover& mover) const;
 
   int lane_;
   std::vector<int> group_;
-  std::vector<Collective> collectives_;  // They go in the first phase.
-  std::vector<Element> elements_;        // By conversion.
+  std::vector<Native> natives_;    // They go in the first phase.
+  std::vector<Element> elements_;  // By conversion.
   std::array<Phase, kPhases> phases_;
   size_t scratch_bytes_ = 0;
   size_t sent_bytes_ = 0;

@@ -35,8 +35,6 @@ class Streams {
   // The one on which kernels run.
   virtual Stream& compute() = 0;
   virtual std::unique_ptr<Stream> open() = 0;
-  // Memory of the device, outside the plans' own.
-  virtual std::shared_ptr<std::byte> allocate(size_t bytes) = 0;
 };
 
 }  // namespace meshwright

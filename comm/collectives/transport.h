@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "comm/collectives/rendezvous.h"
@@ -43,7 +44,12 @@ class Transport {
   virtual void set_arena(std::span<std::byte> /*arena*/) {}
 };
 
-// Joins the MPI world that the daemons' PMIx servers describe, and throws unless it has all the ranks.
-std::unique_ptr<Transport> join_mpi(Rendezvous& rendezvous);
+// Loads kMpiModule or kVerbsModule, unless the rank is alone, and joins the other ranks by it. `interface` prefers the
+// port that belongs to that network interface, and may be empty.
+std::unique_ptr<Transport> join_transport(const char* module, Rendezvous& rendezvous, const std::string& interface);
+
+// What such a module has for it.
+extern "C" [[gnu::visibility("default")]] Transport* meshwright_join(Rendezvous& rendezvous,
+                                                                     const std::string& interface);
 
 }  // namespace meshwright

@@ -65,6 +65,7 @@ wire::PinsT to_wire(const Pins& pins) {
   flat.fuses = pins.fuses;
   flat.fuses_sums = pins.fuses_sums;
   flat.channels_last = pins.channels_last;
+  flat.has_collectives = pins.has_collectives;
   return flat;
 }
 
@@ -80,17 +81,25 @@ Pins from_wire(const wire::PinsT& flat) {
           static_cast<Recompute>(flat.recompute),
           flat.fuses,
           flat.fuses_sums,
-          flat.channels_last};
+          flat.channels_last,
+          flat.has_collectives};
 }
 
-wire::MathMode to_wire(const MathMode& math) {
-  return {math.tf32_matmuls,       math.tf32_convolutions,  math.narrow_half_sums,
-          math.narrow_bfloat_sums, math.times_convolutions, math.deterministic};
+std::unique_ptr<wire::MathMode> to_wire(const MathMode& math) {
+  return std::make_unique<wire::MathMode>(math.tf32_matmuls, math.tf32_convolutions, math.narrow_half_sums,
+                                          math.narrow_bfloat_sums, math.times_convolutions, math.deterministic,
+                                          static_cast<uint8_t>(math.algorithms));
 }
 
-MathMode from_wire(const wire::MathMode& flat) {
-  return {flat.tf32_matmuls(),       flat.tf32_convolutions(),  flat.narrow_half_sums(),
-          flat.narrow_bfloat_sums(), flat.times_convolutions(), flat.deterministic()};
+MathMode from_wire(const std::unique_ptr<wire::MathMode>& flat) {
+  if (!flat) return {};
+  return {flat->tf32_matmuls(),
+          flat->tf32_convolutions(),
+          flat->narrow_half_sums(),
+          flat->narrow_bfloat_sums(),
+          flat->times_convolutions(),
+          flat->deterministic(),
+          static_cast<Determinism>(flat->algorithms())};
 }
 
 wire::MoveRequestT to_wire(const std::vector<Move>& moves) {

@@ -18,8 +18,8 @@ Hardware from_wire(const wire::HardwareT& flat);
 
 wire::PinsT to_wire(const Pins& pins);
 Pins from_wire(const wire::PinsT& flat);
-wire::MathMode to_wire(const MathMode& math);
-MathMode from_wire(const wire::MathMode& flat);
+std::unique_ptr<wire::MathMode> to_wire(const MathMode& math);
+MathMode from_wire(const std::unique_ptr<wire::MathMode>& flat);
 
 wire::MoveRequestT to_wire(const std::vector<Move>& moves);
 std::vector<Move> from_wire(const wire::MoveRequestT& request);

@@ -13,13 +13,16 @@ bool is_tuning_variable(std::string_view name) {
                                     "CUDA_MODULE_LOADING",
                                     "CUDNN_",
                                     "DNNL_",
+                                    "FI_",
                                     "GOMP_",
                                     "MKL_",
                                     "NCCL_",
                                     "NVIDIA_TF32_OVERRIDE",
+                                    "OFI_NCCL_",
                                     "OMPI_MCA_",
                                     "OMP_",
                                     "ONEDNN_",
+                                    "TORCH_CUDNN_",
                                     "UCX_"};
   return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
 }

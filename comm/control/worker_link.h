@@ -11,6 +11,10 @@ namespace meshwright {
 
 // The descriptor on which a worker finds its daemon.
 constexpr int kWorkerDescriptor = 100;
+// And the one for its fences, whose answers must not queue behind its orders.
+constexpr int kFenceDescriptor = 101;
+// The folders of PyTorch's libraries, which the commands find for the workers.
+constexpr const char* kLibraryPathVariable = "MESHWRIGHT_LIBRARY_PATH";
 
 // Whether a variable of a job's `env` reaches the workers too.
 bool is_tuning_variable(std::string_view name);

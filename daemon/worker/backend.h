@@ -5,6 +5,7 @@
 #include "comm/collectives/queues.h"
 #include "comm/control/message.h"
 #include "ir/math_mode.h"
+#include "kernels/determinism.h"
 #include "kernels/kernel.h"
 #include "kernels/pool.h"
 
@@ -27,6 +28,8 @@ class Backend {
   virtual Target target() = 0;
   virtual Queues& queues() = 0;
   virtual Pool& pool() = 0;
+  // The most that the pool can have of a device with memory of its own.
+  virtual std::optional<int64_t> free_bytes() const { return std::nullopt; }
   // Takes over a block of the pool.
   virtual c10::DataPtr adopt(void* block) const = 0;
   // Gives the pool's unused end back to the system.
@@ -44,7 +47,8 @@ class Backend {
   // Passes the device's memory to `sink`, in order, as it was at `made`. One other thread may call this.
   virtual void read_out(std::span<const std::byte> memory, const Mark& /*made*/, const Sink& sink) { sink(memory); }
 
-  virtual void begin_run(const MathMode& math) = 0;
+  virtual void set_math(const MathMode& math) { set_determinism(math.algorithms); }
+  virtual void begin_run() = 0;
   // For the moment at which the device gets this far.
   virtual Stamp stamp() = 0;
   virtual void end_run(Ending ending) = 0;

@@ -30,14 +30,18 @@ struct Sizes {
   Shape half_linear;
   int64_t images;
   Shape heads;
-  DType attention;
   int64_t cached_elements;
   int64_t elements;
   int64_t transfer_bytes;
 };
-const Sizes kCpuSizes = {{384, 768}, {192, 512}, 2, {2, 4, 128, 64}, DType::kFloat32, 1 << 16, 1 << 23, 4 << 20};
-const Sizes kGpuSizes = {{4096, 3072},     {8192, 4096}, 256,     {8, 16, 1024, 64},
-                         DType::kBFloat16, 1 << 22,      1 << 25, 64 << 20};
+const Sizes kCoreSizes = {{384, 768}, {192, 512}, 2, {2, 4, 128, 64}, 1 << 16, 1 << 23, 4 << 20};
+const Sizes kGpuSizes = {{4096, 3072}, {8192, 4096}, 256, {8, 16, 1024, 64}, 1 << 22, 1 << 25, 64 << 20};
+
+// The smaller probes fill a GPU with few multiprocessors, on which the others would take long.
+const Sizes& sizes_for(Target target) {
+  constexpr int kFewMultiprocessors = 4;
+  return target.gpu != nullptr && target.gpu->multiprocessors() > kFewMultiprocessors ? kGpuSizes : kCoreSizes;
+}
 
 using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
@@ -79,10 +83,10 @@ class Probe {
     }
   }
 
-  void convolution(int64_t images, int64_t from, int64_t to, int64_t side, int64_t window) {
-    const ValueId x = input({images, from, side, side});
-    const ValueId y = input({images, to, side, side});
-    const ValueId weight = input({to, from, window, window});
+  void convolution(int64_t images, int64_t from, int64_t to, int64_t side, int64_t window, DType dtype) {
+    const ValueId x = input({images, from, side, side}, dtype);
+    const ValueId y = input({images, to, side, side}, dtype);
+    const ValueId weight = input({to, from, window, window}, dtype);
     std::vector<Arg> args = {TensorArg{}, TensorArg{}, TensorArg{}, Ints{1, 1}, Ints(2, window / 2),
                              Ints{1, 1},  false,       Ints{0, 0},  int64_t{1}};
     images_.insert(images_.end(),
@@ -150,10 +154,7 @@ class Probe {
 class Bench {
  public:
   Bench(Mesh cluster, int rank, Backend& backend)
-      : sizes(backend.target().gpu == nullptr ? kCpuSizes : kGpuSizes),
-        cluster_(std::move(cluster)),
-        rank_(rank),
-        backend_(backend) {}
+      : sizes(sizes_for(backend.target())), cluster_(std::move(cluster)), rank_(rank), backend_(backend) {}
 
   const Sizes& sizes;
 
@@ -280,8 +281,10 @@ class Bench {
   double timed_seconds_ = 0;
 };
 
-Rates measure_rates(Bench& bench) {
+Rates measure_rates(Bench& bench, const Gpu* gpu) {
   const Sizes& sizes = bench.sizes;
+  std::optional<DType> half;
+  if (gpu != nullptr) half = gpu->capability() >= 80 ? DType::kBFloat16 : DType::kFloat16;
   Rates rates;
   // Most of a forecast rests on this one rate, and a shared core's speed drifts, so it is taken at three times.
   auto matmul = [&] {
@@ -293,21 +296,32 @@ Rates measure_rates(Bench& bench) {
     probe.work = 100;
   });
   // Without instructions for them, 16-bit matmuls can be hundreds of times slower, and a large one would take too long.
-  rates.half_matmul_flops = bench.rate([](Probe& probe) { probe.linear(48, 64, DType::kBFloat16); });
+  rates.half_matmul_flops = bench.rate([&](Probe& probe) { probe.linear(48, 64, half.value_or(DType::kBFloat16)); });
   if (bench.slowest(1 / rates.half_matmul_flops) < 1 / kUsableFlops) {
-    rates.half_matmul_flops =
-        bench.rate([&](Probe& probe) { probe.linear(sizes.half_linear[0], sizes.half_linear[1], DType::kBFloat16); });
+    rates.half_matmul_flops = bench.rate([&](Probe& probe) {
+      probe.linear(sizes.half_linear[0], sizes.half_linear[1], half.value_or(DType::kBFloat16));
+    });
   }
-  rates.convolution_flops = bench.rate([&](Probe& probe) {
-    probe.convolution(sizes.images, 128, 128, 14, 3);
-    probe.convolution(sizes.images, 128, 512, 20, 1);
-    probe.convolution(sizes.images, 512, 128, 20, 1);
-  });
+  auto convolution = [&](DType dtype) {
+    return bench.rate([&](Probe& probe) {
+      probe.convolution(sizes.images, 128, 128, 14, 3, dtype);
+      probe.convolution(sizes.images, 128, 512, 20, 1, dtype);
+      probe.convolution(sizes.images, 512, 128, 20, 1, dtype);
+    });
+  };
+  auto attention = [&](DType dtype, double dropout) {
+    return bench.rate([&](Probe& probe) { probe.attention({dtype, sizes.heads}, dropout); });
+  };
+  rates.convolution_flops = convolution(DType::kFloat32);
   matmuls[1] = matmul();
-  rates.attention_flops = bench.rate([&](Probe& probe) { probe.attention({sizes.attention, sizes.heads}, 0); });
-  rates.dropout_attention_flops = bench.rate([&](Probe& probe) {
-    probe.attention({sizes.attention, sizes.heads}, 0.1);
-  });
+  rates.attention_flops = attention(DType::kFloat32, 0);
+  rates.dropout_attention_flops = attention(DType::kFloat32, 0.1);
+  // A GPU has other kernels for 16 bits, which gain more or less than its matmuls do.
+  if (half) {
+    rates.half_convolution_flops = convolution(*half);
+    rates.half_attention_flops = attention(*half, 0);
+    rates.half_dropout_attention_flops = attention(*half, 0.1);
+  }
   const int64_t cached = sizes.cached_elements;
   rates.random_numbers = bench.rate([&](Probe& probe) {
     probe.builder.emit(ops::kUniform, {int64_t{1}}, {}, {DType::kFloat32, {cached}});
@@ -330,7 +344,7 @@ Rates measure_rates(Bench& bench) {
 Measurement calibrate(const Mesh& cluster, int rank, bool links_only, Backend& backend) {
   Bench bench(cluster, rank, backend);
   Hardware hardware{cluster.axes[0], cluster.axes[1]};
-  if (!links_only) hardware.per_second = measure_rates(bench);
+  if (!links_only) hardware.per_second = measure_rates(bench, backend.target().gpu);
   const double flops = links_only ? 0 : hardware.per_second.matmul_flops;
   if (hardware.nodes > 1) hardware.between_nodes = bench.link(0, flops);
   if (hardware.devices_per_node > 1 && !links_only) hardware.within_node = bench.link(1, flops);

@@ -1,27 +1,20 @@
 #include <chrono>
 
 #include "comm/collectives/polled_queues.h"
-#include "comm/collectives/verbs_transport.h"
+#include "comm/control/shared_library.h"
 #include "daemon/worker/backend.h"
 #include "kernels/allocator.h"
 
 namespace meshwright {
 namespace {
 
-std::unique_ptr<Transport> join_transport(const wire::ConfigureT& settings) {
-  const std::unique_ptr<Rendezvous> rendezvous = meet_at_daemons(settings.ranks);
-#ifdef MESHWRIGHT_WITH_VERBS  // Otherwise the daemon has told the launcher that it lacks RDMA.
-  if (settings.transport == wire::Carrier::Rdma) return join_verbs(*rendezvous, settings.interface);
-#endif
-  return join_mpi(*rendezvous);
-}
-
 class CpuBackend final : public Backend {
  public:
   CpuBackend(int rank, const wire::ConfigureT& settings)
       : pool_(install_allocator()),
         target_{settings.tuned_kernels},
-        transport_(join_transport(settings)),
+        transport_(join_transport(settings.transport == wire::Carrier::Rdma ? kVerbsModule : kMpiModule,
+                                  *meet_at_daemons(rank, settings.ranks), settings.interface)),
         queues_(*transport_) {
     require(transport_->rank() == rank, "its transport made this worker rank ", transport_->rank());
   }
@@ -39,7 +32,7 @@ class CpuBackend final : public Backend {
   at::Tensor staging_for(const at::Tensor& tensor) override { return tensor; }
   at::Tensor download(const at::Tensor& tensor, const Mark&) override { return tensor; }
 
-  void begin_run(const MathMode&) override { start_ = Clock::now(); }
+  void begin_run() override { start_ = Clock::now(); }
   Stamp stamp() override {
     return [seconds = Seconds(Clock::now() - start_).count()] { return seconds; };
   }

@@ -59,6 +59,7 @@ Executor::Executor(Plan plan, int rank, Target target, Queues& queues)
     if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
   }
   if (target.tuned && target.gpu == nullptr) constants_.emplace(plan_, stage_);
+  if (target.gpu != nullptr) routes_ = copies_.emplace(stage_.mesh, rank, queues).routes();
   for (Cursor at(stage_, plan_.turns); !at.done(); at.advance()) steps_.push_back(prepare(at.position(), at.turn()));
   find_claims();
 }
@@ -79,10 +80,6 @@ void Executor::find_claims() {
       }
     }
   }
-}
-
-bool Executor::joins_stages() const {
-  return std::ranges::any_of(routes_, [](const auto& route) { return route->lane() >= Boxing::kFirstSendLane; });
 }
 
 Mark Executor::take_mark(BufferId output) {
@@ -173,7 +170,7 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
         const Op& op = work.share.op;
         Kernel& kernel = work.kernel;
         blaming(op, [&] {
-          if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, target_});
+          if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, target_, &work.copies_differ});
           Tensors inputs;
           inputs.reserve(sources.size() + (fills ? targets.size() : 0));
           for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
@@ -184,6 +181,10 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
           }
           for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
           compute_into(kernel, inputs, scalars, targets);
+          for (size_t index = 0; work.copies_differ && index < targets.size(); ++index) {
+            if (targets[index] != nullptr)
+              copies_.value().equalise(plan_.buffers[op.outputs[index]], targets[index]->tensor);
+          }
         });
       };
 }
@@ -246,6 +247,7 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, Onlooke
   arena_ = arena;
   onlooker_ = onlooker;
   if (constants_) constants_->begin_run(scalars);
+  queues_.expect_sends(stage_.send_order);
   for (size_t index = 0; index < inputs.size(); ++index) {
     const Binding& input = plan_.inputs[index];
     Slot* home = slot(input.buffer, 0);

@@ -5,6 +5,7 @@
 #include "comm/collectives/queues.h"
 #include "comm/control/message.h"
 #include "daemon/worker/constant_keeper.h"
+#include "daemon/worker/copies.h"
 #include "daemon/worker/slot.h"
 
 namespace meshwright {
@@ -43,7 +44,6 @@ class Executor {
   const Plan& plan() const { return plan_; }
   const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
-  bool joins_stages() const;
   // For each run.
   int64_t flops() const { return flops_; }
   int64_t sent_bytes() const { return sent_bytes_; }
@@ -72,6 +72,7 @@ class Executor {
   struct Work {
     Compute::Share share;
     Seat seat;
+    bool copies_differ = false;
     Kernel kernel;  // It is made in the first run, where a failure can be traced to the script's line.
   };
 
@@ -98,6 +99,7 @@ class Executor {
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and turn.
   std::map<std::tuple<const Compute*, int, Shape>, Work> work_;            // By op, turn if that matters, and loops.
   std::optional<ConstantKeeper> constants_;  // A GPU would have to count the copies against its memory.
+  std::optional<Copies> copies_;
   std::vector<Step> steps_;
   std::vector<std::shared_ptr<const Route>> routes_;  // Those that communicate.
   std::map<BufferId, Mark> marks_;

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <list>
-#include <set>
 
 #include "daemon/worker/slot.h"
 #include "ir/gauging.h"
@@ -125,23 +124,6 @@ std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool, 
   }
   pool.set_peak(before.peak);
   return scratch;
-}
-
-// The first turn has the largest pieces, and the last the smallest.
-void load_kernels(const Plan& plan, const Stage& stage, int rank, Target target, Pool& pool) {
-  const size_t peak = pool.usage().peak;
-  for (const Instruction& instruction : stage.instructions) {
-    const auto* compute = std::get_if<Compute>(&instruction.action);
-    if (compute == nullptr || compute->view) continue;
-    for (const int turn : std::set{0, plan.turns - 1}) {
-      try {
-        rehearse(plan, *compute, {rank, turn, plan.turns}, target);
-      } catch (const std::exception&) {
-        continue;  // If it fails on the real operands too, the run will say so.
-      }
-    }
-  }
-  pool.set_peak(peak);
 }
 
 }  // namespace meshwright

@@ -13,7 +13,4 @@ std::vector<Scalar> with_ones_for_scalars(Op& op);
 // the pool's own. The pool's peak stays as it was.
 std::vector<int64_t> gauge_scratch(const Plan& plan, Target target, Pool& pool, int64_t memory_limit);
 
-// Runs the stage's ops on zeros too, so that their kernels are loaded before the plan's first run.
-void load_kernels(const Plan& plan, const Stage& stage, int rank, Target target, Pool& pool);
-
 }  // namespace meshwright

@@ -78,7 +78,9 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
       store_(*backend_, saver_),
       shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(settings.threads);
-  link.send(Message(wire::WorkerReadyT(), rank));
+  wire::WorkerReadyT ready;
+  ready.free_bytes = backend_->free_bytes().value_or(-1);
+  link.send(Message(ready, rank));
 }
 
 Blob Worker::allocate_payload(const Message& message, size_t size) {
@@ -188,6 +190,7 @@ void Worker::gauge(const wire::GaugeT& order, const Plan& plan) {
 
 void Worker::measure(const wire::MeasureT& order) {
   const Mesh cluster{{order.nodes, ranks_ / order.nodes}};
+  backend_->set_math(from_wire(order.math));
   const Measurement measured = calibrate(cluster, rank_, order.links_only, *backend_);
   // The probes' memory is no part of the job's.
   pool_.set_peak(0);
@@ -201,13 +204,8 @@ void Worker::measure(const wire::MeasureT& order) {
 
 void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   const Plan& plan = executor.plan();
-  backend_->begin_run(run.math ? from_wire(*run.math) : MathMode());
-  // Loading a kernel can wait for all of a GPU's streams. A stage's early receive would then wait for the next stage,
-  // and that for a send which this rank has yet to make.
-  if (is_first && backend_->target().gpu != nullptr && executor.joins_stages()) {
-    store_.shrink();
-    load_kernels(plan, executor.stage(), rank_, backend_->target(), pool_);
-  }
+  backend_->set_math(from_wire(run.math));
+  backend_->begin_run();
   if (is_first) executor.connect();
   const auto tracer = spans_left_ > 0 ? std::make_shared<Tracer>(*backend_, executor.stage()) : nullptr;
   Witness witness(activity_, executor.stage(), saver_, tracer.get());

@@ -7,7 +7,8 @@
 // them, round alike. Without such a cache nothing is timed.
 namespace meshwright {
 
-// Work that several ranks repeat has to give the same bits on other machines too, so it is not timed either.
+// Work that several ranks repeat, or that the script wants deterministic, has to give the same bits on other machines
+// too, so it is not timed either.
 enum class Repeated : bool { kNo, kYes };
 
 using Blas = std::shared_ptr<const Primitive> (*)(const Array& a, const Array& b, bool bias);

@@ -26,9 +26,7 @@ class CudaPoolAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDA
   void* raw_alloc(size_t bytes) override {
     if (bytes == 0) return nullptr;
     if (void* place = take_place(bytes)) return place;
-    // On this error, ATen passes on to cuDNN's next algorithm.
-    TORCH_CHECK_WITH(OutOfMemoryError, bytes <= ScratchBound::current(), "a workspace is too large");
-    if (pooled) return pool.allocate(bytes);
+    if (pooled) return WorkspaceBound::allocate(pool, bytes);
     void* lasting = nullptr;
     check_cuda(cudaMalloc(&lasting, bytes), "allocate a workspace");
     return lasting;

@@ -15,6 +15,9 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
+#include "ir/strides.h"
 #include "kernels/allocator.h"
 #include "kernels/attention.h"
 #include "kernels/gpu/launching.h"
@@ -41,6 +44,14 @@ at::Tensor with_aligned_rows(const at::Tensor& tensor, bool may_repeat = false) 
   Shape padded = tensor.sizes().vec();
   padded[3] = parts_of(padded[3], lanes) * lanes;
   return at::empty(padded, tensor.options()).narrow(3, 0, tensor.size(3)).copy_(tensor);
+}
+
+// ATen may key its cache of cuDNN's graphs by the strides of the query, and not by those of the output or its gradient.
+at::Tensor lying_like(const at::Tensor& tensor, const at::Tensor& query) {
+  const Ints strides = at::infer_dense_strides(tensor.sizes(), query.strides());
+  if (same_strides(tensor.sizes().vec(), tensor.strides().vec(), strides)) return tensor;
+  const Steering into_scratch;
+  return at::empty_strided(tensor.sizes(), strides, tensor.options()).copy_(tensor);
 }
 
 }  // namespace
@@ -132,8 +143,9 @@ Tensors FusedAttention::cudnn(const Tensors& in) const {
   }
   const at::Tensor unused = at::empty({}, in[kQuery].options().dtype(at::kLong));
   const auto [query, key, value] = at::_scaled_dot_product_cudnn_attention_backward(
-      in[kGradient], in[kQuery], in[kKey], in[kValue], in[kOutput], in[kLogSumExp].unsqueeze(3), unused, unused, {}, {},
-      {}, in[kQuery].size(2), in[kKey].size(2), 0, causal_, scale_);
+      lying_like(in[kGradient], in[kQuery]), in[kQuery], in[kKey], in[kValue], lying_like(in[kOutput], in[kQuery]),
+      in[kLogSumExp].unsqueeze(3), unused, unused, {}, {}, {}, in[kQuery].size(2), in[kKey].size(2), 0, causal_,
+      scale_);
   return {query, key, value};
 }
 

@@ -70,6 +70,7 @@ Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<i
   request.segment = program.segment;
   request.inputs = to_wire(placements);
   request.held_bytes = held_bytes;
+  request.math = to_wire(order.math);
   const Message reply = ask(Message(std::move(request), -1, known == plans_.end() ? program.graph : Blob()));
   auto& plans = plans_[program.segment];  // The planner has the graph now, even if it has found no plan.
   if (is_rewound_) throw Uplink::Interrupted();
@@ -283,7 +284,7 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   run.inputs = order.inputs;
   run.outputs = order.outputs;
   run.scalars = to_wire(order.scalars);
-  run.math = std::make_unique<wire::MathMode>(to_wire(order.math));
+  run.math = to_wire(order.math);
   run.ends_step = program.ends_step();
   uplink_.note_run(order.run, program.segment >= 0, std::move(lent));
   uplink_.send_to_ranks(Message(std::move(run)));

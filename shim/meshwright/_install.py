@@ -15,11 +15,13 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from meshwright import _platform
+
 PACKAGE = Path(__file__).parent
 
 
 def install(ticket: str) -> None:
-    _check_torch_version()
+    _platform.require_matching_torch()
     from meshwright import _advice, _compile, _cuda, _failures, _flop_counts, _recorder, _saving, _tracking
 
     torch.utils.rename_privateuse1_backend("mesh")
@@ -104,12 +106,3 @@ def _print_from_host() -> None:
         return str(format_values(self.cpu() if self.device.type == "mesh" else self, indent))
 
     torch._tensor_str._tensor_str = format_on_host
-
-
-def _check_torch_version() -> None:
-    built = (PACKAGE / "torch_version.txt").read_text().strip()
-    if built.split(".")[:2] != torch.__version__.split(".")[:2]:
-        raise ImportError(
-            f"Meshwright was built for PyTorch {built}, but this is {torch.__version__}. "
-            "Install it again with `pip install --no-build-isolation --no-cache-dir`."
-        )

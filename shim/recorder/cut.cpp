@@ -30,7 +30,8 @@ MathMode stricter(const MathMode& earlier, const MathMode& later) {
           .narrow_half_sums = earlier.narrow_half_sums && later.narrow_half_sums,
           .narrow_bfloat_sums = earlier.narrow_bfloat_sums && later.narrow_bfloat_sums,
           .times_convolutions = later.times_convolutions,
-          .deterministic = earlier.deterministic || later.deterministic};
+          .deterministic = earlier.deterministic || later.deterministic,
+          .algorithms = std::max(earlier.algorithms, later.algorithms)};
 }
 
 void describe_inputs(Cut& cut) {

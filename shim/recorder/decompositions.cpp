@@ -169,6 +169,23 @@ Tensor shuffle_pixels(const Tensor& self, int64_t factor) {
   return Recorder::get().has_gpus() ? result : result.contiguous(self.suggest_memory_format());
 }
 
+// The second result is the CPU's workspace for the gradient, which is empty on a GPU.
+std::tuple<Tensor, Tensor> log_sigmoid_of(const Tensor& self) {
+  TORCH_CHECK(self.is_floating_point(), "log_sigmoid is not implemented for ", self.scalar_type());
+  const Tensor x = self.to(at::toOpMathType(self.scalar_type()));
+  const Tensor result = x.clamp_max(0).sub(x.abs().neg().exp().log1p()).to(self.scalar_type());
+  return {Recorder::get().has_gpus() ? result : result.contiguous(), at::empty({0}, self.options())};
+}
+
+std::tuple<Tensor&, Tensor&> log_sigmoid_into(const Tensor& self, Tensor& out, Tensor& workspace) {
+  at::native::resize_output(out, self.sizes());
+  return {out.copy_(std::get<0>(log_sigmoid_of(self))), workspace};
+}
+
+Tensor log_sigmoid_gradient(const Tensor& gradient, const Tensor& self, const Tensor& /*workspace*/) {
+  return gradient.mul(self.to(at::toOpMathType(self.scalar_type())).neg().sigmoid()).to(self.scalar_type());
+}
+
 Tensor trace(const Tensor& self) {
   TORCH_CHECK(self.dim() == 2, "trace: expected a matrix, but got tensor with dim ", self.dim());
   return self.diagonal().sum();
@@ -221,6 +238,9 @@ void register_decompositions(torch::Library& kernels, torch::Library& autograd) 
   kernels.impl("norm.dtype_out", norm_into);
   kernels.impl("pixel_shuffle", shuffle_pixels<at::native::math_pixel_shuffle>);
   kernels.impl("pixel_unshuffle", shuffle_pixels<at::native::math_pixel_unshuffle>);
+  kernels.impl("log_sigmoid_forward", log_sigmoid_of);
+  kernels.impl("log_sigmoid_forward.output", log_sigmoid_into);
+  kernels.impl("log_sigmoid_backward", log_sigmoid_gradient);
   kernels.impl("trace", trace);
   for (const char* name : {"_linalg_det", "_linalg_slogdet"}) {
     kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<determinant>());

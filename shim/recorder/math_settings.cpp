@@ -12,13 +12,15 @@ MathMode current_math() {
   };
   constexpr auto kNarrowSums = at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK;
   const bool matmuls = allows_tf32(at::Float32Op::MATMUL);
+  const Determinism strictness = context.deterministicAlgorithmsWarnOnly() ? Determinism::kWarn : Determinism::kRaise;
   // Without cuDNN a convolution would be a matmul.
   return {.tf32_matmuls = matmuls,
           .tf32_convolutions = context.userEnabledCuDNN() ? allows_tf32(at::Float32Op::CONV) : matmuls,
           .narrow_half_sums = context.allowFP16ReductionCuBLAS() == kNarrowSums,
           .narrow_bfloat_sums = context.allowBF16ReductionCuBLAS() == kNarrowSums,
           .times_convolutions = context.benchmarkCuDNN(),
-          .deterministic = context.deterministicCuDNN() || context.deterministicAlgorithms()};
+          .deterministic = context.deterministicCuDNN(),
+          .algorithms = context.deterministicAlgorithms() ? strictness : Determinism::kOff};
 }
 
 bool wants_plain_attention() {

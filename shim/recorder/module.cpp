@@ -43,8 +43,8 @@ const Node& producer_of(const at::Tensor& tensor) {
 }
 
 std::tuple<bool, bool, bool, bool, bool, bool> math_of(const at::Tensor& tensor) {
-  const auto [matmuls, convolutions, half, bfloat, timed, deterministic] = producer_of(tensor).math;
-  return {matmuls, convolutions, half, bfloat, timed, deterministic};
+  const auto [matmuls, convolutions, half, bfloat, timed, deterministic, algorithms] = producer_of(tensor).math;
+  return {matmuls, convolutions, half, bfloat, timed, deterministic || algorithms != Determinism::kOff};
 }
 
 std::tuple<std::optional<std::string>, int64_t, std::string, bool> scope_of(const at::Tensor& tensor) {

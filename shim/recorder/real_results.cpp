@@ -83,6 +83,28 @@ void statistics(Mending& call, size_t weight) {
   }
 }
 
+// They are found with their dimension in front.
+void unique_slices(Mending& call, size_t argument) {
+  if (call.arguments[argument].isNone()) return;
+  call.change(0, [&](Geometry& geometry) {
+    const at::Tensor result = at::empty(geometry.sizes, at::kMeta);
+    const int64_t dim = call.arguments[argument].toInt();
+    geometry.strides = result.movedim(dim, 0).contiguous().movedim(0, dim).strides().vec();
+  });
+}
+
+// A GPU has a bag for each index and a size for each offset, and the places of maxima only if it looks for them.
+void bags(Mending& call) {
+  constexpr int64_t kMaximum = 2;
+  if (is_on_cpus()) return;
+  const at::Tensor& indices = call.tensor(1);
+  const Shape places = call.arguments[4].toInt() == kMaximum ? call.results.at(0)->sizes : Shape{0};
+  const DType dtype = dtype_of(c10::promoteTypes(indices.scalar_type(), call.tensor(2).scalar_type()));
+  size_t result = 0;
+  for (const Shape& shape : {Shape{indices.numel()}, call.tensor(2).sizes().vec(), places})
+    call.results.at(++result) = intern(Geometry::row_major({dtype, shape}));
+}
+
 // The order of the result's dimensions depends on the library behind the kernel, which is asked with a tiny signal.
 void fourier_transform(Mending& call) {
   constexpr int64_t kLongest = 3;
@@ -115,6 +137,12 @@ void match_real_kernel(const c10::OperatorHandle& op, Arguments arguments, Call&
       {"aten::native_channel_shuffle", like_input_on_cpus},
       {"aten::native_layer_norm", [](M& m) { statistics(m, 2); }},
       {"aten::native_group_norm", [](M& m) { statistics(m, 1), like_input_on_cpus(m); }},
+      {"aten::_embedding_bag", bags},
+      {"aten::_embedding_bag_forward_only", bags},
+      {"aten::unique_dim", [](M& m) { unique_slices(m, 1); }},
+      {"aten::unique_dim_consecutive", [](M& m) { unique_slices(m, 1); }},
+      {"aten::unique_consecutive", [](M& m) { unique_slices(m, 3); }},
+      {"aten::nonzero_static", [](M& m) { is_on_cpus() ? m.set_format(0, at::MemoryFormat::Contiguous) : void(); }},
       {"aten::_fft_c2c", fourier_transform},
       {"aten::_fft_c2r", fourier_transform},
       {"aten::_fft_r2c", fourier_transform},

@@ -17,7 +17,7 @@ Tensor positions_of_nonzero(const Tensor& self) {
   const Recorder::ReadingShape reading;
   const int64_t count = mask.numel() == 0 ? 0 : mask.sum().item<int64_t>();
   if (count == 0 || self.dim() == 0) return at::empty({count, self.dim()}, self.options().dtype(at::kLong));
-  return at::nonzero_static(mask, count);
+  return at::nonzero_static(mask, count).mT().contiguous().mT();
 }
 
 Tensor select_by_indices(const Tensor& self, const c10::List<std::optional<Tensor>>& indices) {

@@ -1,28 +1,24 @@
-add_library(conformance_suite STATIC conformance/processes.cpp conformance/suite.cpp)
-target_link_libraries(conformance_suite PUBLIC meshwright_collectives meshwright_daemon)
 add_executable(conformance conformance/on_cpu.cpp)
-target_link_libraries(conformance PRIVATE conformance_suite meshwright_native)
+target_link_libraries(conformance PRIVATE conformance_suite meshwright_daemon meshwright_native)
+add_dependencies(conformance meshwright-mpi)
 
 if(VERBS_FOUND)
   add_executable(verbs_tests verbs/device_test.cpp)
-  target_link_libraries(verbs_tests PRIVATE meshwright_collectives PkgConfig::VERBS GTest::gmock_main)
+  target_link_libraries(verbs_tests PRIVATE meshwright_verbs PkgConfig::VERBS GTest::gmock_main)
   target_link_options(verbs_tests PRIVATE -Wl,--wrap=ibv_reg_mr,--wrap=ibv_reg_mr_iova2)
   add_executable(verbs_replay verbs/replay.cpp)
-  target_link_libraries(verbs_replay PRIVATE meshwright_daemon)
+  target_link_libraries(verbs_replay PRIVATE meshwright_control)
 endif()
 
 if(NOT MESHWRIGHT_HAS_CUDA)
   return()
 endif()
 
-add_executable(cuda_conformance conformance/on_gpu.cpp)
-target_link_libraries(cuda_conformance PRIVATE conformance_suite meshwright_cuda_worker)
-
 # The code that several threads share is compiled again, for ThreadSanitizer.
 set(watched comm/collectives/communicators.cpp comm/collectives/mover.cpp comm/collectives/nccl_library.cpp
             comm/collectives/nccl_queues.cpp comm/collectives/polled_queues.cpp comm/collectives/reduce.cpp
-            comm/collectives/route.cpp daemon/worker/constant_keeper.cpp daemon/worker/executor.cpp
-            daemon/worker/slot.cpp ir/region.cpp)
+            comm/collectives/route.cpp daemon/worker/constant_keeper.cpp daemon/worker/copies.cpp
+            daemon/worker/executor.cpp daemon/worker/slot.cpp ir/region.cpp)
 list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp
                             nccl_test.cpp ../daemon/executor_test.cpp)

@@ -22,9 +22,9 @@ class DoubledMember final : public Member {
 
   Queues& queues() override { return *queues_; }
   std::shared_ptr<std::byte> upload(const Bytes& bytes) override {
-    const std::shared_ptr<std::byte> memory = streams_.allocate(bytes.size());
-    streams_.compute().add([=] { std::ranges::copy(bytes, memory.get()); });
-    return {memory.get(), [this, memory](std::byte*) { streams_.compute().add([memory] {}); }};
+    const auto memory = std::make_shared<Bytes>(bytes.size());
+    streams_.compute().add([=] { std::ranges::copy(bytes, memory->data()); });
+    return {memory->data(), [this, memory](std::byte*) { streams_.compute().add([memory] {}); }};
   }
   Bytes download(const std::byte* start, size_t size) override {
     streams_.compute().finish();

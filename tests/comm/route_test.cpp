@@ -9,7 +9,9 @@
 #include <random>
 
 #include "autoparallel/signature.h"
+#include "comm/collectives/reduce.h"
 #include "planner/lower.h"
+#include "planner/scratch.h"
 #include "planner/verify.h"
 
 namespace meshwright {
@@ -22,11 +24,32 @@ class Post {
  public:
   Post(Boxes& boxes, int rank) : boxes_(boxes), rank_(rank) {}
 
-  void begin(const Route::Batch& batch) {
+  void begin(const Route::Batch& batch, const std::vector<int>& group) {
+    for (const Route::Collective& call : batch.collectives) {
+      for (const std::byte* part = call.source; const int peer : group) {
+        boxes_[{~rank_, peer}].emplace_back(part, part + call.bytes);
+        if (call.kind == BoxingKind::kReduceScatter) part += call.bytes;
+      }
+    }
+    collectives_ = batch.collectives;
+    group_ = group;
     for (const Send& send : batch.sends) boxes_[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
     receives_ = batch.receives;
   }
   void collect() {
+    for (const Route::Collective& call : collectives_) {
+      std::deque<std::vector<std::byte>> parts;
+      std::vector<const std::byte*> terms;
+      for (const int peer : group_) {
+        auto& box = boxes_[{~peer, rank_}];
+        ASSERT_TRUE(!box.empty() && box.front().size() == call.bytes);
+        if (call.kind == BoxingKind::kAllGather)
+          std::ranges::copy(box.front(), call.result + terms.size() * call.bytes);
+        terms.push_back(parts.emplace_back(std::move(box.front())).data());
+        box.pop_front();
+      }
+      if (call.kind != BoxingKind::kAllGather) reduce(terms, {call.result, call.bytes}, call.dtype, Reduction::kSum);
+    }
     for (const Receive& receive : std::exchange(receives_, {})) {
       auto& box = boxes_[{receive.peer, rank_}];
       ASSERT_TRUE(!box.empty() && box.front().size() == receive.bytes.size());
@@ -39,9 +62,11 @@ class Post {
   Boxes& boxes_;
   int rank_;
   std::vector<Receive> receives_;
+  std::vector<Route::Collective> collectives_;
+  std::vector<int> group_;
 };
 
-using Values = std::vector<int64_t>;
+using Values = std::vector<double>;
 using Pieces = std::map<std::pair<BufferId, int>, Values>;  // By buffer and rank.
 
 std::byte* bytes_of(Values& values) { return reinterpret_cast<std::byte*>(values.data()); }
@@ -60,11 +85,11 @@ Values whole_piece(const Buffer& buffer, int rank) {
   Values whole(buffer.type.elements());
   std::iota(whole.begin(), whole.end(), 0);
   Values part(product(buffer.local_shape({rank})));
-  Slice(whole_region(buffer.type.shape), buffer.piece({rank}), DType::kInt64).pack(bytes_of(whole), bytes_of(part));
+  Slice(whole_region(buffer.type.shape), buffer.piece({rank}), DType::kFloat64).pack(bytes_of(whole), bytes_of(part));
   return part;
 }
 
-void run_everywhere(const Plan& plan, const Boxing& boxing, Pieces& pieces) {
+void run_everywhere(const Plan& plan, const Boxing& boxing, Route::Style style, Pieces& pieces) {
   Boxes boxes;
   HostMover mover;
   std::vector<Route> routes;
@@ -72,7 +97,10 @@ void run_everywhere(const Plan& plan, const Boxing& boxing, Pieces& pieces) {
   std::deque<std::vector<std::byte>> scratches;
   std::deque<Post> posts;
   for (int rank = 0; rank < plan.stages[0].mesh.ranks(); ++rank) {
-    const Route& route = routes.emplace_back(plan.buffers, boxing, Seat{rank});
+    const Route& route = routes.emplace_back(plan.buffers, boxing, Seat{rank}, style);
+    EXPECT_LE(route.scratch_bytes(), boxing.scratch_block < 0 ? 0 : plan.stages[0].blocks[boxing.scratch_block].bytes);
+    const bool needs_messages = boxing.kind == BoxingKind::kSend || boxing.kind == BoxingKind::kAllToAll;
+    EXPECT_TRUE(style == Route::Style::kExchanges || needs_messages || !route.has_messages());
     Route::Memory& memory = memories.emplace_back();
     memory.scratch = scratches.emplace_back(route.scratch_bytes()).data();
     for (const auto& [from, to] : boxing.conversions) {
@@ -86,7 +114,7 @@ void run_everywhere(const Plan& plan, const Boxing& boxing, Pieces& pieces) {
   }
   for (int phase = 0; phase < Route::kPhases && communicates(boxing.kind); ++phase) {
     for (size_t rank = 0; rank < routes.size(); ++rank)
-      posts[rank].begin(routes[rank].begin(phase, memories[rank], mover));
+      posts[rank].begin(routes[rank].begin(phase, memories[rank], mover), routes[rank].group());
     for (Post& post : posts) post.collect();
     for (size_t rank = 0; rank < routes.size(); ++rank) routes[rank].end(phase, memories[rank], mover);
   }
@@ -94,12 +122,13 @@ void run_everywhere(const Plan& plan, const Boxing& boxing, Pieces& pieces) {
 }
 
 // Moves one small and one large tensor together. Each later term of a partial sum is 1 everywhere.
-void check(const Placement& from, const Placement& to) {
+void check(const Placement& from, const Placement& to, Route::Style style) {
   SCOPED_TRACE(
       concat(from.layout, " on ", join(from.mesh.axes, "x"), " to ", to.layout, " on ", join(to.mesh.axes, "x")));
   const int ranks = std::max(from.mesh.first + from.mesh.ranks(), to.mesh.first + to.mesh.ranks());
   const Plan plan =
-      lower_moves({{{DType::kInt64, {7, 12, 1, 2}}, from, to}, {{DType::kInt64, {7, 12, 1, 800}}, from, to}}, ranks)
+      lower_moves({{{DType::kFloat64, {7, 12, 1, 2}}, from, to}, {{DType::kFloat64, {7, 12, 1, 800}}, from, to}}, ranks,
+                  style == Route::Style::kCollectives)
           .plan;
   verify(plan);
   Pieces pieces;
@@ -109,11 +138,11 @@ void check(const Placement& from, const Placement& to) {
       Values& own = pieces[{input.buffer, rank}] = whole_piece(buffer, rank);
       if (first_term(buffer, rank) == rank) continue;
       std::ranges::fill(own, 1);
-      for (int64_t& value : pieces[{input.buffer, first_term(buffer, rank)}]) --value;
+      for (double& value : pieces[{input.buffer, first_term(buffer, rank)}]) --value;
     }
   }
   for (const Instruction& instruction : plan.stages[0].instructions) {
-    if (const auto* boxing = std::get_if<Boxing>(&instruction.action)) run_everywhere(plan, *boxing, pieces);
+    if (const auto* boxing = std::get_if<Boxing>(&instruction.action)) run_everywhere(plan, *boxing, style, pieces);
   }
   for (const Binding& output : plan.outputs) {
     const Buffer expected{plan.buffers[output.buffer].type, to.layout, to.mesh};
@@ -127,6 +156,10 @@ void check(const Placement& from, const Placement& to) {
       }
     }
   }
+}
+
+void check(const Placement& from, const Placement& to) {
+  for (const Route::Style style : {Route::Style::kExchanges, Route::Style::kCollectives}) check(from, to, style);
 }
 
 const std::vector<Sbp> kStates = {Sbp::broadcast(),    Sbp::partial(),      Sbp::split(0, 1, 7), Sbp::split(1, 1, 12),
@@ -166,6 +199,17 @@ TEST(Route, MovesBetweenAnySetsOfRanks) {
   for (int round = 0; round < 500; ++round) {
     const Placement from = draw(meshes[random() % meshes.size()], random);
     check(from, draw(meshes[random() % meshes.size()], random));
+  }
+}
+
+TEST(Route, MaximaNeedNoMessagesWhereThereAreCollectives) {
+  for (const int64_t elements : {1, 1 << 20}) {
+    const TensorType type{DType::kFloat32, {elements}};
+    const Plan plan{.buffers = {{type, {Sbp::partial(Reduction::kMax)}, {{8}}}, {type, {Sbp::broadcast()}, {{8}}}}};
+    const Boxing boxing{BoxingKind::kAllReduce, 0, {{0, 1}}};
+    const Route route(plan.buffers, boxing, {}, Route::Style::kCollectives);
+    EXPECT_TRUE(route.has_collectives() && !route.has_messages());
+    EXPECT_LE(route.scratch_bytes(), boxing_scratch_bytes(plan, boxing, true));
   }
 }
 

@@ -42,7 +42,8 @@ def record_training(folder):
 @pytest.fixture(scope="module")
 def guest(tmp_path_factory):
     recorded = record_training(tmp_path_factory.mktemp("recording"))
-    replay = ["env", *map("=".join, SAME_KERNELS.items()), PROGRAMS / "verbs_replay", recorded / "real-worker"]
+    worker = recorded / "real" / "meshwright-worker"
+    replay = ["env", *map("=".join, SAME_KERNELS.items()), PROGRAMS / "verbs_replay", worker]
     for rank, interface in enumerate(["wide", "narrow"]):
         replay += [interface, recorded / f"{rank}.orders", recorded / f"{rank}.answers"]
     commands = {

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from jobs import COMPARED_TRAINING, ENDLESS_TRAINING, descendants, launch, running
-from network import SUBNETS
+from network import SUBNETS, ip
 from watching import watched
 
 
@@ -12,6 +12,7 @@ def bytes_sent_by(process):
     return next(int(line.split()[9]) for line in lines if line.split()[0] == "control:")
 
 
+@pytest.mark.quick
 def test_a_job_trains_across_two_hosts(network, daemon, script):
     hosts = network(2).hosts
     nodes = [daemon(listen=f"{host.address}:7300", prefix=host.prefix) for host in hosts]
@@ -28,6 +29,27 @@ def test_a_job_trains_across_two_hosts(network, daemon, script):
 def listening_addresses(parent):
     workers = descendants(parent, "meshwright-worker")
     return {each.laddr.ip for worker in workers for each in worker.net_connections() if each.status == "LISTEN"}
+
+
+@pytest.mark.quick
+def test_nodes_of_several_workers_train_over_an_interface_that_has_only_ipv6(network, daemon, script):
+    wires = network(2)
+    for host in wires.hosts:
+        ip("-n", host.namespace, "address", "flush", "dev", "tensors", "scope", "global")
+        ip("-n", host.namespace, "address", "add", f"fd00:214::{host.number}/64", "dev", "tensors", "nodad")
+    nodes = ",".join(daemon(listen=f"{host.address}:0", prefix=host.prefix).address for host in wires.hosts)
+    options = (
+        "--nodes",
+        nodes,
+        "--devices-per-node",
+        2,
+        "--set",
+        "cluster.interface=tensors",
+        "--set",
+        "parallel.data=4",
+    )
+    outcome = launch(*options, script(COMPARED_TRAINING), prefix=wires.outside.prefix).succeeded()
+    assert float(outcome.out) < 1e-12
 
 
 def test_the_workers_of_a_local_job_listen_on_loopback_alone(script):

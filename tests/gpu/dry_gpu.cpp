@@ -1,16 +1,12 @@
 // Runs the GPU kernels of recorded plans as far as that goes without a GPU. dry_run.py loads this, and meanwhile makes
 // ATen's CUDA tensors fake ones. Our own kernels are compiled, and their launches checked, but nothing is computed.
-#include <ATen/ops/empty_strided.h>
-#include <fcntl.h>
+#include <set>
 
-#include "comm/control/worker_link.h"
 #include "daemon/worker/executor.h"
-#include "daemon/worker/gauge.h"
-#include "ir/ops.h"
-#include "ir/strides.h"
 #include "kernels/cuda/compiler.h"
 #include "kernels/gpu/launching.h"
 #include "kernels/gpu/moves.h"
+#include "tests/gpu/recording.h"
 
 namespace meshwright {
 namespace {
@@ -20,7 +16,7 @@ class DryGpu final : public Gpu {
   explicit DryGpu(int capability) : capability_(capability), compiler_(capability, {}) {}
 
   c10::Device device() const override { return {c10::kCUDA, 0}; }
-  int capability() const override { return capability_; }
+  int capability() const override { return std::max(capability_, 80); }
   int multiprocessors() const override { return 108; }
   Queue stream() const override { return nullptr; }
   const int64_t* table(const Slice& slice, Queue) override { return slice.table().data(); }
@@ -30,7 +26,8 @@ class DryGpu final : public Gpu {
   Function load(const std::string& source) override {
     const std::string macro = "MESHWRIGHT_KERNEL(";
     const auto [entry, added] = words_.emplace(source, std::stoul(source.substr(source.find(macro) + macro.size())));
-    if (added) require(compiler_.compile(source).starts_with("\177ELF"), "NVRTC gave no machine code");
+    if (added && capability_ > 0)
+      require(compiler_.compile(source).starts_with("\177ELF"), "NVRTC gave no machine code");
     return &entry->second;
   }
 
@@ -49,67 +46,31 @@ class DryGpu final : public Gpu {
   std::map<std::string, size_t> words_;  // By source.
 };
 
-void run_dry(const Plan& plan, const Compute& compute, Seat seat, Target target) {
-  Compute::Share share = compute.share(seat);
-  if (share.idle) return;
-  Op& op = share.op;
-  const std::vector<Scalar> ones = with_ones_for_scalars(op);
-  auto fake = [&](BufferId id) {
-    if (id == kNoValue) return at::Tensor();
-    const Buffer& buffer = plan.buffers[id];
-    const Shape shape = buffer.local_shape(seat);
-    return at::empty_strided(shape, buffer.strides.empty() ? dense_strides(shape) : buffer.strides,
-                             target.options(static_cast<at::ScalarType>(buffer.type.dtype)));
-  };
-  Tensors inputs;
-  std::ranges::transform(op.inputs, std::back_inserter(inputs), fake);
-  if (fills_results(op)) std::ranges::transform(op.outputs, std::back_inserter(inputs), fake);
-  if (op.name == ops::kLeaveTurn) inputs.emplace_back();
-  const Tensors results = make_kernel({plan.buffers, op, seat, target})(inputs, ones);
-  for (size_t index = 0; index < op.outputs.size() && !fills_results(op); ++index) {
-    if (op.outputs[index] == kNoValue) continue;
-    const Shape shape = plan.buffers[op.outputs[index]].local_shape(seat);
-    require(results.at(index).sizes().equals(shape), "it gives ", results[index].sizes(), ", not [", join(shape), "]");
-    require(results[index].is_cuda(), "it gives a result on the CPU");
-  }
-}
-
-int64_t run_plan_dry(const Plan& plan, int rank, Target target) {
-  int64_t count = 0;
-  for (const Stage& stage : plan.stages) {
-    for (const Instruction& instruction : stage.instructions) {
-      const auto* compute = std::get_if<Compute>(&instruction.action);
-      if (compute == nullptr || !stage.mesh.contains(rank)) continue;
-      try {
-        run_dry(plan, *compute, {rank, 0, plan.turns}, target);
-      } catch (const std::exception& error) {
-        fail(compute->op.name, ": ", text_of(error));
-      }
-      ++count;
-    }
-  }
-  return count;
-}
-
 }  // namespace
 }  // namespace meshwright
 
-// `orders` is a file of what one worker was sent. Gives "OPS KERNELS", or else what went wrong.
+// Gives "OPS KERNELS", and then a line for each kind of op that went wrong. Without a capability nothing is compiled.
 extern "C" [[gnu::visibility("default")]] const char* run_orders_dry(const char* orders, int capability) {
   using namespace meshwright;
-  static std::string outcome;
-  try {
-    DryGpu gpu(capability);
-    const GpuMoves moves(gpu);
-    const WorkerLink recording(Descriptor(open(orders, O_RDONLY | O_CLOEXEC)));
-    int64_t count = 0;
-    while (const auto order = recording.receive([](const Message&, size_t size) { return Blob::allocate(size); })) {
-      if (order->kind() != wire::Body::Load) continue;
-      count += run_plan_dry(decode_plan(order->payload.bytes), order->rank(), {true, &gpu});
+  DryGpu gpu(capability);
+  const GpuMoves moves(gpu);
+  int64_t count = 0;
+  std::set<std::string> failures;
+  for_each_plan(orders, [&](const Plan& plan, int rank) {
+    for (const Instruction& instruction : plan.stages.at(0).instructions) {
+      const auto* compute = std::get_if<Compute>(&instruction.action);
+      if (compute == nullptr) continue;
+      try {
+        run_on_blanks(plan, *compute, {rank, 0, plan.turns}, {true, &gpu});
+        ++count;
+      } catch (const std::exception& error) {
+        const std::string text = text_of(error);
+        failures.insert(concat(compute->op.name, ": ", text.substr(0, text.find_first_of("\n["))));
+      }
     }
-    outcome = concat(count, ' ', gpu.kernels());
-  } catch (const std::exception& error) {
-    outcome = error.what();
-  }
+  });
+  static std::string outcome;
+  outcome = concat(count, ' ', gpu.kernels());
+  for (const std::string& failure : failures) outcome += '\n' + failure;
   return outcome.c_str();
 }

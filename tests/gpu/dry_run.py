@@ -35,10 +35,9 @@ def main(orders, capability):
     run.restype = ctypes.c_char_p
     with FakeTensorMode(allow_fallback_kernels=False), CudaOps(int(capability)) as ops:
         outcome = run(orders.encode(), int(capability)).decode()
-    if not outcome[0].isdigit():
-        sys.exit(outcome)
-    count, kernels = map(int, outcome.split())
-    print(json.dumps({"ops": count, "kernels": kernels, "aten": sorted(ops.seen)}))
+    counts, *failures = outcome.splitlines()
+    count, kernels = map(int, counts.split())
+    print(json.dumps({"ops": count, "kernels": kernels, "aten": sorted(ops.seen), "failures": failures}))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,16 @@ TEST(Crew, DaemonsOfOneMachineDivideItsGpus) {
   EXPECT_THAT(crew.gpus, ElementsAre(ElementsAre(0, 1), ElementsAre(2, 3)));
 }
 
+TEST(Crew, OnlySeveralCpuWorkersNeedMpi) {
+  std::vector<Host> hosts = {host_with("a", 1), host_with("b", 1)};
+  hosts[1].facts.lacks_mpi = "libmpi.so.40 is missing";
+  EXPECT_TRUE(choose_crew(job_on_two_nodes(), hosts).has_gpus());
+  EXPECT_NO_THROW(choose_crew({.device = DeviceKind::kCpu}, {hosts[1]}));
+  JobConfig on_cpus = job_on_two_nodes();
+  on_cpus.device = DeviceKind::kCpu;
+  EXPECT_THAT([&] { choose_crew(on_cpus, hosts); }, fails_with("node b lacks MPI, which joins CPU workers: libmpi"));
+}
+
 TEST(Crew, DriversThatDifferAreReported) {
   std::vector<Host> hosts = {host_with("a", 1), host_with("b", 1)};
   hosts[1].facts.driver = 13020;

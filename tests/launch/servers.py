@@ -6,6 +6,7 @@ Their packages are unpacked and not installed, so that no machine is left with s
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -92,6 +93,9 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+GresTypes=gpu
 MpiDefault=none
 MailProg=/bin/true
 SlurmdParameters=config_overrides
@@ -104,11 +108,16 @@ PartitionName=all Nodes=ALL Default=YES
 
 @contextlib.contextmanager
 def slurm_cluster(network, folder):
-    """Gives a function that runs a client's command. The nodes are n1, n2 and so on."""
+    """Gives a function that runs a client's command. Each node, n1 and so on, claims 96 cores and 8 GPUs."""
     programs = unpacked("slurmd", "slurmctld")
-    nodes = [f"NodeName=n{h.number} NodeAddr={h.address} NodeHostname=n{h.number} CPUs=1" for h in network.hosts]
+    nodes = [
+        f"NodeName=n{h.number} NodeAddr={h.address} NodeHostname=n{h.number} CPUs=96 Gres=gpu:8" for h in network.hosts
+    ]
     config = folder / "slurm.conf"
     config.write_text(SLURM_CONFIG.format(controller=network.outside.address, folder=folder, nodes="\n".join(nodes)))
+    for number in range(8):
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR, os.makedev(60, number))  # For local use: no driver has it.
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7] Flags=nvidia_gpu_env\n")
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     environment = os.environ | {"SLURM_CONF": str(config)}
 

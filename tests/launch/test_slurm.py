@@ -39,6 +39,30 @@ def test_a_job_takes_the_whole_allocation_and_says_so(slurm, script, tmp_path):
     assert [rank["node"].split(":")[0] for rank in ranks] == slurm.addresses
 
 
+@pytest.mark.parametrize(
+    ("request_words", "cores"),
+    [
+        ("--gpus=16", 1),
+        ("--ntasks-per-node=8 --gpus-per-task=1", 8),
+        ("--ntasks-per-node=8 -c 12 --gpus-per-node=8", 96),
+    ],
+)
+@pytest.mark.parametrize("submit", ["salloc", "sbatch"])
+def test_each_daemon_gets_all_of_its_nodes_gpus_and_cores(slurm, script, tmp_path, submit, request_words, cores):
+    # Slurm tells a step its GPUs, and keeps its cores in its own records.
+    note = f"echo $CUDA_VISIBLE_DEVICES $(scontrol -o show step $SLURM_JOB_ID.$SLURM_STEP_ID) >>{tmp_path}/steps"
+    daemon = script(f'#!/bin/sh\n{note}\nexec {COMMANDS / "meshwrightd"} "$@"\n', "daemon")
+    daemon.chmod(0o755)
+    options = "--set", "cluster.device=cpu", "--set", f"cluster.daemon_command={daemon}"
+    job = script(f"#!/bin/sh\nexec {COMMANDS / 'meshwright'} launch {' '.join(options)} {script('')}\n", "job")
+    job.chmod(0o755)
+    waiting = ["--wait", "-o", tmp_path / "out"] if submit == "sbatch" else []
+    done = slurm(submit, *waiting, "-N2", *request_words.split(), job)
+    assert done.returncode == 0, done.stderr + "".join(file.read_text() for file in tmp_path.glob("out"))
+    steps = [line.split() for line in (tmp_path / "steps").read_text().splitlines()]
+    assert [(step[0], f"CPUs={cores}" in step) for step in steps] == [("0,1,2,3,4,5,6,7", True)] * 2, steps
+
+
 def test_duplicate_launchers_are_refused(slurm, script):
     done = slurm("srun", "-N2", COMMANDS / "meshwright", "launch", script("print('ran')"))
     assert (done.returncode, done.stdout) == (2, "")

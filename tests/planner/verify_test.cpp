@@ -92,6 +92,24 @@ TEST_F(Verifier, RefusesStagesThatWaitForEachOther) {
   expect_refusal("wait for each other");
 }
 
+TEST_F(Verifier, RefusesSendsInTheOrderInWhichEachStageBeginsThem) {
+  use_pipeline();
+  for (Stage& stage : plan.stages) {
+    stage.send_order.clear();
+    for (Cursor at(stage, plan.turns); !at.done(); at.advance()) {
+      const auto* boxing = std::get_if<Boxing>(&at.instruction().action);
+      if (boxing != nullptr && boxing->joins_stages()) stage.send_order.push_back(boxing->lane);
+    }
+  }
+  expect_refusal("in different orders");
+}
+
+TEST_F(Verifier, RefusesAnOrderThatHoldsBackASendThatIsNeeded) {
+  use_pipeline();
+  for (Stage& stage : plan.stages) std::ranges::reverse(stage.send_order);
+  expect_refusal("that its order holds back");
+}
+
 TEST_F(Verifier, RefusesAMissingTurn) {
   use_pipeline();
   for (Stage& stage : plan.stages) std::erase_if(stage.passes, [](const Pass& pass) { return pass.turn == 1; });

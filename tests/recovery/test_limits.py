@@ -48,7 +48,7 @@ def test_a_stall_gives_each_ranks_instruction_and_names_the_one_that_has_not_arr
     with watched(*options, TRAINEE, tmp_path / "result.pt") as job:
         job.await_text(job.out, "step 8")
         victim = workers_of(job)[1]
-        rank = int(victim.environ()["PMIX_RANK"])
+        rank = int(victim.environ()["MESHWRIGHT_WORKER_RANK"])
         assert wedge(victim)
         job.await_text(job.err, rf"no rank has made progress for 2 s, and rank {rank} on \S+ has not arrived")
         outcome = job.finish()

@@ -17,7 +17,7 @@ def run_tests(options, *targets):
 @pytest.mark.parametrize(
     "options",
     [
-        "--nodes 2 --set parallel.data=2",
+        pytest.param("--nodes 2 --set parallel.data=2", marks=pytest.mark.quick),
         "--devices-per-node 4 --set parallel.data=2 --set parallel.pipeline=2 --set parallel.micro_batches=3",
         "--devices-per-node 3 --set parallel.random_plan=1 --set memory.saved_activations=0",
     ],
@@ -56,6 +56,7 @@ print(*(f"{value + 0:.9f}" for draw in draws for value in draw.flatten().tolist(
 """
 
 
+@pytest.mark.quick
 def test_random_numbers_do_not_depend_on_the_plan(script):
     alone = launch(script(DRAWS)).succeeded()
     assert launch("--nodes", 3, "--set", "parallel.random_plan=4", script(DRAWS)).succeeded().out == alone.out

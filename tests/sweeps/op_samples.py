@@ -6,6 +6,7 @@ and after each of the others. It exits with 0 once no case is left.
 """
 
 import copy
+import dataclasses
 import json
 import re
 import sys
@@ -199,6 +200,10 @@ def expectations_for(info, variant, most):
     dtype = dtype_of(variant)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point))
+    for sample in samples:
+        # Left to itself, linear_cross_entropy adds up in 32 bits on the CPU alone.
+        if getattr(sample.kwargs.get("options"), "acc_policy", None) == "auto":
+            sample.kwargs["options"] = dataclasses.replace(sample.kwargs["options"], acc_policy="accurate")
     if variant == "channels_last":
         with_images = (each for each in samples if any(map(is_image, tree_leaves((each.input, each.args)))))
         samples = [changed(sample, channels_last) for sample in with_images if takes_channels_last(info, sample)]

@@ -13,7 +13,7 @@ ALL_SAMPLES = 10**6
 VARIANTS = "float32", "float64", "bfloat16", "float16", "int64", "channels_last"
 
 
-def sweep(cases, most_samples=ALL_SAMPLES, first_seed=0):
+def sweep(cases, most_samples=ALL_SAMPLES, first_seed=0, run=launch):
     """By case: its outcome, and what it ran whole for want of a rule. Each job goes on where the last ended."""
     entries, unsplit = {}, set()
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
@@ -21,7 +21,7 @@ def sweep(cases, most_samples=ALL_SAMPLES, first_seed=0):
         for seed in itertools.count(first_seed):
             options = "--devices-per-node", 3, "--set", f"parallel.random_plan={seed}"
             script = Path(__file__).with_name("op_samples.py")
-            outcome = launch(*options, script, log.name, most_samples, *cases, env=environment)
+            outcome = run(*options, script, log.name, most_samples, *cases, env=environment)
             found = {entry["name"]: entry for entry in map(json.loads, log.readlines())}
             if not found:
                 outcome.succeeded()

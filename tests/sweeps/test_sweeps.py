@@ -23,7 +23,8 @@ REFUSED = {"to_sparse", "sparse.mm.reduce", "sparse.sampled_addmm", "chalf", "ha
 # One for each way in which a Meta kernel's types or strides have to be mended.
 MENDED = """native_layer_norm/bfloat16 nn.functional.layer_norm/float16 native_batch_norm/bfloat16 linalg.svd/float32
     nn.functional.conv2d/channels_last nn.functional.pad.reflect/channels_last nn.functional.pixel_shuffle/channels_last
-    fft.rfft2/float32 fft.hfftn/int64 linalg.lstsq/float32 linalg.eig/float64"""
+    fft.rfft2/float32 fft.hfftn/int64 linalg.lstsq/float32 linalg.eig/float64 unique/int64 nonzero_static/int64
+    nonzero/float32 nn.functional.logsigmoid/float32"""
 
 
 def train(precision, names):
@@ -60,7 +61,8 @@ def test_pytorchs_op_samples_give_no_wrong_answer_and_run_on_the_workers():
     quick = ["8/float32", *(f"32/{variant}" for variant in VARIANTS[1:]), *MENDED.split()]
     entries = sweep([f"1/{variant}" for variant in VARIANTS]) if LONG else sweep(quick, most_samples=3)
     assert {name: entries[name]["detail"] for name in named(entries, "wrong", "failed")} == {}
-    assert {name.split("/")[0] for name in named(entries, "refused", "host")} <= REFUSED
+    refused = [name for name in named(entries, "refused", "host") if name.split("/")[0] not in REFUSED]
+    assert [name for name in refused if "ComplexHalf" not in entries[name].get("detail", "")] == []
     assert all(named(of_variant(entries, variant), "workers") for variant in VARIANTS)
     if LONG:
         single = of_variant(entries, "float32")

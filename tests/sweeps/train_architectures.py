@@ -25,7 +25,7 @@ def train(model, loss_of, make):
     return on_host({"losses": losses, "gradients": gradients} | state)
 
 
-def distance(got, expected, order):
+def distance(got, expected, order=torch.inf):
     """The norm of the difference, as a share of that of the expected numbers."""
     got, expected = (torch.cat([tensor.flatten().double() for tensor in part]) for part in (got, expected))
     return ((got - expected).norm(order) / expected.norm(order).clamp_min(1e-30)).item()

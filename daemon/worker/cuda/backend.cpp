@@ -18,14 +18,22 @@ constexpr size_t kLargestPinned = size_t{128} << 20;
 constexpr size_t kPassageBytes = size_t{16} << 20;
 constexpr std::chrono::microseconds kBetweenLooks{20};
 
-void set_math(const MathMode& math) {
-  at::Context& context = at::globalContext();
-  context.setAllowTF32CuBLAS(math.tf32_matmuls);
-  context.setAllowTF32CuDNN(math.tf32_convolutions);
-  context.setAllowFP16ReductionCuBLAS(math.narrow_half_sums);
-  context.setAllowBF16ReductionCuBLAS(math.narrow_bfloat_sums);
-  context.setBenchmarkCuDNN(math.times_convolutions);
-  context.setDeterministicCuDNN(math.deterministic);
+// For the kernels that are loaded later, their stacks, and cuDNN.
+constexpr int64_t kHeadroomBytes = int64_t{1} << 30;
+
+int64_t unused_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  check_cuda(cudaMemGetInfo(&free, &total), "tell the size of its memory");
+  return static_cast<int64_t>(free);
+}
+
+// In communicators of all ranks: the narrow ones for messages, and those of a mesh's axes if the ranks can form one.
+int64_t later_communicators(int ranks) {
+  for (int divisor = 2; divisor * divisor <= ranks; ++divisor) {
+    if (ranks % divisor == 0) return 3;
+  }
+  return 1;
 }
 
 class CudaBackend final : public Backend {
@@ -37,14 +45,21 @@ class CudaBackend final : public Backend {
         downloads_(streams_.open()),
         snapshots_(streams_.open()),
         index_(settings.gpu),
-        rendezvous_(std::move(rendezvous)),
-        queues_(open_nccl_queues(streams_, *rendezvous_)) {
+        rendezvous_(std::move(rendezvous)) {
+    const int64_t before = unused_bytes();
+    queues_ = open_nccl_queues(streams_, *rendezvous_);
+    const int64_t after = unused_bytes();
+    const int64_t reserve = kHeadroomBytes + later_communicators(settings.ranks) * std::max<int64_t>(before - after, 0);
+    require(after > reserve, "its GPU has ", after >> 20, " MiB free once it has connected, and needs more than ",
+            reserve >> 20);
+    free_bytes_ = after - reserve;
     watcher_.post([index = settings.gpu] { cudaSetDevice(index); });
   }
 
   Target target() override { return target_; }
   Queues& queues() override { return *queues_; }
   Pool& pool() override { return gpu_.pool(); }
+  std::optional<int64_t> free_bytes() const override { return free_bytes_; }
   c10::DataPtr adopt(void* block) const override { return adopt_on_gpu(block); }
   void trim() override { gpu_.pool().trim(); }
 
@@ -85,8 +100,18 @@ class CudaBackend final : public Backend {
     }
   }
 
-  void begin_run(const MathMode& math) override {
-    set_math(math);
+  void set_math(const MathMode& math) override {
+    Backend::set_math(math);
+    at::Context& context = at::globalContext();
+    context.setAllowTF32CuBLAS(math.tf32_matmuls);
+    context.setAllowTF32CuDNN(math.tf32_convolutions);
+    context.setAllowFP16ReductionCuBLAS(math.narrow_half_sums);
+    context.setAllowBF16ReductionCuBLAS(math.narrow_bfloat_sums);
+    context.setBenchmarkCuDNN(math.times_convolutions);
+    context.setDeterministicCuDNN(math.deterministic);
+  }
+
+  void begin_run() override {
     gpu_.trim_tables();
     start_ = std::make_shared<CudaEvent>(compute_stream(), true);
   }
@@ -133,6 +158,7 @@ class CudaBackend final : public Backend {
   int index_;
   std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<Queues> queues_;
+  int64_t free_bytes_ = 0;
   std::shared_ptr<CudaEvent> start_;
   std::shared_ptr<CudaEvent> end_;
   TaskThread watcher_;
@@ -143,9 +169,9 @@ class CudaBackend final : public Backend {
 std::unique_ptr<Backend> open_cuda(int rank, const wire::ConfigureT& settings) {
   // Streams that share one of the GPU's own queues hold each other up, and by default it has only eight.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
-  std::unique_ptr<Rendezvous> rendezvous = meet_at_daemons(settings.ranks);
-  require(rendezvous->rank() == rank, "PMIx made this worker rank ", rendezvous->rank());
-  return std::make_unique<CudaBackend>(settings, std::move(rendezvous));
+  // A communicator then takes all its memory at once, and not at each algorithm's first use.
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
+  return std::make_unique<CudaBackend>(settings, meet_at_daemons(rank, settings.ranks));
 }
 
 }  // namespace meshwright

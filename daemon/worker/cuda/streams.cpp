@@ -1,7 +1,6 @@
 #include "daemon/worker/cuda/streams.h"
 
 #include "comm/collectives/reduce.h"
-#include "kernels/cuda/device_memory.h"
 #include "kernels/cuda/driver.h"
 
 namespace meshwright {
@@ -76,7 +75,5 @@ std::unique_ptr<Stream> CudaStreams::open() {
   check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "open a stream");
   return std::make_unique<CudaStream>(moves_, std::shared_ptr<CUstream_st>(stream, cudaStreamDestroy));
 }
-
-std::shared_ptr<std::byte> CudaStreams::allocate(size_t bytes) { return allocate_on_gpu(bytes); }
 
 }  // namespace meshwright

@@ -29,7 +29,6 @@ class CudaStreams final : public Streams {
 
   Stream& compute() override { return *compute_; }
   std::unique_ptr<Stream> open() override;
-  std::shared_ptr<std::byte> allocate(size_t bytes) override;
 
  private:
   GpuMoves moves_;

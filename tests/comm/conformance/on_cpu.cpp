@@ -5,7 +5,8 @@
 #include <numeric>
 
 #include "comm/collectives/polled_queues.h"
-#include "comm/collectives/verbs_transport.h"
+#include "comm/control/shared_library.h"
+#include "daemon/pmix_server.h"
 #include "kernels/pool.h"
 #include "tests/comm/conformance/processes.h"
 #include "tests/comm/conformance/suite.h"
@@ -48,23 +49,27 @@ void pass_huge_message(Queues& queues, int rank) {
   if (rank == 1) std::cout << "passed: " << type.bytes() << " bytes" << std::endl;
 }
 
-std::unique_ptr<Transport> join_named(Rendezvous& rendezvous, [[maybe_unused]] const std::string& word) {
-#ifdef MESHWRIGHT_WITH_VERBS
-  if (word == "rdma") return join_verbs(rendezvous, rendezvous.rank() % 2 == 0 ? "wide" : "narrow");
-#endif
-  require(word == "mpi" || word == "huge", "this build has no transport ", word);
-  return join_mpi(rendezvous);
-}
-
 }  // namespace
 }  // namespace meshwright
 
 int main(int count, char** words) {
   using namespace meshwright;
-  return run_in_processes(count, words, [](Rendezvous& rendezvous, const std::string& word) {
-    CpuMember member(join_named(rendezvous, word));
+  const bool on_verbs = std::string_view(words[count - 1]) == "rdma";
+  auto body = [&](Rendezvous& rendezvous, const std::string& word) {
+    CpuMember member(join_transport(on_verbs ? kVerbsModule : kMpiModule, rendezvous,
+                                    rendezvous.rank() % 2 == 0 ? "wide" : "narrow"));
     if (word != "huge") return run_conformance(member, rendezvous, std::cout);
     pass_huge_message(member.queues(), rendezvous.rank());
     rendezvous.share({});
+  };
+  std::optional<PmixServer> server;
+  std::optional<PmixWorld> world;
+  return run_in_processes(count, words, body, [&](int rank, int ranks, Environment& environment) {
+    if (on_verbs) return;
+    if (rank == 0) {
+      server.emplace([](const std::string&, const Bytes& part, const PmixServer::Release& all) { all(part); });
+      world.emplace(server.value(), "conformance", PmixWorld::Shape{.ranks_per_node = ranks, .loopback = true});
+    }
+    world.value().admit(rank, environment);
   });
 }

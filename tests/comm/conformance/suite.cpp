@@ -148,7 +148,7 @@ class Conformance {
   }
 
   // Each end begins the lanes in the order in which the other does not.
-  void lanes_do_not_wait_for_each_other() {
+  void lanes_begun_in_opposite_orders() {
     const Mesh first{{1}};
     const Mesh last{{1}, ranks_ - 1};
     std::vector<Crossing> crossings;
@@ -193,6 +193,12 @@ class Conformance {
   // All are under way at once. Gives the results.
   std::vector<Bytes> carry(const std::vector<Crossing>& crossings, const Routes& routes) {
     std::vector<std::pair<Queues::Receipt, std::shared_ptr<std::byte>>> running;
+    std::vector<int> sends;
+    for (const Crossing& crossing : crossings) {
+      if (crossing.lane >= Boxing::kFirstSendLane) sends.push_back(crossing.lane);
+    }
+    std::ranges::sort(sends);
+    member_.queues().expect_sends(sends);
     auto result_bytes = [&](const Buffer& to) {
       return to.mesh.contains(rank_) ? product(to.local_shape({rank_})) * item_size(to.type.dtype) : 0;
     };
@@ -249,7 +255,7 @@ void run_conformance(Member& member, Rendezvous& rendezvous, std::ostream& log) 
                                    {"NaN wins", &Conformance::nan_wins},
                                    {"sub-groups", &Conformance::sub_groups},
                                    {"sends between groups", &Conformance::sends_between_groups},
-                                   {"lanes", &Conformance::lanes_do_not_wait_for_each_other},
+                                   {"lanes", &Conformance::lanes_begun_in_opposite_orders},
                                    {"a lost peer", &Conformance::a_lost_peer_is_an_error}}) {
     try {
       (suite.*body)();

@@ -70,9 +70,4 @@ void ThreadStream::fill_neutral(std::span<std::byte> result, DType dtype, Reduct
   add([=] { meshwright::fill_neutral(result, dtype, reduction); });
 }
 
-std::shared_ptr<std::byte> ThreadStreams::allocate(size_t bytes) {
-  const auto memory = std::make_shared<std::vector<std::byte>>(bytes);
-  return {memory, memory->data()};
-}
-
 }  // namespace meshwright

@@ -41,7 +41,6 @@ class ThreadStreams final : public Streams {
 
   ThreadStream& compute() override { return compute_; }
   std::unique_ptr<Stream> open() override { return std::make_unique<ThreadStream>(true); }
-  std::shared_ptr<std::byte> allocate(size_t bytes) override;
 
  private:
   ThreadStream compute_;

@@ -8,8 +8,8 @@
 #include <iostream>
 
 #include "comm/control/worker_link.h"
-#include "daemon/pmix_server.h"
 #include "ir/error.h"
+#include "tests/comm/conformance/fences.h"
 
 namespace meshwright {
 namespace {
@@ -75,21 +75,21 @@ auto in_background(Work work) {
 
 void replay(const char* program, std::span<char*> words) {
   const int ranks = static_cast<int>(words.size() / 3);
-  const PmixServer server([](const std::string&, const Bytes& part, const PmixServer::Release& all) { all(part); });
-  const PmixWorld world(server, "replay", {.ranks_per_node = ranks, .loopback = true});
+  Fences fences;
   std::vector<std::unique_ptr<Process>> workers;
   std::vector<std::future<void>> ordering;
   std::vector<std::future<std::string>> comparing;
   for (int rank = 0; rank < ranks; ++rank) {
     auto [ours, theirs] = Descriptor::socket_pair();
     Command command{.words = {program}, .descriptors = {{kWorkerDescriptor, theirs.get()}}};
-    world.admit(rank, command.environment);
+    fences.admit(command);
     workers.push_back(std::make_unique<Process>(command));
     const auto link = std::make_shared<const WorkerLink>(std::move(ours));
     const std::span<char*> own = words.subspan(3 * rank, 3);
     ordering.push_back(in_background([=] { give_orders(open_recording(own[1]), *link, own[0]); }));
     comparing.push_back(in_background([=] { return compare_answers(open_recording(own[2]), *link); }));
   }
+  fences.serve();
   for (int rank = 0; rank < ranks; ++rank) std::cout << "rank " << rank << " " << comparing[rank].get() << '\n';
 }
 

@@ -1,11 +1,12 @@
-// As much of libcuda.so.1 as a daemon asks for. FAKE_GPUS names the GPUs, with commas between them, and FAKE_CUDA is
-// the driver's version. Daemons with the same FAKE_MACHINE see the same GPUs.
+// What a daemon asks the driver. HOST_GPUS names the GPUs, with commas between them, and HOST_GPU_DRIVER is the
+// driver's version. Daemons with the same HOST_GPU_MACHINE see the same GPUs.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <sstream>
 #include <string>
 #include <vector>
+#include "tests/gpu/host/memory.h"
 
 namespace {
 
@@ -19,7 +20,7 @@ std::vector<std::string> items_of(const char* variable) {
 
 std::vector<int> visible_gpus() {
   std::vector<int> numbers;
-  for (int number = 0; number < std::ssize(items_of("FAKE_GPUS")); ++number) {
+  for (int number = 0; number < std::ssize(items_of("HOST_GPUS")); ++number) {
     const bool hidden = std::getenv("CUDA_VISIBLE_DEVICES") != nullptr &&
                         std::ranges::count(items_of("CUDA_VISIBLE_DEVICES"), std::to_string(number)) == 0;
     if (!hidden) numbers.push_back(number);
@@ -40,23 +41,23 @@ int answer(Value* where, Value value) {
 extern "C" {
 
 int cuInit(unsigned /*flags*/) { return visible_gpus().empty() ? 100 : 0; }
-int cuDriverGetVersion(int* version) { return answer(version, std::stoi(items_of("FAKE_CUDA").at(0))); }
+int cuDriverGetVersion(int* version) { return answer(version, std::stoi(items_of("HOST_GPU_DRIVER").at(0))); }
 int cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(visible_gpus().size())); }
 int cuDeviceGet(int* device, int index) { return answer(device, visible_gpus().at(index)); }
-int cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) { return answer(bytes, size_t{8} << 30); }
+int cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) { return answer(bytes, meshwright::host_gpu::kMemoryBytes); }
 
-// Compute capability 9.0, and 132 of whatever else is counted.
+// Compute capability 9.0, and 4 of whatever else is counted.
 int cuDeviceGetAttribute(int* value, int which, int /*device*/) {
-  return answer(value, which == 75 ? 9 : (which == 76 ? 0 : 132));
+  return answer(value, which == 75 ? 9 : (which == 76 ? 0 : 4));
 }
 
 int cuDeviceGetName(char* name, int room, int device) {
-  std::strncpy(name, items_of("FAKE_GPUS").at(device).c_str(), room);
+  std::strncpy(name, items_of("HOST_GPUS").at(device).c_str(), room);
   return 0;
 }
 
 int cuDeviceGetUuid_v2(char* uuid, int device) {
-  std::strncpy(uuid, (std::to_string(device) + items_of("FAKE_MACHINE").at(0)).c_str(), 16);
+  std::strncpy(uuid, (std::to_string(device) + items_of("HOST_GPU_MACHINE").at(0)).c_str(), 16);
   return 0;
 }
 }

@@ -1,0 +1,27 @@
+#include "comm/control/shared_library.h"
+
+#include <dlfcn.h>
+
+#include "ir/error.h"
+
+namespace meshwright {
+
+SharedLibrary::SharedLibrary(const std::filesystem::path& file)
+    : handle_(dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL)) {
+  if (handle_ == nullptr) fail(dlerror());
+}
+
+void* SharedLibrary::address_of(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (address == nullptr) fail(dlerror());
+  return address;
+}
+
+std::string SharedLibrary::trouble_with(const std::filesystem::path& file) {
+  void* handle = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  if (handle == nullptr) return dlerror();
+  dlclose(handle);
+  return {};
+}
+
+}  // namespace meshwright

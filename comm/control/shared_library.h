@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace meshwright {
+
+// A library that only some jobs need, and that a node may therefore lack. It stays loaded.
+class SharedLibrary {
+ public:
+  // Throws with the loader's reason. Its symbols also serve its own plug-ins.
+  explicit SharedLibrary(const std::filesystem::path& file);
+
+  template <class Function>
+  Function* find(const char* name) const {
+    return reinterpret_cast<Function*>(address_of(name));
+  }
+
+  // Empty if the file can be loaded.
+  static std::string trouble_with(const std::filesystem::path& file);
+
+ private:
+  void* address_of(const char* name) const;
+
+  void* handle_;
+};
+
+// The transports that are libraries beside the programs, as they need those of the system.
+constexpr const char* kMpiModule = "meshwright-mpi.so";
+constexpr const char* kVerbsModule = "meshwright-verbs.so";
+
+}  // namespace meshwright
