@@ -41,8 +41,9 @@ struct JobConfig {
   std::map<std::string, std::string> env;
 
   int nodes = 1;
-  std::vector<std::string> hosts;        // Empty for a count of nodes.
-  std::vector<std::string> slurm_hosts;  // Where those then lie. Empty for this machine.
+  std::vector<std::string> hosts;         // Empty for a count of nodes.
+  std::vector<std::string> slurm_hosts;   // Where those then lie. Empty for this machine.
+  std::map<std::string, int> slurm_gpus;  // By host.
   std::vector<std::string> ssh = {"ssh"};
   std::optional<std::string> daemon_command;
   std::optional<std::string> state_dir;

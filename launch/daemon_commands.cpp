@@ -58,6 +58,9 @@ Command srun_command(const JobConfig& config, const std::string& host) {
   Command command{{"srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host, "--overlap",
                    "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet", "--job-name=meshwrightd",
                    "/bin/sh", "-c", remote_text(config, "slurm")}};
+  // A step that names no GPUs gets the job's request, for each task or for all nodes.
+  if (const auto gpus = config.slurm_gpus.find(host); gpus != config.slurm_gpus.end() && gpus->second > 0)
+    command.words.insert(command.words.begin() + 1, concat("--gres=gpu:", gpus->second));
   // These would prefix the daemon's lines, or send them elsewhere.
   for (const char* name : {"SLURM_LABELIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SRUN_INPUT",
                            "SRUN_OUTPUT", "SRUN_ERROR"})

@@ -49,3 +49,7 @@ def assert_same_as_eager(function, tolerance=1e-10):
     got = results_and_gradients(function, "mesh")
     torch.accelerator.synchronize()
     torch.testing.assert_close(on_host(got), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def has_gpus():
+    return "CPU" not in torch.cuda.get_device_name()

@@ -212,8 +212,8 @@ class Bench {
     for (const int axis : {0, 1}) {
       buffer.layout[axis] = Sbp::broadcast();
       plan.buffers.push_back(buffer);
-      plan.stages[0].instructions.push_back({Boxing{BoxingKind::kAllReduce, axis, {{axis, axis + 1}}}});
-      plan.stages[0].instructions.push_back({Wait{2 * axis}});
+      plan.stages[0].instructions.emplace_back().action = Boxing{BoxingKind::kAllReduce, axis, {{axis, axis + 1}}};
+      plan.stages[0].instructions.emplace_back().action = Wait{2 * axis};
     }
     plan.inputs = {{0}};
     plan.outputs = {{2}};

@@ -178,7 +178,7 @@ def test_gradients_and_maxima_need_one_communicator_and_no_messages(script, tmp_
 
 
 def test_the_memory_limit_is_what_is_free_after_connecting(script):
-    too_large = script("import torch; torch.ones(1 << 34, device='mesh').cumsum(0)[-1].item()")
+    too_large = script("import torch; x = torch.rand(1 << 16, 1 << 16, device='mesh'); (x @ x).sum().item()")
     refusals = [launch(too_large, **on(count)).err for count in (1, 2)]
     limits = [float(text.split("free memory of ")[1].split()[0]) for text in refusals]
     # The host GPU takes 384 MiB for a communicator, and as much again is kept for that of the messages.

@@ -81,6 +81,7 @@ def ssh_hosts(hosts, folder):
         yield f"ssh -F /dev/null {options}", servers
 
 
+SLURM_NODE = "Sockets=1 CoresPerSocket=96 Gres=gpu:8"
 SLURM_CONFIG = """
 ClusterName=test
 SlurmctldHost=localhost({controller})
@@ -109,10 +110,10 @@ PartitionName=all Nodes=ALL Default=YES
 @contextlib.contextmanager
 def slurm_cluster(network, folder):
     """Gives a function that runs a client's command. Each node, n1 and so on, claims 96 cores and 8 GPUs."""
-    programs = unpacked("slurmd", "slurmctld")
-    nodes = [
-        f"NodeName=n{h.number} NodeAddr={h.address} NodeHostname=n{h.number} CPUs=96 Gres=gpu:8" for h in network.hosts
-    ]
+    # Under Debian's names the daemons take themselves for clients, and overlook the GPUs.
+    for name in "slurmctld", "slurmd", "slurmstepd":
+        (folder / name).symlink_to(unpacked("slurmd", "slurmctld") / f"{name}-wlm")
+    nodes = [f"NodeName=n{h.number} NodeAddr={h.address} NodeHostname=n{h.number} {SLURM_NODE}" for h in network.hosts]
     config = folder / "slurm.conf"
     config.write_text(SLURM_CONFIG.format(controller=network.outside.address, folder=folder, nodes="\n".join(nodes)))
     for number in range(8):
@@ -126,17 +127,17 @@ def slurm_cluster(network, folder):
         return subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=120)
 
     with contextlib.ExitStack() as started:
-        controller = *network.outside.prefix, programs / "slurmctld-wlm", "-D", "-i"
+        controller = *network.outside.prefix, folder / "slurmctld", "-D", "-i"
         servers = [started.enter_context(server(*controller, log=folder / "controller.log", env=environment))]
         for host in network.hosts:
             words = (
                 *host.prefix,
-                programs / "slurmd-wlm",
+                folder / "slurmd",
                 "-D",
                 "-N",
                 f"n{host.number}",
                 "-d",
-                programs / "slurmstepd-wlm",
+                folder / "slurmstepd",
             )
             servers.append(started.enter_context(server(*words, log=folder / f"n{host.number}.log", env=environment)))
 

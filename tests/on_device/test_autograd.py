@@ -1,12 +1,14 @@
 """Recurrent layers, and what scripts do to autograd."""
 
+import contextlib
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from comparing import Maker, assert_same_as_eager, on_host
+from comparing import Maker, assert_same_as_eager, has_gpus, on_host
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -112,7 +114,9 @@ def test_a_gradient_penalty(name):
 def test_attention_has_the_same_gradient_when_that_is_to_be_differentiated():
     t = Maker("mesh")
     mask = t.flags(5, 3)
-    output = F.scaled_dot_product_attention(t(2, 4, 5, 3), t(2, 2, 3, 3), t(2, 2, 3, 6), mask, 0.3, enable_gqa=True)
+    # As in PyTorch, a GPU's fused kernels have no second derivative.
+    with sdpa_kernel(SDPBackend.MATH) if has_gpus() else contextlib.nullcontext():
+        output = F.scaled_dot_product_attention(t(2, 4, 5, 3), t(2, 2, 3, 3), t(2, 2, 3, 6), mask, 0.3, enable_gqa=True)
     slopes = t.data(*output.shape)
     both = [torch.autograd.grad(output, t.leaves, slopes, True, create_graph) for create_graph in (False, True)]
     torch.testing.assert_close(*on_host(both))
