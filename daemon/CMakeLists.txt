@@ -3,7 +3,9 @@ meshwright_library(daemon
           pmix_server.cpp prober.cpp rdma_ports.cpp snapshot_shelf.cpp state_folder.cpp worker_group.cpp
   USES ir planner control
   PRIVATE spdlog::spdlog ${CMAKE_DL_LIBS})
-target_include_directories(meshwright_daemon SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
+# Its folder may hold other versions of our other libraries' headers.
+list(TRANSFORM PMIX_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE pmix_options)
+set_source_files_properties(pmix_server.cpp PROPERTIES COMPILE_OPTIONS "${pmix_options}")
 target_compile_definitions(meshwright_daemon PRIVATE MESHWRIGHT_HAS_VERBS=$<BOOL:${VERBS_FOUND}>
                            MESHWRIGHT_CUDA_MAJOR=${WORKER_CUDA_MAJOR})
 

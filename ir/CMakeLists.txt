@@ -1,5 +1,5 @@
 # The names of ATen's ops, from the PyTorch that is built against.
-file(READ ${TORCH_ROOT}/include/ATen/core/aten_interned_strings.h aten_symbols)
+file(READ ${TORCH_INCLUDE_DIR}/ATen/core/aten_interned_strings.h aten_symbols)
 string(REGEX MATCHALL "_\\(aten, [A-Za-z0-9_]+\\)" aten_names "${aten_symbols}")
 list(TRANSFORM aten_names REPLACE "_\\(aten, (.+)\\)" "\"\\1\"")
 list(JOIN aten_names ",\n" aten_names)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 from host_gpu import PROGRAMS
-from jobs import ROOT, launch
+from jobs import ROOT, assert_conforms, launch
+from meshwright._platform import library_folders
 
 needs_host_gpu = pytest.mark.skipif(not (PROGRAMS / "host_gpu").exists(), reason="PyTorch has no CUDA")
 
@@ -77,6 +79,12 @@ def assert_deterministic(run):
 
 def pinned(pins):
     return [word for pin in pins.split() for word in ("--set", f"parallel.{pin}")]
+
+
+def assert_nccl_conforms(ranks, gpus, env=os.environ):
+    libraries = os.pathsep.join([*map(str, library_folders()), *filter(None, [env.get("LD_LIBRARY_PATH")])])
+    command, env = [PROGRAMS / "cuda_conformance", str(ranks), gpus], env | {"LD_LIBRARY_PATH": libraries}
+    assert_conforms(subprocess.run(command, capture_output=True, text=True, timeout=300, env=env))
 
 
 def run_on_device(options, *files, **more):

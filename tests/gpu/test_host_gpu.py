@@ -20,12 +20,13 @@ from gpu_jobs import (
     assert_deterministic,
     assert_feeds_through_shared_memory,
     assert_models_train_as_on_the_cpu,
+    assert_nccl_conforms,
     needs_host_gpu,
     pinned,
     run_on_device,
 )
 from host_gpu import PROGRAMS, host_gpus
-from jobs import COMPARED_TRAINING, LIMIT_S, LONG, assert_conforms, launch
+from jobs import COMPARED_TRAINING, LIMIT_S, LONG, launch
 from tapping import install_taps
 
 pytestmark = needs_host_gpu
@@ -36,9 +37,9 @@ SANITIZERS = {
     "HOST_GPU_FLAGS": "-fsanitize=address,undefined -fno-sanitize-recover=all",
     "ASAN_OPTIONS": "detect_leaks=0",
 }
-KERNEL_TESTS = [
-    ON_DEVICE / f"test_{name}.py" for name in (["fusion", "random_numbers", "training"] if LONG else ["random_numbers"])
-]
+# Under scripts/test-gpu --host.
+THOROUGH = LONG or "HOST_GPUS" in os.environ
+KERNEL_TESTS = [ON_DEVICE / f"test_{name}.py" for name in ["random_numbers", *["fusion", "training"] * THOROUGH]]
 
 # Each block's output goes to the last stage too, so that there are many lanes.
 PIPELINE = """
@@ -76,8 +77,7 @@ def taps(tmp_path):
 
 @pytest.mark.quick
 def test_nccl_passes_the_conformance_suite_in_one_queue():
-    command = [PROGRAMS / "cuda_conformance", "3", "own"]
-    assert_conforms(subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, **on(3, ONE_QUEUE)))
+    assert_nccl_conforms(3, "own", **on(3, ONE_QUEUE))
 
 
 @pytest.mark.parametrize(
@@ -114,9 +114,11 @@ def test_a_planted_fault_gives_a_wrong_result(script, fault):
 
 
 def test_gpu_plans_are_right_and_their_kernels_exist_on_other_gpus_too(taps):
-    names = MODELS + [f"{name}-bf16" for name in MODELS] if LONG else ["gpt2", "gpt2-bf16", "llama-bf16", "resnet18"]
+    names = (
+        MODELS + [f"{name}-bf16" for name in MODELS] if THOROUGH else ["gpt2", "gpt2-bf16", "llama-bf16", "resnet18"]
+    )
     assert_models_train_as_on_the_cpu(pinned("data=2"), names, on(2)["env"], **taps)
-    ampere = run_dry(taps["commands"] / "1.orders", 80 if LONG else 0)
+    ampere = run_dry(taps["commands"] / "1.orders", 80 if THOROUGH else 0)
     assert ampere["failures"] == []
     assert ampere["ops"] > 1000
     wanted = {f"aten::_scaled_dot_product_{kind}_attention_backward" for kind in ("efficient", "flash")}

@@ -23,16 +23,15 @@ from gpu_jobs import (
     assert_deterministic,
     assert_feeds_through_shared_memory,
     assert_models_train_as_on_the_cpu,
+    assert_nccl_conforms,
     pinned,
     run_on_device,
 )
 from jobs import (
-    BUILD,
     COMMANDS,
     COMPARED_TRAINING,
     ENDLESS_TRAINING,
     ROOT,
-    assert_conforms,
     descendants,
     launch,
     running,
@@ -82,11 +81,7 @@ def test_a_small_model_trains_as_on_the_cpu(script):
 def test_nccl_passes_the_conformance_suite(ranks, gpus):
     if gpus == "own" and ranks > GPUS:
         pytest.skip(f"it needs {ranks} GPUs")
-    assert_conforms(
-        subprocess.run(
-            [BUILD / "bin" / "cuda_conformance", str(ranks), gpus], capture_output=True, text=True, timeout=300
-        )
-    )
+    assert_nccl_conforms(ranks, gpus)
 
 
 @pytest.mark.correctness

@@ -59,3 +59,15 @@ def test_both_passes_drop_the_same_weights(dtype):
     assert kept.double().mean().item() == pytest.approx(0.75, abs=0.02)
     assert len(kept.flatten(0, 1).unique(dim=0)) == 3 * 6
     assert_near(got, results_of(written_out, [part.double().requires_grad_() for part in on_host(operands)]), dtype)
+
+
+def test_the_outputs_gradient_may_lie_in_another_way_in_each_call():
+    def gradients(device, dtype):
+        t = Maker(device)
+        operands = [t.data(2, 4, 16, 16, dtype=torch.bfloat16).to(dtype).requires_grad_() for _ in range(3)]
+        slopes = t.data(2, 16, 4, 16, dtype=torch.bfloat16).to(dtype)
+        layouts = slopes.transpose(1, 2), slopes.view(2, 4, 16, 16)
+        found = [torch.autograd.grad(F.scaled_dot_product_attention(*operands), operands, each) for each in layouts]
+        return [tensor.double() for tensor in on_host([*found[0], *found[1]])]
+
+    assert_near(gradients("mesh", torch.bfloat16), gradients("cpu", torch.float64), torch.bfloat16)
