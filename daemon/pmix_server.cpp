@@ -28,7 +28,9 @@ constexpr uint32_t kOwnNode = 0;
 
 #define MESHWRIGHT_PMIX(name) pmix_library().find<decltype(name)>(#name)
 
+// An OpenMPI that links a PMIx of its own brings that in first.
 const SharedLibrary& pmix_library() {
+  static const SharedLibrary mpi(sibling_program(kMpiModule));
   static const SharedLibrary library(kPmixFile);
   return library;
 }
@@ -94,9 +96,11 @@ fs::path shared_memory_folder() { return access("/dev/shm", W_OK) == 0 ? "/dev/s
 
 }  // namespace
 
-std::string lack_of_mpi() {
-  const std::string trouble = SharedLibrary::trouble_with(sibling_program(kMpiModule));
-  return trouble.empty() ? SharedLibrary::trouble_with(kPmixFile) : trouble;
+std::string lack_of_mpi() try {
+  pmix_library();
+  return {};
+} catch (const Error& error) {
+  return error.what();
 }
 
 PmixServer::PmixServer(OnFence on_fence) : folder_(shared_memory_folder()) {

@@ -49,8 +49,11 @@ std::string find_link() {
     }
   }
   require(!links.empty(), troubles.empty() ? "it has no verbs device" : join(troubles, "; "));
-  const std::string trouble = SharedLibrary::trouble_with(sibling_program(kVerbsModule));
-  require(trouble.empty(), trouble, ". Install rdma-core, whose package on Debian and Ubuntu is ibverbs-providers");
+  try {
+    const SharedLibrary verbs(sibling_program(kVerbsModule));
+  } catch (const Error& error) {
+    fail(error.what(), ". Install rdma-core, whose package on Debian and Ubuntu is ibverbs-providers");
+  }
   return *links.rbegin();
 }
 

@@ -17,11 +17,4 @@ void* SharedLibrary::address_of(const char* name) const {
   return address;
 }
 
-std::string SharedLibrary::trouble_with(const std::filesystem::path& file) {
-  void* handle = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  if (handle == nullptr) return dlerror();
-  dlclose(handle);
-  return {};
-}
-
 }  // namespace meshwright

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
 
 namespace meshwright {
 
@@ -15,9 +14,6 @@ class SharedLibrary {
   Function* find(const char* name) const {
     return reinterpret_cast<Function*>(address_of(name));
   }
-
-  // Empty if the file can be loaded.
-  static std::string trouble_with(const std::filesystem::path& file);
 
  private:
   void* address_of(const char* name) const;

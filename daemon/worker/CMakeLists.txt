@@ -9,6 +9,8 @@ function(meshwright_worker_program name source library)
   target_link_libraries(${name} PRIVATE ${library})
   # NVRTC opens its builtins by name. An RPATH holds for that too, and a RUNPATH does not.
   target_link_options(${name} PRIVATE LINKER:--disable-new-dtags)
+  # conda-forge's PyTorch brings a newer C++ runtime than the compiler's.
+  target_link_options(${name} PRIVATE LINKER:--allow-shlib-undefined)
   set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${TORCH_ROOT}/lib;${ARGN}")
   meshwright_rpath(${name} ${DNNL_LIBRARY})
   install(TARGETS ${name} DESTINATION meshwright/bin)

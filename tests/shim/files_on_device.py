@@ -207,7 +207,7 @@ def test_safetensors_opens_onto_the_device(trained, device):
     file, state = FILES / "model.safetensors", trained[0].state_dict()
     safetensors.torch.save_file(state, file, metadata={"by": "test"})
     loaded = safetensors.torch.load_file(file, device=device)
-    assert set(devices(loaded.values())) == {"mesh"}
+    assert devices(loaded.values()) == ["mesh"] * len(loaded)
     assert {name: t.tolist() for name, t in loaded.items()} == {name: t.tolist() for name, t in state.items()}
     with safetensors.safe_open(file, framework="pt", device=device) as opened:
         part = opened.get_slice("0.weight")

@@ -39,5 +39,5 @@ def test_planning_leaves_an_existing_checkpoint_alone(script, tmp_path):
         "import sys, torch\ntorch.save(torch.nn.Linear(2, 2).cuda().requires_grad_(False).weight.mul_(2), sys.argv[1])"
     )
     (tmp_path / "model.pt").write_text("precious")
-    assert "it reads a weight" in launch(script(text), tmp_path / "model.pt", verb="plan").succeeded().err
+    assert "nothing was computed" in launch(script(text), tmp_path / "model.pt", verb="plan").succeeded().err
     assert (tmp_path / "model.pt").read_text() == "precious"

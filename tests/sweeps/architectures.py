@@ -1,6 +1,7 @@
 """Tiny models of well-known architectures. Each entry gives a model, and a function from it and a Maker to a loss."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,16 @@ def transformer(kind, batch, **settings):
 
 def hf(kind, batch, **settings):
     return partial(transformer, kind, batch, **settings)
+
+
+def wav2vec2():
+    """Its loss would narrow doubles to single precision, whose rounding CTC multiplies."""
+    model, loss_of = transformer("Wav2Vec2ForCTC", speech, **WAVES)
+
+    def log_softmax(logits, dim, dtype):
+        return logits.log_softmax(dim, torch.promote_types(logits.dtype, dtype))
+
+    return model, mock.patch.object(F, "log_softmax", log_softmax)(loss_of)
 
 
 def vision(build, *shape):
@@ -175,7 +186,7 @@ ARCHITECTURES = {
     "whisper": hf(
         "WhisperForConditionalGeneration", lambda t: dict(input_features=t.data(4, 8, 20), labels=tokens(t)),
         **TWO_STACKS, num_mel_bins=8, max_source_positions=10, decoder_start_token_id=1),
-    "wav2vec2": hf("Wav2Vec2ForCTC", speech, **WAVES),
+    "wav2vec2": wav2vec2,
     "swin": hf(
         "SwinForImageClassification", pictures, image_size=16, patch_size=2, embed_dim=8, depths=[2, 1],
         num_heads=[2, 2], window_size=2),
