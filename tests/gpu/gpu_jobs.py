@@ -98,7 +98,7 @@ def assert_feeds_through_shared_memory(outcome):
 
 
 def assert_models_train_as_on_the_cpu(options, names, environment=None, **more):
-    environment = os.environ | SEARCH_PATH | (environment or {})
+    environment = os.environ | (environment or {}) | SEARCH_PATH
     outcome = launch(*options, HERE / "gpu_models.py", *names, env=environment, **more).succeeded()
     distances = json.loads(outcome.out)
     assert list(distances) == names

@@ -34,8 +34,8 @@ pytestmark = needs_host_gpu
 ONE_QUEUE, BLOCKING = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, {"CUDA_LAUNCH_BLOCKING": "1"}
 WIDE_INDICES = {"HOST_GPU_EDIT": r"(Index = |move_slice<|float, |double, )unsigned=>$1int64_t"}
 SANITIZERS = {
-    "HOST_GPU_FLAGS": "-fsanitize=address,undefined -fno-sanitize-recover=all",
-    "ASAN_OPTIONS": "detect_leaks=0",
+    "HOST_GPU_FLAGS": "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-undefined-trap-on-error",
+    "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=0:max_malloc_fill_size=1000000000",
 }
 # Under scripts/test-gpu --host.
 THOROUGH = LONG or "HOST_GPUS" in os.environ

@@ -45,7 +45,7 @@ void copy_span(const at::Tensor& to, const at::Tensor& from) {
 
 at::Tensor moved(const at::Tensor& tensor, c10::DeviceType device) {
   if (tensor.device().type() == device) return tensor;
-  const at::Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(device));
+  at::Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(device));
   copy_span(copy, tensor);
   copy._set_conj(tensor.is_conj());
   copy._set_neg(tensor.is_neg());

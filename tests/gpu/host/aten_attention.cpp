@@ -64,7 +64,7 @@ class Attention {
   Tensor kept(int64_t seed, int64_t offset) const {
     Tensor factors = at::ones_like(scores_, at::MemoryFormat::Contiguous);
     if (dropout_ == 0) return factors;
-    for (Tensor head : factors.flatten(0, 1).unbind()) {
+    for (const Tensor& head : factors.flatten(0, 1).unbind()) {
       const size_t place = c10::hash_combine(c10::twang_mix64(seed), c10::twang_mix64(offset));
       head.bernoulli_(1 - dropout_, at::detail::createCPUGenerator(place)).div_(1 - dropout_);
       offset += is_flash_ ? 32 : head.numel();

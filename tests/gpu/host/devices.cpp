@@ -1,5 +1,6 @@
 // What a daemon asks the driver. HOST_GPUS names the GPUs, with commas between them, and HOST_GPU_DRIVER is the
 // driver's version. Daemons with the same HOST_GPU_MACHINE see the same GPUs.
+#include <cuda.h>
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -29,37 +30,39 @@ std::vector<int> visible_gpus() {
 }
 
 template <class Value>
-int answer(Value* where, Value value) {
+CUresult answer(Value* where, Value value) {
   *where = value;
-  return 0;
+  return CUDA_SUCCESS;
 }
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming)
-#pragma GCC visibility push(default)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-int cuInit(unsigned /*flags*/) { return visible_gpus().empty() ? 100 : 0; }
-int cuDriverGetVersion(int* version) { return answer(version, std::stoi(items_of("HOST_GPU_DRIVER").at(0))); }
-int cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(visible_gpus().size())); }
-int cuDeviceGet(int* device, int index) { return answer(device, visible_gpus().at(index)); }
-int cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) { return answer(bytes, meshwright::host_gpu::kMemoryBytes); }
+CUresult cuInit(unsigned /*flags*/) { return visible_gpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return answer(version, std::stoi(items_of("HOST_GPU_DRIVER").at(0))); }
+CUresult cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(visible_gpus().size())); }
+CUresult cuDeviceGet(int* device, int index) { return answer(device, visible_gpus().at(index)); }
+CUresult cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) {
+  return answer(bytes, meshwright::host_gpu::kMemoryBytes);
+}
 
 // Compute capability 9.0, and 4 of whatever else is counted.
-int cuDeviceGetAttribute(int* value, int which, int /*device*/) {
-  return answer(value, which == 75 ? 9 : (which == 76 ? 0 : 4));
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, int /*device*/) {
+  return answer(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+                           ? 9
+                           : (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? 0 : 4));
 }
 
-int cuDeviceGetName(char* name, int room, int device) {
+CUresult cuDeviceGetName(char* name, int room, int device) {
   std::strncpy(name, items_of("HOST_GPUS").at(device).c_str(), room);
-  return 0;
+  return CUDA_SUCCESS;
 }
 
-int cuDeviceGetUuid_v2(char* uuid, int device) {
-  std::strncpy(uuid, (std::to_string(device) + items_of("HOST_GPU_MACHINE").at(0)).c_str(), 16);
-  return 0;
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, int device) {
+  std::strncpy(uuid->bytes, (std::to_string(device) + items_of("HOST_GPU_MACHINE").at(0)).c_str(), 16);
+  return CUDA_SUCCESS;
 }
 }
-#pragma GCC visibility pop
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
