@@ -30,7 +30,7 @@ std::string tensor_interface(const wire::StartJobT& spec, const std::string& add
       return setting.substr(for_mpi.size());
   }
   const std::string reached = interface_with(address);
-  const std::string interface =
+  std::string interface =
       reached.empty() || reached == "lo" ? interface_with(address_towards(spec.remote_host)) : reached;
   require(!interface.empty(),
           "it cannot tell which network interface leads to the other nodes. Set cluster.interface.");
