@@ -33,7 +33,14 @@ TEST(Hostfile, AMistakeIsNamedWithItsLine) {
   EXPECT_THAT([] { from_hostfile("a\na\nb"); }, fails_with("a has 2 slots and b has 1"));
   EXPECT_THAT([] { from_hostfile("a\nb slots=4"); }, fails_with("b has 4 slots and a has 1"));
   EXPECT_THAT([] { from_hostfile("a:7300\nb:4"); }, fails_with("hosts:2: 'b:4' may be MPICH's count"));
-  EXPECT_THAT([] { from_hostfile(std::string("\xFF\xFE" "a\0\n\0", 6)); }, fails_with("UTF-16"));
+  EXPECT_THAT(
+      [] {
+        from_hostfile(
+            std::string("\xFF\xFE"
+                        "a\0\n\0",
+                        6));
+      },
+      fails_with("UTF-16"));
   EXPECT_THAT([] { from_hostfile(std::string(5000, 'a')); }, fails_with("longer than 4096"));
 }
 
