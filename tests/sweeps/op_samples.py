@@ -201,9 +201,11 @@ def expectations_for(info, variant, most):
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point))
     for sample in samples:
-        # Left to itself, linear_cross_entropy adds up in 32 bits on the CPU alone.
-        if getattr(sample.kwargs.get("options"), "acc_policy", None) == "auto":
-            sample.kwargs["options"] = dataclasses.replace(sample.kwargs["options"], acc_policy="accurate")
+        # Left to itself, linear_cross_entropy chooses the precision of its sums by the name of the device.
+        if hasattr(options := sample.kwargs.get("options"), "acc_policy") and dtype in (torch.float16, torch.bfloat16):
+            policy = "accurate" if options.acc_policy == "auto" else options.acc_policy
+            wide = dataclasses.replace(options, acc_policy=policy, acc_dtype=options.acc_dtype or torch.float32)
+            sample.kwargs["options"] = wide
     if variant == "channels_last":
         with_images = (each for each in samples if any(map(is_image, tree_leaves((each.input, each.args)))))
         samples = [changed(sample, channels_last) for sample in with_images if takes_channels_last(info, sample)]
