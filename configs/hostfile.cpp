@@ -45,9 +45,9 @@ std::optional<HostLine> read_host_line(std::string line) {
   // Daemons hardly ever listen on the ports that only root may use, and no node has more workers than that.
   static const std::regex low_number(R"((.*):0*([0-9]{1,3}))");
   std::smatch parts;
-  const bool may_be_count = !entry.slots && std::regex_match(entry.host, parts, low_number);
-  require(!may_be_count, "'", entry.host, "' may be MPICH's count of processes, or a port. For a count write `",
-          parts[1], " slots=", parts[2], "`, and for a port add slots=N.");
+  if (!entry.slots && std::regex_match(entry.host, parts, low_number))
+    fail("'", entry.host, "' may be MPICH's count of processes, or a port. For a count write `", parts[1],
+         " slots=", parts[2], "`, and for a port add slots=N.");
   return entry;
 }
 
