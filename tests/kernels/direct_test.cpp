@@ -288,13 +288,15 @@ TEST(Uniform, ManyCountersAtATimeGiveTheDrawsOfOneAtATime) {
 
 TEST(Winograd, AnInfiniteInputGivesWhatThePlainSumGives) {
   const Array images{{1, 16, 4, 4}, {256, 1, 64, 16}};
-  const Convolution problem{Convolution::Pass::kForward, images, {{16, 16, 3, 3}, {144, 9, 3, 1}}, images, {1, 1}, {1, 1}, {1, 1}};
+  const Convolution problem{
+      Convolution::Pass::kForward, images, {{16, 16, 3, 3}, {144, 9, 3, 1}}, images, {1, 1}, {1, 1}, {1, 1}};
   const auto primitive = winograd_convolution(problem);
   std::vector<float> x(256, 1);
   const std::vector<float> weight(2304, 1);
   x[0] = INFINITY;
   std::vector<float> y(256);
-  const std::unique_ptr<void, void (*)(void*)> scratch(std::aligned_alloc(64, (primitive->scratch_bytes() / 64 + 1) * 64), std::free);
+  const std::unique_ptr<void, void (*)(void*)> scratch(
+      std::aligned_alloc(64, (primitive->scratch_bytes() / 64 + 1) * 64), std::free);
   primitive->run(std::array<const void*, 2>{x.data(), weight.data()}, y.data(), static_cast<std::byte*>(scratch.get()));
   EXPECT_EQ(std::ranges::count(y, INFINITY), 4 * 16);
   EXPECT_EQ(std::ranges::count_if(y, [](float each) { return std::isnan(each); }), 0);
