@@ -1,17 +1,23 @@
 """The script's side of a run that has failed: its exception, and optimizers that forget the steps which never ran."""
 
+import gc
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
 
 from meshwright import _recorder
-from meshwright._holders import roots
 from meshwright._imports import when_imported
 from meshwright._wrapping import wrap
 
@@ -39,18 +45,47 @@ class _Step(NamedTuple):
 
 # More than the script can be ahead of the workers.
 _STEPS: deque[_Step] = deque(maxlen=8)
-_OPTIMIZERS: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# During an optimizer's step: the tensors of its state, each with its dictionary and name.
+_HELD: weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], str, Tensor]]] = weakref.WeakKeyDictionary()
 
 
-def note_step(optimizer: Optimizer, start: int) -> None:
+def begin_step(optimizer: Optimizer, start: int) -> None:
     """`start` is the number of its first op."""
-    entries = [
-        (id(weight), {name: _number_in(value) for name, value in state.items()})
-        for weight, state in optimizer.state.items()
-        if isinstance(state, dict)
-    ]
+    states = {id(weight): state for weight, state in optimizer.state.items() if isinstance(state, dict)}
+    entries = [(key, {name: _number_in(value) for name, value in state.items()}) for key, state in states.items()]
     _STEPS.append(_Step(start, weakref.ref(optimizer), entries))
-    _OPTIMIZERS.add(optimizer)
+    if not type(optimizer).__module__.startswith("torch.optim."):  # Those write in place.
+        _HELD[optimizer] = [
+            (state, name, value) for state in states.values() for name, value in state.items() if _is_plain(value)
+        ]
+
+
+def end_step(optimizer: Optimizer) -> None:
+    for state, name, tensor in _HELD.pop(optimizer, ()):
+        _note_rebinding(tensor, state.get(name))
+
+
+def _is_plain(value: object) -> TypeGuard[Tensor]:
+    """Looks only at the class, so it sets off no lazy module or proxy."""
+    kind = type(value)
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _note_rebinding(tensor: object, heir: object) -> None:
+    if heir is not tensor and _is_plain(tensor) and _is_plain(heir):
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            torch.ops.meshwright.note_rebinding(tensor, heir)
+
+
+def watch_modules() -> None:
+    """The recorder itself sees an assignment to `.data`, but not one to a module's attribute."""
+
+    def before_assignment(module: nn.Module, name: str, heir: Tensor | None) -> None:
+        if not is_dynamo_compiling():
+            _note_rebinding(module._buffers.get(name, module._parameters.get(name)), heir)
+
+    register_module_buffer_registration_hook(before_assignment)
+    register_module_parameter_registration_hook(before_assignment)
 
 
 def _number_in(value: object) -> object:
@@ -62,10 +97,10 @@ def _number_in(value: object) -> object:
 def error_for(kind: str, text: bytes, undone: int | None) -> Exception:
     """The recorder raises it, after it has undone all ops from that number on."""
     if undone is not None:
-        with torch._C._DisableTorchDispatch():
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             while _STEPS and _STEPS[-1].start >= undone:
                 _undo(_STEPS.pop())
-            _drop_failed_gradients()
+            _put_back()
     return _CLASSES[kind](text.decode(errors="replace"))
 
 
@@ -82,13 +117,23 @@ def _undo(step: _Step) -> None:
                 state[name] = numbers[name]
 
 
-def _drop_failed_gradients() -> None:
-    """As if the backward pass had never come. A script that clears its gradients after a step has not done so."""
-    weights = [weight for root in roots() for weight in torch.nn.Module.parameters(root)]
-    weights += [weight for each in _OPTIMIZERS for group in each.param_groups for weight in group["params"]]
-    for weight in weights:
-        if weight.is_leaf and weight.grad is not None and torch.ops.meshwright.has_failed(weight.grad):
-            weight.grad = None
+def _put_back() -> None:
+    """Undoes rebindings, and drops failed gradients: a script that clears them after a step has not done so."""
+    living = gc.get_objects()
+    for each in living:
+        if _is_plain(each) and each.is_leaf and (each.requires_grad or isinstance(each, nn.Parameter)):
+            if (earlier := torch.ops.meshwright.take_forerunner(each)) is not None:
+                each.data = earlier.to(each.dtype)
+            if each.grad is not None and torch.ops.meshwright.has_failed(each.grad):
+                each.grad = None
+    tables = [vars(each).get("_buffers") for each in living if issubclass(type(each), nn.Module)]
+    tables += [
+        state for each in living if issubclass(type(each), Optimizer) for state in vars(each).get("state", {}).values()
+    ]
+    for table in tables:
+        for name, value in table.items() if isinstance(table, dict) else ():
+            if _is_plain(value) and (earlier := torch.ops.meshwright.take_forerunner(value)) is not None:
+                table[name] = earlier.to(value.dtype)
 
 
 def watch_for_debuggers() -> None:

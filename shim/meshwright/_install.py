@@ -49,10 +49,11 @@ def install(ticket: str) -> None:
 
     def begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not device_module._is_in_bad_fork():
-            _failures.note_step(optimizer, _recorder.begin_update())
+            _failures.begin_step(optimizer, _recorder.begin_update())
 
-    def end_step(*_: object) -> None:
+    def end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not device_module._is_in_bad_fork():
+            _failures.end_step(optimizer)
             _recorder.flush()
 
     def finish() -> None:
@@ -81,6 +82,7 @@ def install(ticket: str) -> None:
     _compile.install()
     _cuda.install()
     _advice.install()
+    _failures.watch_modules()
     _failures.watch_for_debuggers()
     _flop_counts.install()
     # The fast path of attention layers in evaluation is one op that cannot be split, and uses nested tensors.

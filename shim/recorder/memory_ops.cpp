@@ -148,13 +148,16 @@ bool equal(const Tensor& self, const Tensor& other) {
   return self.sizes() == other.sizes() && self.eq(other).all().item<bool>();
 }
 
-// Lets Module.to() move a parameter in place, which keeps tied weights tied.
+// Lets Module.to() move a parameter in place, which keeps tied weights tied. PyTorch asks before every
+// assignment to `.data`, and gives no other notice of one.
 bool can_swap_data(const Tensor& self, const Tensor& from) {
   auto plain = [](const Tensor& tensor) {
     return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
            (tensor.is_cpu() || tensor.device().type() == kMesh);
   };
-  return plain(self) && plain(from);
+  if (!plain(self) || !plain(from)) return false;
+  Recorder::get().note_rebinding(self, from);
+  return true;
 }
 
 Tensor describe_new(const at::Scalar&, IntArrayRef size, at::ScalarType dtype) {

@@ -30,7 +30,7 @@ void mark_weight(const at::Tensor& tensor) {
 }
 
 bool has_failed(const at::Tensor& tensor) {
-  if (tensor.device().type() != kMesh) return false;
+  if (!has_cell(tensor)) return false;
   const ValuePtr& value = cell_of(tensor).value();
   return value && value->failure;
 }
@@ -83,6 +83,10 @@ void fail_at_exit() {
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("mark_weight(Tensor tensor) -> ()", mark_weight);
   library.def("has_failed(Tensor tensor) -> bool", has_failed);
+  library.def("note_rebinding(Tensor tensor, Tensor heir) -> ()",
+              [](const at::Tensor& tensor, const at::Tensor& heir) { Recorder::get().note_rebinding(tensor, heir); });
+  library.def("take_forerunner(Tensor heir) -> Tensor?",
+              [](const at::Tensor& heir) { return Recorder::get().take_forerunner(heir); });
   library.def("count_writes(Tensor[] tensors) -> int[]", count_writes);
   library.def("digest(Tensor tensor) -> int", digest);
   library.def("cut_window(Tensor tensor) -> Tensor", cut_window);

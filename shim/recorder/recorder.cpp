@@ -209,6 +209,25 @@ void Recorder::share(const Cell& from, Cell& to, const GeometryPtr& base) {
   guarded(lock, [&] { assign(to, from.value(), base, WriteLog::Kind::kCopy); });
 }
 
+void Recorder::note_rebinding(const at::Tensor& tensor, const at::Tensor& heir) {
+  if (!has_cell(tensor) || !has_cell(heir) || BlockWriter::current() != nullptr) return;
+  const std::lock_guard lock(mutex_);
+  Cell& cell = cell_of(tensor);
+  if (cell.value() && !tensor.is_alias_of(heir))
+    tape_.note_rebinding(cell, geometry_of(tensor), cell_of(heir), heir.storage_offset());
+}
+
+std::optional<at::Tensor> Recorder::take_forerunner(const at::Tensor& heir) {
+  if (!has_cell(heir)) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  const auto found = cell_of(heir).forerunners.extract(heir.storage_offset());
+  if (!found) return std::nullopt;
+  const auto& [value, base, view] = found.mapped();
+  const c10::Storage storage = new_tensor(*base).storage();
+  cell_of(storage).assign(value, base);
+  return meshwright::tensor_over(storage, view);
+}
+
 at::Tensor Recorder::read(const Cell& cell) {
   require(BlockWriter::current() == nullptr, "it reads a value from the device, as an op in the script's process does");
   std::unique_lock lock(mutex_);

@@ -30,6 +30,10 @@ class Recorder {
   void record_block(c10::function_ref<void(Tape&)> write);
   // Gives `to` the value of `from`, laid out as `base` says.
   void share(const Cell& from, Cell& to, const GeometryPtr& base);
+  // `heir` takes the place of `tensor` in the script. If the run that computes it fails, it has a forerunner: what
+  // `tensor` was when that happened. Either may be on any device.
+  void note_rebinding(const at::Tensor& tensor, const at::Tensor& heir);
+  std::optional<at::Tensor> take_forerunner(const at::Tensor& heir);
   // The value of a storage, contiguous, on the CPU. It must not be written to.
   at::Tensor read(const Cell& cell);
   // While one lives, what this thread reads decides a result's shape, so a recovery must compute the same.

@@ -82,6 +82,11 @@ c10::Allocator* mesh_allocator() {
   return &allocator;
 }
 
+bool has_cell(const at::Tensor& tensor) {
+  return tensor.has_storage() &&
+         tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter() == delete_cell;
+}
+
 Cell& cell_of(const c10::Storage& storage) {
   auto* cell = storage.data_ptr().cast_context<Cell>(delete_cell);
   TORCH_CHECK(cell != nullptr, "This storage was not made by the mesh device.");

@@ -11,6 +11,8 @@ namespace meshwright {
 void check_device(c10::Device device);
 
 c10::Allocator* mesh_allocator();
+// Not so on another device, or for a wrapper such as a fake tensor.
+bool has_cell(const at::Tensor& tensor);
 Cell& cell_of(const c10::Storage& storage);
 inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
 

@@ -31,6 +31,10 @@ class Tape {
   void append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>& outputs);
   // After the node that it is the result of, if any.
   void assign(Cell& cell, ValuePtr value, const GeometryPtr& base, WriteLog::Kind kind);
+  // As the WriteLog's.
+  void note_rebinding(Cell& cell, Geometry view, Cell& heir, int64_t offset) {
+    writes_.add_rebinding(cell, std::move(view), heir, offset, next_sequence_ - 1);
+  }
   // Cuts if the tape has grown too long, or holds too much input data.
   void limit_length();
   // Whether that, or the next backward pass, may cut.

@@ -72,17 +72,43 @@ std::vector<std::shared_ptr<Node>> Undo::restore(Versions& versions, std::vector
 
 void WriteLog::add(Cell& cell, int64_t time, Kind kind) {
   if (cell.value()) {
-    writes_.push_back({cell.weak_from_this(), time, kind, cell.value(), cell.value()->id, cell.base()});
+    writes_.push_back({cell.weak_from_this(), cell.id(), time, kind, cell.value(), cell.value()->id, cell.base()});
   } else {
     cell.first_written = time;
   }
 }
 
+void WriteLog::add_rebinding(Cell& cell, Geometry view, Cell& heir, int64_t offset, int64_t time) {
+  add(cell, time, Kind::kOp);  // So that its value is known after it has gone.
+  rebindings_.push_back({time, cell.id(), std::move(view), heir.weak_from_this(), heir.id(), offset});
+}
+
 void WriteLog::forget_before(int64_t time) {
   while (!writes_.empty() && writes_.front().time < time) writes_.pop_front();
+  while (!rebindings_.empty() && rebindings_.front().time < time) rebindings_.pop_front();
+}
+
+void WriteLog::find_forerunners(int64_t time, const Versions& versions) {
+  std::map<int64_t, const Write*> first_writes;
+  for (const Write& write : writes_) {
+    if (write.time >= time) first_writes.try_emplace(write.cell_id, &write);
+  }
+  std::map<std::pair<int64_t, int64_t>, const Rebinding*> firsts;  // Of the chain that leads to a cell and offset.
+  for (const Rebinding& each : rebindings_) {
+    if (each.time < time) continue;
+    const auto before = firsts.find({each.cell_id, each.view.offset});
+    const Rebinding* first = firsts[{each.heir_id, each.offset}] = before == firsts.end() ? &each : before->second;
+    const std::shared_ptr<Cell> heir = each.heir.lock();
+    if (!heir || !heir->value() || heir->value()->id.sequence < time) continue;
+    const Write& write = *first_writes.at(first->cell_id);
+    const ValuePtr value = find_version(write.earlier, write.earlier_id, versions);
+    if (value && !value->failure) heir->forerunners[each.offset] = {value, write.earlier_base, first->view};
+  }
+  std::erase_if(rebindings_, [&](const Rebinding& each) { return each.time >= time; });
 }
 
 void WriteLog::undo_from(int64_t time, const Versions& versions) {
+  find_forerunners(time, versions);
   struct Contents {
     ValuePtr value;
     GeometryPtr base;

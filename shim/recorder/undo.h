@@ -50,14 +50,17 @@ class WriteLog {
 
   // Before the write.
   void add(Cell& cell, int64_t time, Kind kind);
+  // The tensor at `offset` in `heir` takes the place of the one that is `view` of `cell`, as in `p.data = p - step`.
+  void add_rebinding(Cell& cell, Geometry view, Cell& heir, int64_t offset, int64_t time);
   void forget_before(int64_t time);
   // Gives the storages that are older than `time` the values that they had then. A later copy of a sound value stays,
-  // as does a write whose earlier value is lost.
+  // as does a write whose earlier value is lost. Heirs that were computed since get their forerunners.
   void undo_from(int64_t time, const Versions& versions);
 
  private:
   struct Write {
     std::weak_ptr<Cell> cell;
+    int64_t cell_id = 0;
     int64_t time = 0;
     Kind kind = Kind::kOp;
     std::weak_ptr<Value> earlier;
@@ -65,7 +68,19 @@ class WriteLog {
     GeometryPtr earlier_base;
   };
 
+  struct Rebinding {
+    int64_t time = 0;
+    int64_t cell_id = 0;
+    Geometry view;
+    std::weak_ptr<Cell> heir;
+    int64_t heir_id = 0;
+    int64_t offset = 0;
+  };
+
+  void find_forerunners(int64_t time, const Versions& versions);
+
   std::deque<Write> writes_;
+  std::deque<Rebinding> rebindings_;
 };
 
 }  // namespace meshwright

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launch/client/session.h"
+#include "map"
 #include "shim/recorder/views.h"
 
 namespace meshwright {
@@ -160,6 +161,13 @@ class Cell : public std::enable_shared_from_this<Cell> {
   static int64_t all_weight_bytes();
 
   int64_t first_written = -1;  // As a WriteLog counts time.
+  // After a failure, by storage offset: what the tensors were that this storage's tensors have taken the place of.
+  struct Forerunner {
+    ValuePtr value;
+    GeometryPtr base;
+    Geometry view;
+  };
+  std::map<int64_t, Forerunner> forerunners;
 
  private:
   int64_t id_;

@@ -1,5 +1,6 @@
 """A script goes on after a run has failed. test_surviving.py runs these inside jobs with a memory.limit of 48 MiB."""
 
+import contextlib
 import copy
 
 import meshwright as mw
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from comparing import on_host
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 TOO_MANY_ROWS = 40_000
 
@@ -46,6 +48,21 @@ def momentum(weights, lr):
     return torch.optim.SGD(weights, lr, momentum=0.9)
 
 
+class Rebinding(torch.optim.Optimizer):
+    """It makes new tensors at each step, as optimizers that are written by hand often do."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            state["mean"] = 0.9 * state.get("mean", 0) + weight.grad
+            state["count"] = state.get("count", weight.new_zeros(())) + 1
+            weight.data.mul_(0.99)
+            weight.data = weight.data - self.defaults["lr"] * state["mean"]
+
+
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-6, atol=1e-7)
 
@@ -57,6 +74,7 @@ def assert_same(got, expected):
         (0, "early", momentum, False),
         (0, None, torch.optim.NAdam, False),
         (2, None, torch.optim.AdamW, True),
+        (2, None, Rebinding, False),
     ],
 )
 def test_after_a_bad_label_all_is_as_on_the_cpu_and_training_goes_on(bad_step, read, make_optimizer, compiles):
@@ -72,6 +90,31 @@ def test_after_a_bad_label_all_is_as_on_the_cpu_and_training_goes_on(bad_step, r
 
     got, expected = course("mesh"), course("cpu")
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize("fault", [IndexError, torch.OutOfMemoryError])
+def test_weights_and_buffers_that_a_loop_rebinds_go_back_too(fault):
+    def course(device, steps):
+        torch.manual_seed(0)
+        layer, bias = nn.Linear(8, 512).double().to(device), torch.zeros(512).double().to(device).requires_grad_()
+        layer.register_buffer("mean", torch.zeros(()).double().to(device))
+        with pytest.raises(fault) if steps > 2 else contextlib.nullcontext():
+            for step in range(steps):
+                rows = TOO_MANY_ROWS if step == 2 and fault is not IndexError else 4
+                labels = torch.full((rows,), 600 if step == 2 and fault is IndexError else 1)
+                scores = layer(torch.randn(rows, 8).double().to(device)).cumsum(0) + bias
+                loss = F.cross_entropy(scores, labels.to(device))
+                layer.mean = 0.5 * layer.mean + loss.detach()
+                *gradients, for_bias = torch.autograd.grad(loss, [*layer.parameters(), bias])
+                moved = parameters_to_vector(layer.parameters()).detach() - parameters_to_vector(gradients)
+                vector_to_parameters(moved, layer.parameters())
+                bias.data = bias.data - for_bias
+                if fault is not IndexError:
+                    loss.item()
+            loss.item()
+        return on_host([layer.state_dict(), bias.detach()])
+
+    assert_same(course("mesh", 5), course("cpu", 2))
 
 
 def test_only_what_depends_on_the_failed_op_raises():

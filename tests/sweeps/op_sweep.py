@@ -44,6 +44,17 @@ def of_variant(entries, variant):
     }
 
 
+def print_counts(entries, variants):
+    for variant in variants:
+        own = of_variant(entries, variant)
+        samples, on_workers = sum(entry.get("samples", 0) for entry in own.values()), named(own, "workers")
+        whole = sum(bool(own[name]["unsplit"]) for name in on_workers)
+        print(
+            f"{variant}: {len(own)} ops, {samples} samples that agree, {len(on_workers)} ops that run on the workers,"
+        )
+        print(f"  of which {whole} lack a rule somewhere")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="ops, such as nn.functional.relu; all by default")
@@ -60,11 +71,7 @@ def main():
     whole = [name for name in named(entries, "workers") if entries[name]["unsplit"]]
     print("in the script's process:", *named(entries, "host"))
     print("with an op that has no rule:", *(f"{name} ({', '.join(entries[name]['unsplit'])})" for name in whole))
-    for variant in variants:
-        own = of_variant(entries, variant)
-        samples, on_workers = sum(entry.get("samples", 0) for entry in own.values()), len(named(own, "workers"))
-        print(f"{variant}: {len(own)} ops, {samples} samples that agree, {on_workers} ops that run on the workers")
-    print(f"{len(whole)} of those in float32 lack a rule somewhere")
+    print_counts(entries, variants)
     return bool(named(entries, "wrong", "failed"))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from architectures import ARCHITECTURES, SELECTING, WITHOUT_BFLOAT16
 from jobs import ROOT, launch
-from op_sweep import VARIANTS, named, of_variant, sweep
+from op_sweep import VARIANTS, named, of_variant, print_counts, sweep
 
 LONG = os.environ.get("MESHWRIGHT_LONG_TESTS") == "1"
 # Most libraries compute their norms, losses or time steps in single precision, whatever the model's type.
@@ -60,6 +60,7 @@ def test_architectures_train_as_on_the_cpu_with_their_work_divided(names):
 def test_pytorchs_op_samples_give_no_wrong_answer_and_run_on_the_workers():
     quick = ["8/float32", *(f"32/{variant}" for variant in VARIANTS[1:]), *MENDED.split()]
     entries = sweep([f"1/{variant}" for variant in VARIANTS]) if LONG else sweep(quick, most_samples=3)
+    print_counts(entries, VARIANTS)
     assert {name: entries[name]["detail"] for name in named(entries, "wrong", "failed")} == {}
     refused = [name for name in named(entries, "refused", "host") if name.split("/")[0] not in REFUSED]
     assert [name for name in refused if "ComplexHalf" not in entries[name].get("detail", "")] == []
