@@ -37,6 +37,7 @@ constexpr const char* kEnterTurn = "meshwright::enter_turn";
 constexpr const char* kLeaveTurn = "meshwright::leave_turn";
 // (x?): a value on its way into or out of a segment. Only the planner sees it.
 constexpr const char* kPort = "meshwright::port";
+// In the next two, x may be narrower than the result.
 // (x, peak): the sum of exp(x - peak) along the last dimension, which is kept.
 constexpr const char* kSumExp = "meshwright::sum_exp";
 // (x, peak, log of the sum): log_softmax along the last dimension.

@@ -27,6 +27,7 @@ bool is_known(DType dtype);
 int64_t item_size(DType dtype);
 bool is_floating(DType dtype);
 bool is_complex(DType dtype);
+inline bool is_16_bit_real(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
 using Shape = std::vector<int64_t>;
 

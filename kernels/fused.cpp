@@ -173,9 +173,9 @@ Kernel fused_sums_kernel(const KernelSpec& spec) {
 }
 
 Kernel fused_softmax_kernel(const KernelSpec& spec) {
-  return [sums = spec.op.name == ops::kSumExp, shape = spec.output_shape(),
+  return [sums = spec.op.name == ops::kSumExp, shape = spec.output_shape(), dtype = spec.output_dtype(),
           pointwise = Pointwise(softmax_formula(spec.op.name, spec.output().type.dtype))](Tensors& in, Scalars) {
-    Tensors results = {at::empty(shape, in[0].options())};
+    Tensors results = {at::empty(shape, dtype)};
     const Steering into_scratch;
     if (sums) {
       run_with_sums(pointwise, {in, results, {in[0].dim() - 1}}, in[0].sizes().vec());

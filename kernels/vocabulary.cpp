@@ -122,12 +122,12 @@ Kernel nll_loss_kernel(const KernelSpec& spec) {
 
 Kernel softmax_kernel(const KernelSpec& spec) {
   if (spec.target.tuned) return fused_softmax_kernel(spec);
-  return [&name = spec.op.name, shape = spec.output_shape()](Tensors& in, Scalars) {
+  return [&name = spec.op.name, shape = spec.output_shape(), dtype = spec.output_dtype()](Tensors& in, Scalars) {
     const int64_t width = in[0].size(-1);
     const bool sums = name == ops::kSumExp;
     const bool forward = name == ops::kLogSoftmax;
     for (at::Tensor& input : in) input = input.reshape({-1, input.size(-1)});
-    const at::Tensor result = at::empty({in[0].size(0), shape.back()}, in[0].options());
+    const at::Tensor result = at::empty({in[0].size(0), shape.back()}, dtype);
     const int64_t block = std::max<int64_t>(kBlockElements * at::get_num_threads() / width, 1);
     for (int64_t row = 0; row < result.size(0); row += block) {
       auto rows = [&](const at::Tensor& tensor) { return tensor.slice(0, row, row + block); };

@@ -6,6 +6,7 @@
 #include "planner/arena.h"
 #include "planner/fusion.h"
 #include "planner/lifetimes.h"
+#include "planner/narrowing.h"
 #include "planner/recompute.h"
 #include "planner/reorder.h"
 #include "planner/saved_chains.h"
@@ -102,6 +103,7 @@ SegmentPlan lower_segment(const Decisions& decisions, const std::vector<Phase>& 
   shedding = recompute(draft, decisions, conditions.pins.recompute, costs);
   if (conditions.pins.fuses_sums) repeat_widenings(draft);
   if (conditions.pins.fuses) fuse_chains(draft, conditions.pins.fuses_sums);
+  narrow_results(draft);
   if (tight) postpone_conversions(draft);
   hoist_updates(draft, tight);
   join_small_updates(draft);

@@ -11,7 +11,9 @@
 #include "ir/graph_builder.h"
 #include "ir/ops.h"
 #include "ir/ragged_ops.h"
+#include "planner/casts.h"
 #include "planner/repeats.h"
+#include "utility"
 
 namespace meshwright {
 namespace {
@@ -39,6 +41,7 @@ class Rewriter {
     if (op.name == "aten::cat") return cat(op);
     if (op.name == "aten::bincount") return bincount(op);
     if (!usable(op.inputs[0])) return std::nullopt;
+    if (op.name == ops::kCast || op.name == "aten::nll_loss_backward") makers_.emplace(op.outputs[0], op);
     if (op.name == "aten::_grouped_mm") return grouped_matmul(op);
     if (op.name == "aten::mean" || op.name == "aten::mean.dim") return mean(op);
     if (op.name == "aten::var.correction" || op.name == "aten::var_mean.correction") return variance(op, false);
@@ -139,43 +142,112 @@ class Rewriter {
         type != b_.type(op.outputs[0])) {
       return std::nullopt;
     }
-    const std::vector<Arg> three(3, TensorArg{});
-    if (op.inputs.size() == 2)
-      return {{b_.emit(ops::kLogSoftmaxBackward, three, {x, op.inputs[1], reduce(x, last)}, type)}};
-    const ValueId peak = reduce(x, last, true);
-    const ValueId sum = b_.emit(ops::kSumExp, {TensorArg{}, TensorArg{}}, {x, peak}, b_.type(peak));
-    return {{b_.emit(ops::kLogSoftmax, three, {x, peak, unary("aten::log", sum)}, type)}};
+    if (op.inputs.size() == 2) return {{log_softmax_backward(x, op.inputs[1])}};
+    const Op* cast = maker(x, ops::kCast);
+    const bool is_widened = cast != nullptr && is_16_bit_real(b_.type(cast->inputs[0]).dtype);
+    const ValueId scores = is_widened ? cast->inputs[0] : x;
+    const ValueId peak = b_.cast(reduce(scores, last, true), type.dtype);
+    const ValueId sum = b_.emit(ops::kSumExp, {TensorArg{}, TensorArg{}}, {scores, peak}, b_.type(peak));
+    const Op parts{ops::kLogSoftmax, std::vector<Arg>(3, TensorArg{}), {scores, peak, unary("aten::log", sum)}};
+    const ValueId result = b_.emit(parts.name, parts.args, parts.inputs, type);
+    makers_.emplace(result, parts);
+    return {{result}};
+  }
+
+  const Op* maker(ValueId value, std::string_view name) const {
+    const auto found = makers_.find(value);
+    return found != makers_.end() && found->second.name == name ? &found->second : nullptr;
+  }
+
+  ValueId binary(const char* name, ValueId x, ValueId y) {
+    return b_.emit(name, {TensorArg{}, TensorArg{}}, {x, y}, b_.type(x));
+  }
+  ValueId add(ValueId x, ValueId y) {
+    return b_.emit("aten::add.Tensor", {TensorArg{}, TensorArg{}, int64_t{1}}, {x, y}, b_.type(x));
+  }
+
+  // What a negative log likelihood takes besides its scores.
+  struct Targets {
+    ValueId classes;
+    ValueId class_weights;
+    Arg ignored;
+  };
+
+  ValueId unless_ignored(ValueId x, const Targets& targets) {
+    const ValueId ignored = b_.emit("aten::eq.Scalar", {TensorArg{}, targets.ignored}, {targets.classes},
+                                    {DType::kBool, b_.type(targets.classes).shape});
+    return b_.emit("aten::masked_fill.Scalar", {TensorArg{}, TensorArg{}, int64_t{0}}, {x, ignored}, b_.type(x));
+  }
+
+  // Each of `terms` times its target's weight.
+  ValueId weighted(ValueId terms, const Targets& targets) {
+    if (targets.class_weights == kNoValue) return unless_ignored(terms, targets);
+    const ValueId picks = unless_ignored(b_.cast(targets.classes, DType::kInt64), targets);
+    const ValueId weights =
+        b_.emit("aten::index.Tensor", {TensorArg{}, TensorListArg{1}}, {targets.class_weights, picks},
+                {b_.type(targets.class_weights).dtype, b_.type(picks).shape});
+    return unless_ignored(binary("aten::mul.Tensor", terms, b_.cast(weights, b_.type(terms).dtype)), targets);
   }
 
   // It comes from the targets alone, so that it is known before the first micro-batch begins.
   ValueId total_weight(const Op& op) {
-    const ValueId targets =
-        b_.reshape(op.inputs[1], b_.type(op.inputs[1]).rank() == 0 ? Shape{1} : b_.type(op.inputs[1]).shape);
-    const Shape shape = b_.type(targets).shape;
-    const DType dtype = accumulator(b_.type(op.outputs[1]).dtype);
-    const ValueId ignored = b_.emit("aten::eq.Scalar", {TensorArg{}, op.args[4]}, {targets}, {DType::kBool, shape});
-    auto unless_ignored = [&](ValueId x) {
-      return b_.emit("aten::masked_fill.Scalar", {TensorArg{}, TensorArg{}, int64_t{0}}, {x, ignored}, b_.type(x));
-    };
-    ValueId weights = b_.emit(ops::kFull, {int64_t{1}}, {}, {dtype, shape});
-    if (const ValueId classes = op.inputs[2]; classes != kNoValue) {
-      const ValueId picks = unless_ignored(b_.cast(targets, DType::kInt64));
-      weights = b_.cast(b_.emit("aten::index.Tensor", {TensorArg{}, TensorListArg{1}}, {classes, picks},
-                                {b_.type(classes).dtype, shape}),
-                        dtype);
-    }
-    return shaped_as(reduce(unless_ignored(weights), {}), op.outputs[1]);
+    const Shape shape = b_.type(op.inputs[1]).rank() == 0 ? Shape{1} : b_.type(op.inputs[1]).shape;
+    const ValueId ones = b_.emit(ops::kFull, {int64_t{1}}, {}, {accumulator(b_.type(op.outputs[1]).dtype), shape});
+    const ValueId weights = weighted(ones, {b_.reshape(op.inputs[1], shape), op.inputs[2], op.args[4]});
+    return shaped_as(reduce(weights, {}), op.outputs[1]);
+  }
+
+  // It picks from the scores, so that their log_softmax is never stored.
+  Replacement cross_entropy(const Op& op, const Op& softmax) {
+    const auto [scores, peak, log_sum] = std::tuple(softmax.inputs[0], softmax.inputs[1], softmax.inputs[2]);
+    const TensorType rows{b_.type(scores).dtype, b_.type(op.inputs[1]).shape};
+    Op pick{op.name, op.args, {scores, op.inputs[1], kNoValue}, {b_.add_value(rows), b_.add_value({rows.dtype, {}})}};
+    pick.args[3] = kReduceNone;
+    b_.append(pick);
+    const ValueId gaps = add(b_.cast(pick.outputs[0], b_.type(peak).dtype), b_.reshape(peak, rows.shape));
+    const ValueId losses =
+        weighted(add(gaps, b_.reshape(log_sum, rows.shape)), {op.inputs[1], op.inputs[2], op.args[4]});
+    if (op.arg<int64_t>(3) == kReduceNone)
+      return {{losses, b_.emit(ops::kFull, {int64_t{0}}, {}, b_.type(op.outputs[1]))}};
+    const ValueId sum = shaped_as(reduce(losses, {}), op.outputs[0]);
+    const ValueId total = total_weight(op);
+    return {{op.arg<int64_t>(3) == kReduceMean ? binary("aten::div.Tensor", sum, total) : sum, total}};
+  }
+
+  // After a negative log likelihood, each row of the gradient has one element. The result is then one pointwise chain
+  // on the scores.
+  ValueId log_softmax_backward(ValueId gradient, ValueId logs) {
+    constexpr int64_t kMostExactClasses = 1 << 24;
+    const TensorType type = b_.type(logs);
+    const std::vector<Arg> three(3, TensorArg{});
+    const Op* loss = maker(gradient, "aten::nll_loss_backward");
+    if (loss == nullptr || type.rank() != 2 || type.shape[1] > kMostExactClasses)
+      return b_.emit(ops::kLogSoftmaxBackward, three, {gradient, logs, reduce(gradient, {type.rank() - 1})}, type);
+
+    const Targets targets{loss->inputs[2], loss->inputs[3], loss->args[5]};
+    const Shape column = {type.shape[0], 1};
+    ValueId slope = loss->inputs[0];
+    if (loss->arg<int64_t>(4) == kReduceMean) slope = binary("aten::div.Tensor", slope, loss->inputs[4]);
+    slope = b_.reshape(weighted(b_.expand(unary("aten::neg", slope), {type.shape[0]}), targets), column);
+    const ValueId classes = b_.cast(count_to(type.shape[1]), type.dtype);
+    const ValueId wanted = b_.reshape(b_.cast(targets.classes, type.dtype), column);
+    const ValueId zero = b_.emit(ops::kFull, {int64_t{0}}, {}, {type.dtype, {}});
+    if (const Op* softmax = maker(logs, ops::kLogSoftmax)) logs = b_.emit(softmax->name, three, softmax->inputs, type);
+    const ValueId is_target =
+        b_.emit("aten::eq.Tensor", {TensorArg{}, TensorArg{}}, {classes, wanted}, {DType::kBool, type.shape});
+    const ValueId sparse = b_.emit("aten::where.self", three, {is_target, slope, zero}, type);
+    return b_.emit(ops::kLogSoftmaxBackward, three, {sparse, logs, slope}, type);
   }
 
   Replacement nll_loss(const Op& op) {
+    const Op* softmax = maker(op.inputs[0], ops::kLogSoftmax);
+    if (softmax != nullptr && b_.type(op.inputs[0]).rank() == 2) return cross_entropy(op, *softmax);
     Replacement results = summed(op, 3);
     if (!results && op.arg<int64_t>(3) != kReduceSum) return results;
     const bool mean = results.has_value();
     if (!mean) results = copy_of(op);
     (*results)[1] = total_weight(op);
-    if (!mean) return results;
-    ValueId& loss = (*results)[0];
-    loss = b_.emit("aten::div.Tensor", {TensorArg{}, TensorArg{}}, *results, b_.type(loss));
+    if (mean) (*results)[0] = binary("aten::div.Tensor", (*results)[0], (*results)[1]);
     return results;
   }
 
@@ -241,13 +313,15 @@ class Rewriter {
   }
 
   GraphBuilder& b_;
+  std::map<ValueId, Op> makers_;  // Of the values that a cross-entropy is made of.
 };
 
 }  // namespace
 
 Graph rewrite(const Graph& graph) {
   Graph result = graph;
-  result.ops.clear();
+  reshape_in_16_bits(result);
+  std::vector<Op> given = std::exchange(result.ops, {});
   GraphBuilder builder(result);
   Rewriter rewriter(builder);
   std::map<ValueId, ValueId> renamed;
@@ -255,7 +329,7 @@ Graph rewrite(const Graph& graph) {
     if (const auto found = renamed.find(value); found != renamed.end()) value = found->second;
   };
 
-  for (Op op : graph.ops) {
+  for (Op& op : given) {
     builder.set_origin(op.origin, op.module, op.backward);
     std::ranges::for_each(op.inputs, rename);
     if (const Replacement replacement = rewriter.replace(op)) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/formula.h"
+#include "ir/ops.h"
 #include "planner/recompute.h"
 
 namespace meshwright {
@@ -28,6 +29,13 @@ class ChainRepeater {
         facts_[id].must_lie_in_memory = facts_[id].must_lie_in_memory || !fuses;
         if (index >= late_) facts_[owners_[id]].is_saved = true;
       }
+    }
+    // Where autograd saves a widened value, saving the 16 bits themselves costs less.
+    for (const Draft::Task& task : std::span(draft_.tasks).first(late_)) {
+      if (!is_fusable(task) || task.compute()->op.name != ops::kCast) continue;
+      const Facts& wide = facts_[task.writes()[0]];
+      if (wide.is_saved && !wide.must_lie_in_memory && is_16_bit_real(buffer(task.reads()[0]).type.dtype))
+        facts_[owners_[task.reads()[0]]].is_saved = true;
     }
     for (const Draft::Task& task : std::span(draft_.tasks).first(late_)) {
       if (!is_fusable(task)) continue;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "ir/error.h"
+#include "utility"
 
 namespace meshwright {
 namespace {

@@ -31,10 +31,10 @@ Kernel gpu_fused_kernel(const KernelSpec& spec) {
 }
 
 Kernel gpu_softmax_kernel(const KernelSpec& spec) {
-  return [sums = spec.op.name == ops::kSumExp, shape = spec.output_shape(),
+  return [sums = spec.op.name == ops::kSumExp, shape = spec.output_shape(), dtype = spec.output_dtype(),
           formula = GpuFormula(*spec.target.gpu, softmax_formula(spec.op.name, spec.output().type.dtype))](
              Tensors& in, Scalars) mutable {
-    Tensors results = {at::empty(shape, in[0].options())};
+    Tensors results = {at::empty(shape, in[0].options().dtype(dtype))};
     if (sums) {
       formula.run({in}, {in[0].dim() - 1}, results);
     } else {

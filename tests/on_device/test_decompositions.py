@@ -14,6 +14,31 @@ def test_the_gradient_of_a_factorisation_does_not_depend_on_the_strides():
     assert_same_as_eager(run)
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_cross_entropy_with_weights_ignored_rows_and_impossible_classes(reduction, smoothing):
+    def run(t):
+        targets, possible = t.ints(6, 9), torch.arange(7).lt(7 if smoothing else 6).to(t.device)
+        options = dict(ignore_index=2, reduction=reduction, label_smoothing=smoothing)
+        return [
+            F.cross_entropy(t(9, 7).where(possible, -torch.inf), chosen, weights, **options)
+            for chosen, weights in [(targets, None), (targets, t.data(7, low=0.5)), (targets * 0 + 2, None)]
+        ]
+
+    assert_same_as_eager(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cross_entropy_of_widened_scores_is_exact_in_single_precision(dtype):
+    def run(device):
+        t = Maker(device)
+        scores = t(3, 4, 11, dtype=dtype)
+        loss = F.cross_entropy(scores.float().view(12, 11), t.ints(11, 12))
+        return loss.cpu(), torch.autograd.grad(loss, scores)[0].cpu()
+
+    torch.testing.assert_close(run("mesh"), run("cpu"))
+
+
 def test_integers_can_be_counted_as_on_a_gpu():
     counts = torch.tensor([3, 0, 3, 1, 4], dtype=torch.int32, device="mesh").histc(4, 0, 3)
     assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 1, 0, 2])
