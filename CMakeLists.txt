@@ -32,17 +32,12 @@ include(cmake/targets.cmake)
 include(cmake/torch.cmake)
 include(cmake/cuda.cmake)
 
-add_subdirectory(ir)
-add_subdirectory(autoparallel)
-add_subdirectory(planner)
-add_subdirectory(comm/control)
-add_subdirectory(comm/collectives)
-add_subdirectory(configs)
-add_subdirectory(daemon)
-add_subdirectory(launch)
-add_subdirectory(kernels)
-add_subdirectory(daemon/worker)
-add_subdirectory(shim)
+include(cmake/layers.cmake)
+
+foreach(folder base ir ops comm/control comm/collectives comm/transports configs autoparallel planner kernels worker
+               daemon client launch shim)
+  add_subdirectory(${folder})
+endforeach()
 
 if(MESHWRIGHT_BUNDLE_GPU_TESTS)
   add_subdirectory(tests)

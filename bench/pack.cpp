@@ -11,8 +11,8 @@
 #include <mutex>
 #include <thread>
 
-#include "ir/error.h"
-#include "planner/packing.h"
+#include "base/error.h"
+#include "planner/memory/packing/packing.h"
 
 namespace meshwright {
 namespace {
@@ -72,7 +72,7 @@ class Table {
     require(!header_.empty(), path, ":1: the file is empty; it must start with the header id,lower,upper,size");
   }
 
-  const std::vector<Tenant>& tenants() const { return tenants_; }
+  const std::vector<Allocation>& allocations() const { return allocations_; }
 
   // New offsets replace any that the file had.
   void print(const Packing& packing) const {
@@ -112,19 +112,21 @@ class Table {
 
   void read_row(Row row) {
     require(row.size() == header_.size(), "the row has ", row.size(), " fields, but the header has ", header_.size());
-    const Tenant tenant{number_in(row, "lower"), number_in(row, "upper"), number_in(row, "size")};
-    require(tenant.bytes >= 0, "size (", tenant.bytes, ") is negative");
-    require(tenant.lower <= tenant.upper, "upper (", tenant.upper, ") is less than lower (", tenant.lower, ")");
-    require(tenant.bytes <= kMostTenantBytes - total_bytes_, "the sizes so far add up to more than ", kMostTenantBytes);
-    total_bytes_ += tenant.bytes;
-    tenants_.push_back(tenant);
+    const Allocation allocation{number_in(row, "lower"), number_in(row, "upper"), number_in(row, "size")};
+    require(allocation.bytes >= 0, "size (", allocation.bytes, ") is negative");
+    require(allocation.lower <= allocation.upper, "upper (", allocation.upper, ") is less than lower (",
+            allocation.lower, ")");
+    require(allocation.bytes <= kMostAllocatedBytes - total_bytes_, "the sizes so far add up to more than ",
+            kMostAllocatedBytes);
+    total_bytes_ += allocation.bytes;
+    allocations_.push_back(allocation);
     rows_.push_back(std::move(row));
   }
 
   Row header_;
   Row names_;
   std::vector<Row> rows_;
-  std::vector<Tenant> tenants_;
+  std::vector<Allocation> allocations_;
   int64_t total_bytes_ = 0;
 };
 
@@ -161,11 +163,11 @@ class Lowest {
 
 // A call that is still running at the deadline is lost, so each gets half of the time that is left, at the speed of the
 // call before it. No two efforts are equal, and so no call repeats another.
-void keep_compressing(std::span<const Tenant> tenants, Packing packing, int64_t peak, double effort,
+void keep_compressing(std::span<const Allocation> allocations, Packing packing, int64_t peak, double effort,
                       Clock::time_point deadline, Lowest& lowest) {
   while (packing.height > peak && effort < kEndlessEffort && Clock::now() < deadline) {
     const Clock::time_point start = Clock::now();
-    packing = lowest.exchange(compress(tenants, std::move(packing), peak, effort));
+    packing = lowest.exchange(compress(allocations, std::move(packing), peak, effort));
     const Clock::time_point now = Clock::now();
     effort *= std::min(Seconds(deadline - now) / Seconds(now - start) / 2, 3.0);
   }
@@ -178,12 +180,12 @@ void keep_compressing(std::span<const Tenant> tenants, Packing packing, int64_t 
   const Table table(path);
   // Printing takes no longer than reading did.
   const Clock::time_point deadline = start + kTimeLimit - (Clock::now() - start);
-  const int64_t peak = live_peak(table.tenants());
-  const Packing first = pack(table.tenants());
+  const int64_t peak = live_peak(table.allocations());
+  const Packing first = pack(table.allocations());
   Lowest lowest(first);
   for (int searcher = 1; searcher <= kSearchers; ++searcher) {
     std::thread([&, searcher] {
-      keep_compressing(table.tenants(), first, peak, searcher * kFirstEffort, deadline, lowest);
+      keep_compressing(table.allocations(), first, peak, searcher * kFirstEffort, deadline, lowest);
     }).detach();
   }
   table.print(lowest.await(deadline));

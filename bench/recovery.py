@@ -20,7 +20,7 @@ import psutil  # type: ignore[import-untyped]
 from running import BENCH, MIB, WARM_UP_STEPS, Verdicts, cpu_name, meshwright, steady, train
 
 NODES = ["--nodes", "2", "--set", "cluster.device=cpu"]
-# As launch/client/history.cpp has them.
+# As client/recovery/history.cpp has them.
 LEAST_SECONDS_BETWEEN, COSTS_BETWEEN = 30, 50
 
 

@@ -4,8 +4,8 @@
 #include <iomanip>
 #include <set>
 
+#include "base/error.h"
 #include "configs/yaml_reader.h"
-#include "ir/error.h"
 
 namespace meshwright {
 namespace {

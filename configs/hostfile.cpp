@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include <regex>
+#include "base/error.h"
 #include "configs/schema.h"
-#include "ir/error.h"
 
 namespace meshwright {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/pins.h"
+#include "configs/settings.h"
 
 namespace meshwright {
 
@@ -23,19 +23,10 @@ struct ModulePin {
 };
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
-enum class TransportKind : uint8_t { kMpi, kNccl, kRdma };
-
-// Times are in seconds.
-struct RecoveryConfig {
-  double timeout = 15;
-  std::optional<double> stall_timeout;
-  std::optional<double> snapshot_every;
-  int max_restarts = 3;
-  int64_t journal_limit = int64_t{4} << 30;
-};
 
 // A job as the user described it. An empty optional is `auto`. docs/reference.md explains each key.
-struct JobConfig {
+// Only the launcher needs what it adds to the Settings.
+struct JobConfig : Settings {
   std::filesystem::path script;
   std::vector<std::string> args;
   std::map<std::string, std::string> env;
@@ -49,17 +40,12 @@ struct JobConfig {
   std::optional<std::string> state_dir;
   std::optional<int> devices_per_node;
   std::optional<DeviceKind> device;
-  std::optional<TransportKind> transport;
+  std::optional<std::string> transport;
   std::optional<int> threads_per_device;
   std::optional<std::string> interface;
   std::vector<std::string> op_libraries;  // For daemons that the launcher starts.
 
-  Pins pins;
   std::vector<ModulePin> modules;  // In the order in which they were set.
-  std::optional<int64_t> saved_activation_bytes;
-  bool tuned_kernels = true;
-  int64_t cached_ops = 100'000;
-  RecoveryConfig recovery;
 
   // Where each key was last set, such as "job.yaml:7" or "--set", for later errors to point at.
   std::map<std::string, std::string> origins;

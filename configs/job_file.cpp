@@ -1,6 +1,6 @@
+#include "base/error.h"
 #include "configs/schema.h"
 #include "configs/yaml_reader.h"
-#include "ir/error.h"
 
 namespace meshwright {
 namespace {

@@ -5,7 +5,9 @@
 #include <regex>
 #include <utility>
 
-#include "ir/error.h"
+#include <functional>
+#include "base/error.h"
+#include "comm/transports/table.h"
 
 namespace meshwright {
 namespace {
@@ -39,78 +41,53 @@ void set_ssh(JobConfig& config, const Reading& value) {
   require(!config.ssh.empty(), "cluster.ssh names no program");
 }
 
-void set_journal_limit(JobConfig& config, const Reading& value) {
-  config.recovery.journal_limit = value.capacity_or_auto().value_or(RecoveryConfig().journal_limit);
-}
-
-void set_schedule(JobConfig& config, const Reading& value) {
-  std::vector<std::string> choices = {"auto"};
-  config.pins.schedule.reset();
-  for (const Schedule schedule : {Schedule::kGpipe, Schedule::kOneForwardOneBackward, Schedule::kZeroBubble}) {
-    if (value.text() == choices.emplace_back(name_of(schedule))) config.pins.schedule = schedule;
-  }
-  value.one_of(choices);
-}
-
-// The names are in the order of the kinds, from `first`.
-template <class Kind>
-std::optional<Kind> kind_or_auto(const Reading& value, std::vector<std::string> names, Kind first = {}) {
-  names.insert(names.begin(), "auto");
-  value.one_of(names);
-  if (!value.text_or_auto()) return std::nullopt;
-  return static_cast<Kind>(static_cast<int>(first) + (std::ranges::find(names, value.text()) - names.begin()) - 1);
-}
-
 void set_device(JobConfig& config, const Reading& value) {
-  config.device = kind_or_auto<DeviceKind>(value, {"cpu", "cuda"});
+  config.device = value.kind_or_auto<DeviceKind>({"cpu", "cuda"});
+}
+
+// "mpi or rdma"
+std::string transports_of(std::string_view backend) {
+  std::vector<std::string> names;
+  for (const TransportInfo& each : all_transports()) {
+    if (each.backend == backend) names.emplace_back(each.name);
+  }
+  return join(names, " or ");
 }
 
 void set_transport(JobConfig& config, const Reading& value) {
-  config.transport = kind_or_auto<TransportKind>(value, {"mpi", "nccl", "rdma"});
+  std::vector<std::string> names;
+  for (const TransportInfo& each : all_transports()) names.emplace_back(each.name);
+  config.transport = value.name_or_auto(names);
 }
 
-void set_recompute(JobConfig& config, const Reading& value) {
-  config.pins.recompute = kind_or_auto(value, {"never", "always"}, Recompute::kNever).value_or(Recompute::kAuto);
+DeviceKind device_of(const std::string& transport) {
+  return find_transport(transport).backend == std::string_view("cuda") ? DeviceKind::kCuda : DeviceKind::kCpu;
 }
 
-using Setter = void (*)(JobConfig&, const Reading&);
+using Setter = std::function<void(JobConfig&, const Reading&)>;
 
 const std::map<std::string, Setter>& setters() {
   using C = JobConfig;
   using R = const Reading;
-  static const std::map<std::string, Setter> table = {
-      {"script", [](C& c, R& value) { c.script = value.text(); }},
-      {"args", [](C& c, R& value) { c.args = value.list(); }},
-      {"cluster.nodes", set_nodes},
-      {"cluster.devices_per_node", [](C& c, R& value) { c.devices_per_node = value.count_or_auto(); }},
-      {"cluster.device", set_device},
-      {"cluster.threads_per_device", [](C& c, R& value) { c.threads_per_device = value.count_or_auto(); }},
-      {"cluster.interface", [](C& c, R& value) { c.interface = value.text_or_auto(); }},
-      {"cluster.op_libraries", [](C& c, R& value) { c.op_libraries = value.list(); }},
-      {"cluster.transport", set_transport},
-      {"cluster.ssh", set_ssh},
-      {"cluster.daemon_command", [](C& c, R& value) { c.daemon_command = value.text_or_auto(); }},
-      {"cluster.state_dir", [](C& c, R& value) { c.state_dir = value.text_or_auto(); }},
-      {"parallel.data", [](C& c, R& value) { c.pins.data = value.count_or_auto(); }},
-      {"parallel.tensor", [](C& c, R& value) { c.pins.tensor = value.count_or_auto(); }},
-      {"parallel.pipeline", [](C& c, R& value) { c.pins.pipeline = value.count_or_auto(); }},
-      {"parallel.micro_batches", [](C& c, R& value) { c.pins.micro_batches = value.count_or_auto(); }},
-      {"parallel.schedule", set_schedule},
-      {"parallel.zero", [](C& c, R& value) { c.pins.zero = value.index_or_auto(3); }},
-      {"parallel.random_plan", [](C& c, R& value) { c.pins.random_plan = value.integer(0, UINT32_MAX); }},
-      {"memory.limit", [](C& c, R& value) { c.pins.memory_limit = value.capacity_or_auto(); }},
-      {"memory.recompute", set_recompute},
-      {"memory.saved_activations", [](C& c, R& value) { c.saved_activation_bytes = value.bytes_or_auto(); }},
-      {"plans.cached_ops", [](C& c, R& value) { c.cached_ops = value.integer(0, INT32_MAX); }},
-      {"kernels.tuned", [](C& c, R& value) { c.tuned_kernels = value.flag(); }},
-      {"recovery.timeout", [](C& c, R& value) { c.recovery.timeout = value.duration(1); }},
-      {"recovery.stall_timeout", [](C& c, R& value) { c.recovery.stall_timeout = value.duration_or_auto(1); }},
-      {"recovery.snapshot_every", [](C& c, R& value) { c.recovery.snapshot_every = value.duration_or_auto(0.001); }},
-      {"recovery.max_restarts",
-       [](C& c, R& value) { c.recovery.max_restarts = static_cast<int>(value.integer(0, INT32_MAX - 1)); }},
-      {"recovery.journal_limit", set_journal_limit},
-  };
-  return table;
+  static const auto all = [] {
+    std::map<std::string, Setter> table = {
+        {"script", [](C& c, R& value) { c.script = value.text(); }},
+        {"args", [](C& c, R& value) { c.args = value.list(); }},
+        {"cluster.nodes", set_nodes},
+        {"cluster.devices_per_node", [](C& c, R& value) { c.devices_per_node = value.count_or_auto(); }},
+        {"cluster.device", set_device},
+        {"cluster.threads_per_device", [](C& c, R& value) { c.threads_per_device = value.count_or_auto(); }},
+        {"cluster.interface", [](C& c, R& value) { c.interface = value.text_or_auto(); }},
+        {"cluster.op_libraries", [](C& c, R& value) { c.op_libraries = value.list(); }},
+        {"cluster.transport", set_transport},
+        {"cluster.ssh", set_ssh},
+        {"cluster.daemon_command", [](C& c, R& value) { c.daemon_command = value.text_or_auto(); }},
+        {"cluster.state_dir", [](C& c, R& value) { c.state_dir = value.text_or_auto(); }},
+    };
+    for (const std::string& key : Settings::keys()) table[key] = [key](C& c, R& value) { c.set(key, value); };
+    return table;
+  }();
+  return all;
 }
 
 std::vector<std::string> known_keys() {
@@ -183,7 +160,7 @@ void validate_random_plan(const JobConfig& config) {
 
 std::optional<DeviceKind> JobConfig::wanted_device() const {
   if (device || !transport) return device;
-  return transport == TransportKind::kNccl ? DeviceKind::kCuda : DeviceKind::kCpu;
+  return device_of(*transport);
 }
 
 std::optional<int> JobConfig::ranks() const {
@@ -255,10 +232,9 @@ void validate(const JobConfig& config, std::optional<int> ranks) {
   require(config.op_libraries.empty() || std::ranges::none_of(config.hosts, has_port),
           config.place_of("cluster.op_libraries"),
           "cluster.op_libraries is for daemons that the launcher starts. Give running ones --op-library.");
-  require(
-      !config.transport || (config.transport == TransportKind::kNccl) == (config.wanted_device() == DeviceKind::kCuda),
-      config.place_of("cluster.transport"),
-      "cluster.transport does not suit cluster.device: ", "cuda workers use nccl, and cpu workers use mpi or rdma");
+  require(!config.transport || device_of(*config.transport) == config.wanted_device(),
+          config.place_of("cluster.transport"), "cluster.transport does not suit cluster.device: ", "cuda workers use ",
+          transports_of("cuda"), ", and cpu workers use ", transports_of("cpu"));
   if (!ranks) return;
   validate_degrees(Degrees(config), *ranks);
   const StageLimit limit = stage_limit(config, *ranks);

@@ -8,7 +8,7 @@
 #include <regex>
 #include <utility>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 namespace {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -40,6 +41,18 @@ class Reading {
   }
   std::optional<double> duration_or_auto(double least_seconds) const {
     return text_or_auto() ? std::optional(duration(least_seconds)) : std::nullopt;
+  }
+  // The names are in the order of the kinds, from `first`.
+  template <class Kind>
+  std::optional<Kind> kind_or_auto(const std::vector<std::string>& names, Kind first = {}) const {
+    const std::optional<std::string> name = name_or_auto(names);
+    if (!name) return std::nullopt;
+    return static_cast<Kind>(static_cast<int>(first) + (std::ranges::find(names, *name) - names.begin()));
+  }
+  std::optional<std::string> name_or_auto(std::vector<std::string> names) const {
+    names.insert(names.begin(), "auto");
+    one_of(names);
+    return text_or_auto();
   }
   // A size that has a unit, and is not 0.
   std::optional<int64_t> capacity_or_auto() const;

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <utility>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 namespace {

@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/machine.h"
 #include "comm/control/snapshot_files.h"
-#include "daemon/machine.h"
-#include "daemon/rdma_ports.h"
+#include "comm/transports/table.h"
+#include "kernels/backends.h"
 
 namespace meshwright {
 namespace {
@@ -19,11 +20,18 @@ constexpr double kClientPatience = 60;
 constexpr double kLongestLoneliness = 600;
 constexpr size_t kLongestJobId = 64;
 
+int count_gpus() {
+  wire::WelcomeT facts;
+  cuda_backend().probe(facts);
+  return static_cast<int>(facts.gpus.size());
+}
+
 }  // namespace
 
 Daemon::Daemon(EventLoop& loop, Options options)
     : loop_(loop),
       options_(std::move(options)),
+      leases_(count_gpus()),
       listener_(
           loop, options_.endpoint, options_.secret,
           [this](const std::shared_ptr<Channel>& channel) { accept(channel); },
@@ -119,12 +127,8 @@ void Daemon::greet(Client& client, const wire::HelloT& greeting) const {
   facts.daemon = id_;
   facts.build = build_name();
   facts.machine = machine_id();
-  facts.processor = processor_name();
-  facts.cores = usable_cores();
-  facts.free_bytes = free_memory_bytes();
-  gpus_.describe(facts);
-  describe_rdma(facts);
-  facts.lacks_mpi = lack_of_mpi_;
+  for (const BackendInfo& backend : all_backends()) backend.probe(facts);
+  probe_transports(facts);
   if (const HostedJob* job = find(client.job); job != nullptr && job->lease()) {
     auto all = std::exchange(facts.gpus, {});
     for (const int gpu : job->lease()->gpus) facts.gpus.push_back(std::move(all[gpu]));

@@ -2,7 +2,6 @@
 
 #include <list>
 
-#include "daemon/gpus.h"
 #include "daemon/hosted_job.h"
 #include "daemon/prober.h"
 
@@ -55,9 +54,7 @@ class Daemon {
   EventLoop& loop_;
   Options options_;
   std::string id_ = random_hex(8);
-  std::string lack_of_mpi_ = lack_of_mpi();
-  Gpus gpus_;
-  Leases leases_{gpus_.count()};
+  Leases leases_;
   Listener listener_;
   StateFolder folder_;
   std::optional<PmixServer> pmix_;  // From the first job that needs it.

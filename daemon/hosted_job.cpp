@@ -1,8 +1,10 @@
 #include "daemon/hosted_job.h"
 
+#include "base/machine.h"
+#include "base/text.h"
 #include "comm/control/message_parts.h"
-#include "comm/control/text.h"
-#include "daemon/machine.h"
+#include "comm/transports/table.h"
+#include "kernels/backends.h"
 
 namespace meshwright {
 namespace {
@@ -11,10 +13,17 @@ constexpr int kMostWorkers = 1 << 15;
 constexpr size_t kLongestTitle = 200;
 constexpr std::chrono::milliseconds kBetweenReapings{2};
 
+Capabilities capabilities_of(const std::string& transport_name, const Settings& settings) {
+  const TransportInfo& transport = find_transport(transport_name);
+  Capabilities capabilities = find_backend(transport.backend).capabilities(settings.tuned_kernels);
+  capabilities.has_collectives = transport.has_collectives;
+  return capabilities;
+}
+
 void check_description(const wire::StartJobT& spec) {
   auto is_count = [](int count) { return count > 0 && count <= kMostWorkers; };
   require(spec.node >= 0 && spec.node < spec.nodes && is_count(spec.nodes) && is_count(spec.devices_per_node) &&
-              spec.threads > 0 && spec.pins && (spec.gpus.empty() || std::ssize(spec.gpus) == spec.devices_per_node),
+              spec.threads > 0 && (spec.gpus.empty() || std::ssize(spec.gpus) == spec.devices_per_node),
           "the job's description is malformed");
 }
 
@@ -78,23 +87,24 @@ void HostedJob::from_launcher(const Message& message) {
 
 void HostedJob::start(const wire::StartJobT& spec) {
   check_description(spec);
+  settings_ = Settings::parse(spec.settings);
   require(lease_ && !workers_, "the job cannot start workers now");
   WorkerGroup::Setting setting{concat(facts_.job, '-', spec.attempt)};
   for (const int gpu : spec.gpus) setting.gpus.push_back(lease_->gpus.at(gpu));
   wire::ConfigureT& configure = setting.configure;
   configure.ranks = spec.nodes * spec.devices_per_node;
   configure.threads = spec.threads;
-  configure.tuned_kernels = spec.tuned_kernels;
+  configure.settings = spec.settings;
   configure.op_libraries = services_.op_libraries;
   configure.transport = spec.transport;
   configure.interface = tensor_interface(spec, launcher_->local_address());
   configure.folder = shelf_->folder();
-  configure.traces = spec.traces;
   if (spec.nodes != spec_.nodes) planner_.reset();
   spec_ = wire::StartJobT(spec);
   free_bytes_.clear();
   for (auto& entry : totals_) entry.second.note_new_worker();
-  if (spec.transport == wire::Carrier::Mpi && configure.ranks > 1 && !spec.described) setting.pmix = &services_.pmix();
+  if (find_transport(spec.transport).needs_pmix && configure.ranks > 1 && !spec.described)
+    setting.pmix = &services_.pmix();
   workers_ = std::make_unique<WorkerGroup>(services_.loop, spec, std::move(setting), log_,
                                            [this](Message message) { from_worker(std::move(message)); });
   if (planner_) planner_->note_new_workers();
@@ -151,14 +161,13 @@ void HostedJob::attach(const std::shared_ptr<Channel>& script, const wire::Attac
         if (is_running()) workers_->send(std::move(message));
       };
     }
-    const PlanningService::Options options{request.first_plan, spec_.plans_only, spec_.frees_stages,
-                                           !services_.op_libraries.empty()};
-    planner_ = std::make_shared<JobPlanner>(services_.loop, services_.planning, from_wire(*spec_.pins), options,
-                                            std::move(outlets));
+    const PlanningService::Options options{settings_, capabilities_of(spec_.transport, settings_), request.first_plan,
+                                           spec_.frees_stages, !services_.op_libraries.empty()};
+    planner_ = std::make_shared<JobPlanner>(services_.loop, services_.planning, options, std::move(outlets));
     if (spec_.hardware) planner_->use_hardware(from_wire(*spec_.hardware));
   }
   script_ = OwnedChannel(script);
-  script_->set_patience(2 * spec_.timeout);
+  script_->set_patience(2 * settings_.recovery.timeout);
   auto hear = [this](Message message) {
     try {
       from_script(std::move(message));
@@ -193,8 +202,8 @@ void HostedJob::from_worker(Message message) {
   using enum wire::Body;
   if (message.kind() == Measured || message.kind() == Spans || message.kind() == Failure || message.kind() == Fence) {
     tell_launcher(std::move(message));
-  } else if (const auto* gauged = message.as<wire::GaugedT>()) {
-    if (planner_) planner_->take(*gauged);
+  } else if (const auto* measured = message.as<wire::ScratchMeasuredT>()) {
+    if (planner_) planner_->take(*measured);
   } else if (const auto* ready = message.as<wire::WorkerReadyT>()) {
     free_bytes_.push_back(ready->free_bytes);
     wire::WorkersReadyT all;
@@ -214,7 +223,7 @@ void HostedJob::from_worker(Message message) {
 void HostedJob::conclude_save(wire::SavedT saved, int rank) {
   const wire::SaveT order = std::exchange(saves_[rank], {});
   if (!saved.written || order.replicated_bytes <= 0) return tell_script(Message(std::move(saved), rank));
-  shelf_->replicate(order, rank, spec_.timeout,
+  shelf_->replicate(order, rank, settings_.recovery.timeout,
                     [this, saved, rank, buddy = order.buddy,
                      start = std::chrono::steady_clock::now()](const std::string& problem) mutable {
                       saved.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -66,6 +66,7 @@ class HostedJob {
 
   // Of the latest attempt.
   wire::StartJobT spec_;
+  Settings settings_;
   std::unique_ptr<WorkerGroup> workers_;
   std::vector<int64_t> free_bytes_;  // Of each worker that is ready.
   OwnedChannel script_;

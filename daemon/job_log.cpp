@@ -4,7 +4,7 @@
 
 #include <iomanip>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 

@@ -6,7 +6,7 @@ namespace meshwright {
 
 void JobPlanner::use_hardware(const Hardware& hardware) {
   if (service_) return;
-  service_ = std::make_shared<PlanningService>(hardware, pins_, options_, outlets_.worker ? way_to_worker() : nullptr);
+  service_ = std::make_shared<PlanningService>(hardware, options_, outlets_.worker ? way_to_worker() : nullptr);
   if (first_request_) plan(*std::exchange(first_request_, std::nullopt));
 }
 
@@ -60,13 +60,13 @@ void JobPlanner::deliver() {
 
 PlanningService::AskWorker JobPlanner::way_to_worker() {
   return [planner = weak_from_this(), loop = &loop_](Message order) {
-    auto promise = std::make_shared<std::promise<wire::GaugedT>>();
-    std::future<wire::GaugedT> answer = promise->get_future();
+    auto promise = std::make_shared<std::promise<wire::ScratchMeasuredT>>();
+    std::future<wire::ScratchMeasuredT> answer = promise->get_future();
     loop->post([planner, promise = std::move(promise), order = std::move(order)] {
       const auto self = planner.lock();
       if (!self) return;
-      self->gauged_ = promise;
-      self->outlets_.worker(self->gauge_order_.emplace(order));
+      self->measured_ = promise;
+      self->outlets_.worker(self->measuring_order_.emplace(order));
     });
     // A daemon that is ending may never run what has been posted.
     while (answer.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
@@ -76,14 +76,14 @@ PlanningService::AskWorker JobPlanner::way_to_worker() {
   };
 }
 
-void JobPlanner::take(const wire::GaugedT& gauged) {
-  gauge_order_.reset();
-  if (gauged_) std::exchange(gauged_, nullptr)->set_value(gauged);
+void JobPlanner::take(const wire::ScratchMeasuredT& measured) {
+  measuring_order_.reset();
+  if (measured_) std::exchange(measured_, nullptr)->set_value(measured);
 }
 
 void JobPlanner::note_new_workers() {
   wanted_ = false;
-  if (gauge_order_) outlets_.worker(*gauge_order_);
+  if (measuring_order_) outlets_.worker(*measuring_order_);
 }
 
 }  // namespace meshwright

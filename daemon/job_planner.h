@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "comm/control/event_loop.h"
-#include "comm/control/task_thread.h"
+#include "base/event_loop.h"
+#include "base/task_thread.h"
 #include "daemon/planning_service.h"
 
 namespace meshwright {
@@ -18,13 +18,12 @@ class JobPlanner : public std::enable_shared_from_this<JobPlanner> {
     std::function<void(Message)> worker;  // Empty for a described cluster.
   };
 
-  JobPlanner(EventLoop& loop, TaskThread& thread, const Pins& pins, const PlanningService::Options& options,
-             Outlets outlets)
-      : loop_(loop), thread_(thread), pins_(pins), options_(options), outlets_(std::move(outlets)) {}
+  JobPlanner(EventLoop& loop, TaskThread& thread, const PlanningService::Options& options, Outlets outlets)
+      : loop_(loop), thread_(thread), options_(options), outlets_(std::move(outlets)) {}
 
   void use_hardware(const Hardware& hardware);
   void ask(Message request);
-  void take(const wire::GaugedT& gauged);
+  void take(const wire::ScratchMeasuredT& measured);
   // The last script's connection has gone with the workers, and whatever they were asked is asked again.
   void note_new_workers();
 
@@ -35,16 +34,15 @@ class JobPlanner : public std::enable_shared_from_this<JobPlanner> {
 
   EventLoop& loop_;
   TaskThread& thread_;
-  Pins pins_;
   PlanningService::Options options_;
   Outlets outlets_;
   std::shared_ptr<PlanningService> service_;  // Null until the hardware is known.
   std::optional<Message> first_request_;      // Which waits for that.
-  std::optional<Message> gauge_order_;
-  std::shared_ptr<std::promise<wire::GaugedT>> gauged_;  // The planning thread waits for it, or for its end.
-  int64_t serial_ = -1;                                  // Of the latest question.
-  std::shared_ptr<PlanningService::Answer> answer_;      // To that.
-  bool wanted_ = false;                                  // The present connection has asked it.
+  std::optional<Message> measuring_order_;
+  std::shared_ptr<std::promise<wire::ScratchMeasuredT>> measured_;  // The planning thread waits for it, or for its end.
+  int64_t serial_ = -1;                                             // Of the latest question.
+  std::shared_ptr<PlanningService::Answer> answer_;                 // To that.
+  bool wanted_ = false;                                             // The present connection has asked it.
 };
 
 }  // namespace meshwright

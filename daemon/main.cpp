@@ -8,9 +8,9 @@
 #include <filesystem>
 #include <iostream>
 
-#include "comm/control/process.h"
+#include "base/machine.h"
+#include "base/process.h"
 #include "daemon/daemon.h"
-#include "daemon/machine.h"
 
 namespace meshwright {
 namespace {

@@ -3,8 +3,9 @@
 #include <chrono>
 
 #include "comm/control/message_parts.h"
-#include "ir/allowed_ops.h"
-#include "planner/shortage.h"
+#include "ops/allowed_ops.h"
+#include "ops/sources.h"
+#include "planner/explain/shortage.h"
 
 namespace meshwright {
 namespace {
@@ -37,9 +38,10 @@ double unsplit_seconds(const Planned& planned) {
   const Plan& plan = planned.segment.plan;
   double seconds = 0;
   for (const Stage& stage : plan.stages) {
-    for (Cursor at(stage, plan.turns); !planned.unsplit_ops.empty() && !at.done(); at.advance()) {
+    for (Cursor at(stage, plan.micro_batches); !planned.unsplit_ops.empty() && !at.done(); at.advance()) {
       const auto* compute = std::get_if<Compute>(&at.instruction().action);
-      if (compute != nullptr && planned.unsplit_ops.contains(reported_name(compute->op))) seconds += compute->seconds;
+      if (compute != nullptr && planned.unsplit_ops.contains(ops::reported_name(compute->op).text()))
+        seconds += compute->seconds;
     }
   }
   return seconds;
@@ -52,7 +54,7 @@ wire::PlannedT facts_of(const Planned& planned) {
   facts.is_move = planned.is_move;
   facts.mesh = plan.stages[0].mesh.axes;
   facts.stages = static_cast<int>(plan.stages.size());
-  facts.micro_batches = plan.turns;
+  facts.micro_batches = plan.micro_batches;
   facts.ops = planned.ops;
   facts.recomputed_ops = planned.segment.recomputed_ops;
   facts.arena_bytes = std::ranges::max_element(plan.stages, {}, &Stage::arena_bytes)->arena_bytes;
@@ -72,22 +74,37 @@ wire::PlannedT facts_of(const Planned& planned) {
   return facts;
 }
 
-Gauge gauge_by(PlanningService::AskWorker ask_worker) {
+MeasureScratch measuring_by(PlanningService::AskWorker ask_worker) {
   if (!ask_worker) return {};
   return [ask_worker = std::move(ask_worker)](const Plan& ops, int64_t memory_limit) {
-    wire::GaugeT order;
+    wire::MeasureScratchT order;
     order.memory_limit = memory_limit;
     return ask_worker(Message(order, -1, Blob::of(encode(ops, 0)))).scratch_bytes;
   };
 }
 
+Hardware able_to(Hardware hardware, const Capabilities& capabilities) {
+  hardware.capabilities = capabilities;
+  return hardware;
+}
+
 }  // namespace
 
-PlanningService::PlanningService(const Hardware& hardware, const Pins& pins, const Options& options,
-                                 AskWorker ask_worker)
-    : planner_(hardware, pins, gauge_by(std::move(ask_worker))), options_(options) {
+PlanningService::PlanningService(const Hardware& hardware, const Options& options, AskWorker ask_worker)
+    : planner_(able_to(hardware, options.capabilities), options.settings.pins, measuring_by(std::move(ask_worker))),
+      options_(options) {
+  const Settings& settings = options.settings;
   planner_.number_plans_from(options.first_plan);
-  if (options.plans_only && !pins.memory_limit) planner_.tolerate_shortage();
+  if (!settings.computes() && !settings.pins.memory_limit) planner_.tolerate_shortage();
+  if (!settings.dumps_passes) return;
+  planner_.dump_passes([this](const std::string& folder, const std::string& file, const std::string& text) {
+    wire::PassDumpT dump;
+    dump.folder = folder;
+    dump.file = file;
+    const Blob payload = Blob::allocate(text.size());
+    std::ranges::copy(std::as_bytes(std::span(text)), payload.bytes.begin());
+    dumps_.emplace_back(std::move(dump), -1, payload);
+  });
 }
 
 // Only a worker can tell which ops its libraries have, and it checks each plan again.
@@ -147,6 +164,7 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
   const auto start = std::chrono::steady_clock::now();
   const int first_new = planner_.plans_made();
   Answer answer{.for_script = reply_to(request)};
+  answer.for_launcher = std::exchange(dumps_, {});
   if (const auto* unload = answer.for_script.as<wire::UnloadT>()) answer.for_launcher.emplace_back(*unload);
   if (auto* told = answer.for_script.envelope.body.AsDescription(); told != nullptr && !told->page.empty()) {
     wire::DescriptionT drawn;
@@ -159,7 +177,7 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
     wire::LoadT load;
     load.plan = planned.id;
     load.memory_limit = planner_.memory_limit();
-    for (size_t stage = 0; stage < plan.stages.size() && !options_.plans_only; ++stage) {
+    for (size_t stage = 0; stage < plan.stages.size() && options_.settings.computes(); ++stage) {
       load.ranks = plan.stages[stage].mesh.ranks();
       answer.loads.emplace_back(load, plan.stages[stage].mesh.first, Blob::of(encode(plan, stage)));
     }

@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <map>
 
+#include "base/task_thread.h"
 #include "comm/control/channel.h"
-#include "comm/control/task_thread.h"
 
 namespace meshwright {
 

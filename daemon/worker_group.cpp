@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "comm/control/worker_link.h"
+#include "configs/settings.h"
+#include "kernels/backends.h"
 
 namespace meshwright {
 
@@ -12,6 +14,8 @@ WorkerGroup::WorkerGroup(EventLoop& loop, const wire::StartJobT& spec, Setting s
                          Channel::OnMessage on_message)
     : loop_(loop),
       spec_(spec),
+      transport_(find_transport(spec.transport)),
+      timeout_(Settings::parse(spec.settings).recovery.timeout),
       setting_(std::move(setting)),
       on_message_(std::move(on_message)),
       ticks_(loop.every(kTick, [this] { tick(); })) {
@@ -34,23 +38,14 @@ Environment WorkerGroup::environment() const {
     std::string& path = environment["LD_LIBRARY_PATH"];
     path = libraries.mapped() + (path.empty() ? "" : ":") + path;
   }
-  // A site's own choice for NCCL may stand in a file, which any variable would override.
-  const std::string& interface = setting_.configure.interface;
-  if (!spec_.interface.empty()) environment["NCCL_SOCKET_IFNAME"] = '=' + interface;
-  if (interface == "lo") environment.try_emplace("NCCL_SOCKET_IFNAME", "=lo");
+  WorkerNetwork network{spec_.nodes, setting_.configure.interface, !spec_.interface.empty()};
   for (const std::string& setting : spec_.environment) {
     const std::string name = setting.substr(0, setting.find('='));
     require(is_tuning_variable(name) && name != setting, "a job may not set ", name, " for its workers");
-    environment[name] = setting.substr(name.size() + 1);
+    environment[name] = network.job_variables[name] = setting.substr(name.size() + 1);
   }
   environment["OMP_NUM_THREADS"] = std::to_string(spec_.threads);
-  environment.try_emplace("OMPI_MCA_pml", "ob1");
-  environment.try_emplace("OMPI_MCA_btl", spec_.nodes == 1 ? "self,vader" : "self,vader,tcp");
-  environment.try_emplace("OMPI_MCA_osc", "^ucx");
-
-  // A worker listens on that interface alone.
-  environment.erase("OMPI_MCA_btl_tcp_if_exclude");
-  environment["OMPI_MCA_btl_tcp_if_include"] = interface;
+  if (transport_.prepare_workers != nullptr) transport_.prepare_workers(environment, network);
   return environment;
 }
 
@@ -58,8 +53,7 @@ void WorkerGroup::start(int device, const Descriptor& output) {
   const int rank = spec_.node * spec_.devices_per_node + device;
   auto [ours, theirs] = Descriptor::socket_pair();
   auto [our_fences, their_fences] = Descriptor::socket_pair();
-  Command command{{sibling_program(setting_.gpus.empty() ? "meshwright-worker" : "meshwright-cuda-worker")},
-                  environment()};
+  Command command{{sibling_program(find_backend(transport_.backend).worker_program)}, environment()};
   command.descriptors = {{kWorkerDescriptor, theirs.get()},
                          {kFenceDescriptor, their_fences.get()},
                          {STDOUT_FILENO, output.get()},
@@ -103,8 +97,8 @@ void WorkerGroup::lose(Worker& worker, const std::string& how) {
 
 void WorkerGroup::tick() {
   for (Worker& worker : workers_) {
-    if (worker.state && seconds_of_ticks(++worker.silent_ticks) > spec_.timeout)
-      lose(worker, concat("has been silent for ", spec_.timeout, " s"));
+    if (worker.state && seconds_of_ticks(++worker.silent_ticks) > timeout_)
+      lose(worker, concat("has been silent for ", timeout_, " s"));
   }
 }
 

@@ -3,8 +3,9 @@
 #include <deque>
 
 #include "comm/control/channel.h"
+#include "comm/transports/mpi/pmix_server.h"
+#include "comm/transports/table.h"
 #include "daemon/job_log.h"
-#include "daemon/pmix_server.h"
 
 namespace meshwright {
 
@@ -59,6 +60,8 @@ class WorkerGroup {
 
   EventLoop& loop_;
   const wire::StartJobT spec_;
+  const TransportInfo& transport_;
+  double timeout_;  // Seconds of silence after which a worker counts as frozen.
   Setting setting_;
   Channel::OnMessage on_message_;
   std::optional<PmixWorld> world_;

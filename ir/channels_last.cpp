@@ -14,15 +14,15 @@ void put_channels_last(Buffer& buffer) {
   std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
   auto move = [&](Sbp& state) { state.dim = state.is_split() ? kNewPlaces.at(state.dim) : state.dim; };
   std::ranges::for_each(buffer.layout, move);
-  if (buffer.turn) move(*buffer.turn);
+  if (buffer.micro_batch) move(*buffer.micro_batch);
   buffer.strides.clear();
 }
 
 }  // namespace
 
-bool is_channels_last(const Buffer& buffer, int turns) {
+bool is_channels_last(const Buffer& buffer, int micro_batches) {
   if (buffer.type.shape.size() != kChannelsLast.size()) return false;
-  const Shape shape = buffer.largest_shape(turns);
+  const Shape shape = buffer.largest_shape(micro_batches);
   return same_strides(shape, buffer.strides, dense_strides(shape, kChannelsLast));
 }
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "ir/error.h"
+#include "base/error.h"
 #include "ir/tensor_type.h"
 
 // How each element type is stored. Conversions round to nearest, ties to even, and have no branches that would keep a

@@ -1,14 +1,9 @@
 #include "ir/graph.h"
 
 #include <algorithm>
-#include <ostream>
-
-#include "ir/overloaded.h"
 
 namespace meshwright {
 namespace {
-
-std::string value_name(ValueId value) { return value == kNoValue ? "none" : concat('%', value); }
 
 void validate_args(const Op& op, int scalar_inputs) {
   int64_t tensors = 0;
@@ -35,10 +30,10 @@ Ints dims_of(const Arg& arg, size_t rank) {
   return dims;
 }
 
-std::string_view Op::family() const {
-  std::string_view family = std::string_view(name).substr(0, name.find('.'));
-  if (family.ends_with('_') && !family.ends_with("__")) family.remove_suffix(1);
-  return family;
+Op Op::with_arg(size_t index, Arg value) const {
+  Op changed = *this;
+  changed.args.at(index) = std::move(value);
+  return changed;
 }
 
 ValueId Graph::add_value(TensorType type) {
@@ -77,47 +72,6 @@ void validate(const Graph& graph) {
                 graph.values[graph.outputs[input.successor].value] == graph.values[input.value],
             "input ", input.value, " has a successor of another type");
   }
-}
-
-std::ostream& operator<<(std::ostream& out, const Op& op) {
-  std::vector<std::string> words;
-  for (const ValueId value : op.outputs) words.push_back(value_name(value));
-  out << join(words) << " = " << op.name;
-
-  auto input = op.inputs.begin();
-  const Overloaded spell{
-      [](std::monostate) { return std::string("none"); },
-      [](bool flag) { return std::string(flag ? "true" : "false"); },
-      [](const Ints& list) { return concat('[', join(list, ","), ']'); },
-      [](const std::vector<double>& list) { return concat('[', join(list, ","), ']'); },
-      [&](TensorArg) { return value_name(*input++); },
-      [&](TensorListArg list) {
-        std::vector<std::string> names(list.count);
-        for (std::string& name : names) name = value_name(*input++);
-        return concat('[', join(names, ","), ']');
-      },
-      [](ScalarInput scalar) { return concat('$', scalar.slot); },
-      [](DeviceArg) { return std::string("device"); },
-      [](const auto& plain) { return concat(plain); },
-  };
-  words.clear();
-  for (const Arg& arg : op.args) words.push_back(std::visit(spell, arg));
-  return out << '(' << join(words) << ')';
-}
-
-std::ostream& operator<<(std::ostream& out, const Graph& graph) {
-  for (const GraphInput& input : graph.inputs) {
-    out << (input.weight ? "weight %" : "input %") << input.value << " : " << graph.values[input.value] << '\n';
-  }
-  for (const Op& op : graph.ops) {
-    out << op << " :";
-    for (const ValueId value : op.outputs) {
-      if (value != kNoValue) out << ' ' << graph.values[value];
-    }
-    out << '\n';
-  }
-  for (const GraphOutput& output : graph.outputs) out << "output %" << output.value << '\n';
-  return out;
 }
 
 }  // namespace meshwright

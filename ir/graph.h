@@ -8,7 +8,8 @@
 #include <variant>
 #include <vector>
 
-#include "ir/error.h"
+#include "base/error.h"
+#include "ir/op_name.h"
 #include "ir/pins.h"
 #include "ir/tensor_type.h"
 
@@ -43,13 +44,14 @@ using Ints = std::vector<int64_t>;
 using Arg = std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, Ints,
                          std::vector<double>, TensorArg, TensorListArg, ScalarInput, DeviceArg>;
 
+inline bool is_one(const Arg& arg) { return arg == Arg(int64_t{1}) || arg == Arg(1.0); }
 // The dimensions that an argument names, counted from the front. None gives an empty list.
 Ints dims_of(const Arg& arg, size_t rank);
 
 // A pure function of its inputs. `aten::` ops take their schema's arguments in order; one that would write to
-// tensors yields their new contents instead, ahead of its other results. `meshwright::` ops are listed in ir/ops.h.
+// tensors yields their new contents instead, ahead of its other results. `meshwright::` ops are explained in ops/.
 struct Op {
-  std::string name;  // With its overload: aten::add.Tensor
+  OpName name;
   std::vector<Arg> args;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
@@ -58,9 +60,8 @@ struct Op {
   int module = -1;     // Among the graph's modules: the innermost whose forward made it, or whose gradient it computes.
   bool backward = false;  // Autograd recorded it.
 
-  // The name without its overload, and without the trailing underscore of an in-place op.
-  std::string_view family() const;
-  bool in_place() const { return std::string_view(name).substr(family().size()).starts_with('_'); }
+  bool in_place() const { return name.in_place(); }
+  Op with_arg(size_t index, Arg value) const;
 
   template <class T>
   const T& arg(size_t index) const {
@@ -119,8 +120,5 @@ struct Graph {
 
 // Throws unless every value is defined once and before its uses, and every op's arguments account for its inputs.
 void validate(const Graph& graph);
-
-std::ostream& operator<<(std::ostream& out, const Op& op);
-std::ostream& operator<<(std::ostream& out, const Graph& graph);
 
 }  // namespace meshwright

@@ -54,6 +54,15 @@ constexpr std::array<NamedRate, 13> kRates = {{
     {"half_dropout_attention_flops", &Rates::half_dropout_attention_flops},
 }};
 
+// What a job's back end and transport can do, as they state it. No cluster file holds it.
+struct Capabilities {
+  bool fuses = true;             // Chains of pointwise ops, with their sums.
+  bool channels_last = true;     // Its kernels keep images so.
+  bool has_collectives = false;  // Its transport has its own.
+
+  bool operator==(const Capabilities&) const = default;
+};
+
 // What the cost model knows of a cluster, measured or described. Ranks are numbered node by node.
 struct Hardware {
   int nodes = 1;
@@ -63,6 +72,7 @@ struct Hardware {
   Link within_node = {10e-6, 4e9, 0};
   Link between_nodes = {50e-6, 1.25e9, 0.5};
   Link from_script = {300e-6, 0.4e9, 0};  // To all ranks together.
+  Capabilities capabilities;
 
   int ranks() const { return nodes * devices_per_node; }
   bool operator==(const Hardware&) const = default;

@@ -5,7 +5,7 @@
 #include <functional>
 #include <numeric>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 

@@ -27,11 +27,6 @@ struct Pins {
   std::optional<int64_t> random_plan;
   std::optional<int64_t> memory_limit;  // For each device.
   Recompute recompute = Recompute::kAuto;
-  // What the workers' kernels can do.
-  bool fuses = true;
-  bool fuses_sums = false;
-  bool channels_last = false;
-  bool has_collectives = false;  // Their transport has its own.
 };
 
 }  // namespace meshwright

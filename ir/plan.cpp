@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <ostream>
-
-#include "ir/overloaded.h"
 
 namespace meshwright {
 namespace {
@@ -24,12 +21,14 @@ std::vector<BufferId> operands(const Instruction& instruction, std::vector<Value
 
 Region Buffer::piece(Seat seat) const {
   const Region held = piece_of(type.shape, layout, mesh, seat.rank);
-  return turn && turn->is_split() ? intersect(held, turn_of(type.shape, *turn, seat.turn, seat.turns)) : held;
+  return micro_batch && micro_batch->is_split()
+             ? intersect(held, micro_batch_of(type.shape, *micro_batch, seat.micro_batch, seat.micro_batches))
+             : held;
 }
 
-// The first rank and the first turn have the most of each factor. Where two factors overlap, any seat may have the most
-// of what they have in common, which is no more than of either.
-Shape Buffer::largest_shape(int turns) const {
+// The first rank and the first micro-batch have the most of each factor. Where two factors overlap, any seat may have
+// the most of what they have in common, which is no more than of either.
+Shape Buffer::largest_shape(int micro_batches) const {
   Shape shape = type.shape;
   std::array<std::pair<Sbp, int64_t>, kMostAxes + 1> shares;
   auto end = shares.begin();
@@ -40,7 +39,7 @@ Shape Buffer::largest_shape(int turns) const {
     share->second = share_of(share->second, takers, 0).length;
   };
   for (size_t axis = 0; axis < layout.size(); ++axis) deal(layout[axis], mesh.axes.at(axis));
-  if (turn) deal(*turn, turns);
+  if (micro_batch) deal(*micro_batch, micro_batches);
   for (auto share = shares.begin(); share != end; ++share) {
     const auto& [state, held] = *share;
     int64_t& size = shape[state.dim];
@@ -71,54 +70,19 @@ std::vector<BufferId> Instruction::reads() const { return operands(*this, &Op::i
 
 std::vector<BufferId> Instruction::writes() const { return operands(*this, &Op::outputs, &Conversion::to); }
 
-Cursor::Cursor(const Stage& stage, int turns)
-    : stage_(&stage), last_turn_(turns - 1), position_(done() ? 0 : stage.passes[0].begin - 1) {
+Cursor::Cursor(const Stage& stage, int micro_batches)
+    : stage_(&stage), last_micro_batch_(micro_batches - 1), position_(done() ? 0 : stage.passes[0].begin - 1) {
   advance();
 }
 
 void Cursor::advance() {
   while (!done()) {
     if (++position_ < stage_->passes[pass_].end) {
-      if (turn() == last_turn_ || !instruction().last_turn_only) return;
+      if (micro_batch() == last_micro_batch_ || !instruction().last_micro_batch_only) return;
     } else if (++pass_ < stage_->passes.size()) {
       position_ = stage_->passes[pass_].begin - 1;
     }
   }
-}
-
-std::ostream& operator<<(std::ostream& out, const Plan& plan) {
-  auto describe = [&](BufferId id) {
-    const Buffer& buffer = plan.buffers[id];
-    return concat(buffer.type, ' ', buffer.layout, buffer.turn ? concat(" turn ", *buffer.turn) : "");
-  };
-  const Overloaded print{
-      [&](const Compute& compute) {
-        out << compute.op << " :";
-        for (const BufferId id : compute.op.outputs) {
-          if (id != kNoValue) out << ' ' << describe(id);
-        }
-      },
-      [&](const Boxing& boxing) {
-        out << name_of(boxing.kind);
-        for (const auto& [from, to] : boxing.conversions) out << " %" << from << "->%" << to << ' ' << describe(to);
-      },
-      [&](const Wait& wait) { out << "wait " << wait.instruction; },
-  };
-  for (const Binding& input : plan.inputs) out << "input %" << input.buffer << " : " << describe(input.buffer) << '\n';
-  for (const Stage& stage : plan.stages) {
-    if (plan.stages.size() > 1) out << stage.mesh << '\n';
-    for (size_t position = 0; position < stage.instructions.size(); ++position) {
-      out << position << ": ";
-      std::visit(print, stage.instructions[position].action);
-      out << (stage.instructions[position].last_turn_only ? " in the last turn\n" : "\n");
-    }
-    if (plan.turns == 1) continue;
-    out << "passes";
-    for (const Pass& pass : stage.passes) out << ' ' << pass.begin << '-' << pass.end << '@' << pass.turn;
-    out << '\n';
-  }
-  for (const Binding& output : plan.outputs) out << "output %" << output.buffer << '\n';
-  return out;
 }
 
 }  // namespace meshwright

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <iosfwd>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -11,11 +10,11 @@
 
 namespace meshwright {
 
-// One rank in one micro-batch's turn.
+// One rank in one micro-batch.
 struct Seat {
   int rank = 0;
-  int turn = 0;
-  int turns = 1;
+  int micro_batch = 0;
+  int micro_batches = 1;
 };
 
 // A value in one layout. Each rank of the mesh holds its own piece, and one instruction writes it.
@@ -23,8 +22,8 @@ struct Buffer {
   TensorType type;  // Of the whole value.
   Layout layout;
   Mesh mesh;
-  // Its state on the axis of time, if each turn has its own: a slice of the batch, a term of a sum, or a copy.
-  std::optional<Sbp> turn;
+  // Its state on the axis of time, if each micro-batch has its own: a slice of the batch, a term of a sum, or a copy.
+  std::optional<Sbp> micro_batch;
   // For its largest shape. Empty for row-major.
   Ints strides;
   int block = -1;  // Among its stage's. Without one, it lies wherever its kernel puts it.
@@ -33,8 +32,10 @@ struct Buffer {
   Region piece(Seat seat) const;
   Shape local_shape(Seat seat) const { return shape_of(piece(seat)); }
   // No seat's piece is longer in any dimension.
-  Shape largest_shape(int turns) const;
-  int64_t largest_bytes(int turns) const { return product(largest_shape(turns)) * item_size(type.dtype); }
+  Shape largest_shape(int micro_batches) const;
+  int64_t largest_bytes(int micro_batches) const {
+    return product(largest_shape(micro_batches)) * item_size(type.dtype);
+  }
   bool operator==(const Buffer&) const = default;
 };
 using BufferId = int32_t;
@@ -63,7 +64,7 @@ struct Compute {
   std::vector<SizeArg> size_args;
   int64_t flops = 0;
   bool view = false;   // Its result shares its input's memory.
-  double seconds = 0;  // Predicted, for one turn.
+  double seconds = 0;  // Predicted, for one micro-batch.
 
   Share share(Seat seat) const;
   bool operator==(const Compute&) const = default;
@@ -79,7 +80,7 @@ struct Conversion {
 // Converts a bucket of buffers. If that communicates it only joins a queue, its lane, which runs in order.
 //
 // Within a stage, the sources and results belong to the queue until a Wait. A send between stages stands in both, and
-// has a lane to itself. If it is made in every turn, the sender has no Wait, but a `window`.
+// has a lane to itself. If it is made in every micro-batch, the sender has no Wait, but a `window`.
 struct Boxing {
   // Activations have a lane of their own, so that they do not queue behind weights and gradients.
   static constexpr int kActivationLane = 0;
@@ -95,7 +96,7 @@ struct Boxing {
   int axis = 0;  // A send has none.
   std::vector<Conversion> conversions;
   int lane = kActivationLane;
-  int window = 0;          // Before it begins, the sender waits for its send of so many turns earlier.
+  int window = 0;          // Before it begins, the sender waits for its send of so many micro-batches earlier.
   int scratch_block = -1;  // For packing and for incoming terms.
 
   bool joins_stages() const { return lane >= kFirstSendLane; }
@@ -111,10 +112,12 @@ struct Wait {
 
 struct Instruction {
   std::variant<Compute, Boxing, Wait> action;
-  // Not needed afterwards, so the instruction may overwrite them. A buffer that all turns share dies in the last.
+  // Not needed afterwards, so the instruction may overwrite them. A buffer that all micro-batches share dies in the
+  // last.
   std::vector<BufferId> dying;
-  // Set for what stands among a turn's instructions but happens once, such as the reduction of a finished accumulator.
-  bool last_turn_only = false;
+  // Set for what stands among a micro-batch's instructions but happens once, such as the reduction of a finished
+  // accumulator.
+  bool last_micro_batch_only = false;
 
   // A Wait has neither of its own.
   std::vector<BufferId> reads() const;
@@ -122,11 +125,12 @@ struct Instruction {
   bool operator==(const Instruction&) const = default;
 };
 
-// Runs the instructions from `begin` up to `end` for one turn. What precedes or follows all turns counts as the last's.
+// Runs the instructions from `begin` up to `end` for one micro-batch. What precedes or follows all micro-batches counts
+// as the last's.
 struct Pass {
   int begin = 0;
   int end = 0;
-  int turn = 0;
+  int micro_batch = 0;
 
   bool operator==(const Pass&) const = default;
 };
@@ -135,16 +139,16 @@ struct Pass {
 struct Block {
   int64_t bytes = 0;
   int64_t offset = 0;  // In the arena.
-  int copies = 1;      // They lie side by side, and the turns take them in rotation.
+  int copies = 1;      // They lie side by side, and the micro-batches take them in rotation.
   int input = -1;      // It is this input's memory instead, and outside the arena.
 
   static constexpr int64_t kAlignment = 256;  // cuBLAS and cuDNN choose slower kernels for less.
   static int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
-  int64_t offset_in(int turn) const { return offset + turn % copies * bytes; }
+  int64_t offset_in(int micro_batch) const { return offset + micro_batch % copies * bytes; }
   bool operator==(const Block&) const = default;
 };
 
-// What every rank of one mesh does. It holds each instruction once, however many turns run it.
+// What every rank of one mesh does. It holds each instruction once, however many micro-batches run it.
 struct Stage {
   Mesh mesh;
   std::vector<Instruction> instructions;
@@ -173,7 +177,7 @@ struct Binding {
 
 // How the cluster runs one segment. Each rank belongs to one stage.
 struct Plan {
-  int turns = 1;  // Micro-batches.
+  int micro_batches = 1;  // Micro-batches.
   std::vector<Buffer> buffers;
   std::vector<Binding> inputs;
   std::vector<Stage> stages;
@@ -185,17 +189,17 @@ struct Plan {
 // Steps through the instructions that a stage runs, in the order in which it runs them.
 class Cursor {
  public:
-  Cursor(const Stage& stage, int turns);
+  Cursor(const Stage& stage, int micro_batches);
 
   bool done() const { return pass_ == stage_->passes.size(); }
   int position() const { return position_; }
-  int turn() const { return stage_->passes[pass_].turn; }
+  int micro_batch() const { return stage_->passes[pass_].micro_batch; }
   const Instruction& instruction() const { return stage_->instructions[position_]; }
   void advance();
 
  private:
   const Stage* stage_;
-  int last_turn_;
+  int last_micro_batch_;
   size_t pass_ = 0;
   int position_;
 };
@@ -209,7 +213,5 @@ struct Move {
 
   auto operator<=>(const Move&) const = default;
 };
-
-std::ostream& operator<<(std::ostream& out, const Plan& plan);
 
 }  // namespace meshwright

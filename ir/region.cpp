@@ -72,12 +72,12 @@ Region piece_of(const Shape& shape, const Layout& layout, const Mesh& mesh, int 
   return region;
 }
 
-Region turn_of(const Shape& shape, const Sbp& split, int turn, int turns) {
+Region micro_batch_of(const Shape& shape, const Sbp& split, int micro_batch, int micro_batches) {
   Region region = whole_region(shape);
   region[split.dim].clear();
   const int64_t inner = shape[split.dim] / (split.outer * split.extent);
   for (int64_t block = 0; block < split.outer; ++block) {
-    for (int64_t item = turn; item < split.extent; item += turns) {
+    for (int64_t item = micro_batch; item < split.extent; item += micro_batches) {
       append(region[split.dim], {(block * split.extent + item) * inner, inner});
     }
   }

@@ -16,9 +16,9 @@ using Region = std::vector<std::vector<Run>>;
 Region whole_region(const Shape& shape);
 // The elements for which `rank` holds a value, or a term of it.
 Region piece_of(const Shape& shape, const Layout& layout, const Mesh& mesh, int rank);
-// The elements that `split` deals to one of `turns` micro-batches: every turns-th item of its factor. Dealt in this
-// way, a turn is the same rows in every layout, and takes an even part of each rank's piece.
-Region turn_of(const Shape& shape, const Sbp& split, int turn, int turns);
+// The elements that `split` deals to one of `micro_batches` micro-batches: every micro-batches-th item of its factor.
+// Dealt in this way, a micro-batch is the same rows in every layout, and takes an even part of each rank's piece.
+Region micro_batch_of(const Shape& shape, const Sbp& split, int micro_batch, int micro_batches);
 Region intersect(const Region& a, const Region& b);
 Shape shape_of(const Region& region);
 // Renumbers `part` by position within `piece`, which must contain it.

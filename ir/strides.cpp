@@ -1,7 +1,6 @@
 #include "ir/strides.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 namespace meshwright {
@@ -47,21 +46,6 @@ std::optional<Ints> reshaped_strides(const Shape& shape, const Ints& strides, co
     left /= wanted[dim];
   }
   return result;
-}
-
-std::optional<size_t> image_input(const Op& op) {
-  static const std::map<std::string_view, size_t> inputs = {{"aten::_adaptive_avg_pool2d", 0},
-                                                            {"aten::_adaptive_avg_pool2d_backward", 1},
-                                                            {"aten::avg_pool2d", 0},
-                                                            {"aten::avg_pool2d_backward", 1},
-                                                            {"aten::max_pool2d_with_indices", 0},
-                                                            {"aten::max_pool2d_with_indices_backward", 1},
-                                                            {"aten::upsample_bilinear2d", 0},
-                                                            {"aten::upsample_bilinear2d_backward", 0},
-                                                            {"aten::upsample_nearest2d", 0},
-                                                            {"aten::upsample_nearest2d_backward", 0}};
-  const auto found = inputs.find(op.name);
-  return found == inputs.end() ? std::nullopt : std::optional(found->second);
 }
 
 }  // namespace meshwright

@@ -14,7 +14,4 @@ bool same_strides(const Shape& shape, const Ints& a, const Ints& b);
 // The strides with which the same memory shows the same elements in another shape, if any do.
 std::optional<Ints> reshaped_strides(const Shape& shape, const Ints& strides, const Shape& wanted);
 
-// For an op on images whose kernel keeps their channels innermost if they come so: the input that decides.
-std::optional<size_t> image_input(const Op& op);
-
 }  // namespace meshwright

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "ir/overloaded.h"
+#include "base/overloaded.h"
 #include "ir_generated.h"
 
 namespace meshwright {
@@ -91,7 +91,7 @@ Arg read(const wire::Arg* arg) {
 
 flatbuffers::Offset<wire::Op> write(Builder& builder, const Op& op) {
   const auto args = each(op.args, [&](const Arg& arg) { return write(builder, arg); });
-  return wire::CreateOp(builder, builder.CreateSharedString(op.name), builder.CreateVector(args),
+  return wire::CreateOp(builder, builder.CreateSharedString(op.name.text()), builder.CreateVector(args),
                         builder.CreateVector(op.inputs), builder.CreateVector(op.outputs), op.seed_slot, op.origin,
                         op.module, op.backward);
 }
@@ -119,19 +119,22 @@ wire::Sbp flatten(const Sbp& sbp) {
 
 flatbuffers::Offset<wire::Buffer> write(Builder& builder, const Buffer& buffer) {
   const wire::PlacementT placement = to_wire(buffer.placement());
-  const wire::Sbp turn = flatten(buffer.turn.value_or(Sbp()));
+  const wire::Sbp micro_batch = flatten(buffer.micro_batch.value_or(Sbp()));
   return wire::CreateBufferDirect(builder, write(builder, buffer.type), wire::CreatePlacement(builder, &placement),
-                                  buffer.turn ? &turn : nullptr, buffer.strides.empty() ? nullptr : &buffer.strides,
-                                  buffer.block);
+                                  buffer.micro_batch ? &micro_batch : nullptr,
+                                  buffer.strides.empty() ? nullptr : &buffer.strides, buffer.block);
 }
 
 Buffer read(const wire::Buffer* buffer) {
   wire::PlacementT flat;
   buffer->placement()->UnPackTo(&flat);
   Placement placement = from_wire(flat);
-  return {read(buffer->type()),      std::move(placement.layout),
-          std::move(placement.mesh), buffer->turn() == nullptr ? std::nullopt : std::optional(read(buffer->turn())),
-          plain(buffer->strides()),  buffer->block()};
+  return {read(buffer->type()),
+          std::move(placement.layout),
+          std::move(placement.mesh),
+          buffer->micro_batch() == nullptr ? std::nullopt : std::optional(read(buffer->micro_batch())),
+          plain(buffer->strides()),
+          buffer->block()};
 }
 
 flatbuffers::Offset<wire::Instruction> write(Builder& builder, const Instruction& instruction) {
@@ -152,11 +155,11 @@ flatbuffers::Offset<wire::Instruction> write(Builder& builder, const Instruction
   };
   const auto kind = static_cast<wire::Action>(instruction.action.index() + 1);
   return wire::CreateInstructionDirect(builder, kind, std::visit(write_action, instruction.action), &instruction.dying,
-                                       instruction.last_turn_only);
+                                       instruction.last_micro_batch_only);
 }
 
 Instruction read(const wire::Instruction* flat) {
-  Instruction instruction{{}, plain(flat->dying()), flat->last_turn_only()};
+  Instruction instruction{{}, plain(flat->dying()), flat->last_micro_batch_only()};
   if (const auto* compute = flat->action_as_Compute()) {
     auto size_arg = [](const wire::SizeArg* size) { return SizeArg{size->factor(), size->arg(), size->element()}; };
     instruction.action = Compute{read(compute->op()), read(compute->loops()), each(*compute->size_args(), size_arg),
@@ -182,7 +185,7 @@ Stage read(const wire::Stage* stage) {
           each(*stage->instructions(), [](const wire::Instruction* instruction) { return read(instruction); }),
           each(*stage->passes(),
                [](const wire::Pass* pass) {
-                 return Pass{pass->begin(), pass->end(), pass->turn()};
+                 return Pass{pass->begin(), pass->end(), pass->micro_batch()};
                }),
           each(*stage->blocks(),
                [](const wire::Block* block) {
@@ -253,7 +256,7 @@ Bytes encode(const Plan& plan, size_t stage) {
   const Stage& own = plan.stages.at(stage);
   const auto buffers = each(plan.buffers, write_item);
   const auto instructions = each(own.instructions, write_item);
-  const auto passes = each(own.passes, [](Pass pass) { return wire::Pass(pass.begin, pass.end, pass.turn); });
+  const auto passes = each(own.passes, [](Pass pass) { return wire::Pass(pass.begin, pass.end, pass.micro_batch); });
   const auto blocks =
       each(own.blocks, [](Block block) { return wire::Block(block.bytes, block.offset, block.copies, block.input); });
   const std::vector stages = {wire::CreateStageDirect(builder, &own.mesh.axes, own.mesh.first, &instructions, &passes,
@@ -263,8 +266,8 @@ Bytes encode(const Plan& plan, size_t stage) {
   };
   const auto inputs = each(plan.inputs, bind);
   const auto outputs = each(plan.outputs, bind);
-  return finish(builder,
-                wire::CreatePlanDirect(builder, kWireVersion, plan.turns, &buffers, &inputs, &stages, &outputs));
+  return finish(
+      builder, wire::CreatePlanDirect(builder, kWireVersion, plan.micro_batches, &buffers, &inputs, &stages, &outputs));
 }
 
 Plan decode_plan(std::span<const std::byte> bytes) {
@@ -272,7 +275,7 @@ Plan decode_plan(std::span<const std::byte> bytes) {
   auto bind = [](const wire::Binding* item) {
     return Binding{item->id(), item->weight(), item->kept(), item->cast_of()};
   };
-  return {flat.turns(), each(*flat.buffers(), kRead), each(*flat.inputs(), bind), each(*flat.stages(), kRead),
+  return {flat.micro_batches(), each(*flat.buffers(), kRead), each(*flat.inputs(), bind), each(*flat.stages(), kRead),
           each(*flat.outputs(), bind)};
 }
 

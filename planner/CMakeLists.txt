@@ -1,9 +1,15 @@
-add_subdirectory(packing)
+add_subdirectory(memory/packing)
 
 meshwright_library(planner
-  SOURCES accumulation.cpp arena.cpp blocks.cpp boxing.cpp casts.cpp census.cpp choice.cpp details.cpp draft.cpp folding.cpp forecast.cpp
-          fusion.cpp lifetimes.cpp lower.cpp order.cpp page.cpp phases.cpp planner.cpp precedent.cpp recompute.cpp reorder.cpp
-          repeats.cpp rewrite.cpp saved_chains.cpp schedule.cpp scratch.cpp shortage.cpp space.cpp stages.cpp summary.cpp timeline.cpp
-          trials.cpp verify.cpp verify_memory.cpp verify_order.cpp
-          narrowing.cpp send_order.cpp views.cpp widenings.cpp
-  USES ir autoparallel packing)
+  SOURCES choosing/choice.cpp choosing/forecast.cpp choosing/lower.cpp choosing/mesh_policy.cpp choosing/passes.cpp
+          choosing/segment_plan.cpp choosing/space.cpp choosing/step_planning.cpp choosing/strategy_cache.cpp
+          choosing/trials.cpp explain/details.cpp explain/memory_breakdown.cpp explain/page.cpp explain/shortage.cpp
+          explain/summary.cpp graph/accumulation.cpp graph/casts.cpp graph/decompose.cpp graph/order.cpp
+          graph/repeats.cpp graph/widening.cpp lowering/accumulating_matmuls.cpp lowering/boxing.cpp
+          lowering/carried_casts.cpp lowering/draft.cpp lowering/draft_text.cpp lowering/fusion.cpp
+          lowering/lifetimes.cpp lowering/narrowing.cpp lowering/recompute.cpp lowering/reorder.cpp
+          lowering/saved_chains.cpp lowering/schedule.cpp lowering/send_order.cpp lowering/small_updates.cpp
+          lowering/views.cpp lowering/widenings.cpp memory/arena.cpp memory/blocks.cpp memory/folding.cpp
+          memory/scratch.cpp planner.cpp stages/forward_order.cpp stages/phases.cpp stages/stages.cpp
+          verify/verify.cpp verify/verify_memory.cpp verify/verify_order.cpp
+  USES autoparallel packing)

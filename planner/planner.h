@@ -3,8 +3,8 @@
 #include <map>
 
 #include "ir/step_trace.h"
-#include "planner/choice.h"
-#include "planner/precedent.h"
+#include "planner/choosing/mesh_policy.h"
+#include "planner/choosing/step_planning.h"
 
 namespace meshwright {
 
@@ -22,23 +22,16 @@ struct Planned {
 
   // Only the first plan of a step has these.
   std::optional<Stopwatch> effort;
-  bool searched = false;  // Otherwise it follows a precedent.
+  bool searched = false;  // Otherwise it follows a cached strategy.
   std::vector<std::string> notices;
 };
 
-// As the user knows it. A probe counts as the op that it runs.
-const std::string& reported_name(const Op& op);
-
-// Plans one job's segments.
-//
-// The first graph that uses a set of weights chooses the mesh and the stages. Later graphs, such as an evaluation or a
-// batch of another shape, run on the weights where they lie. The choice is made again only with better knowledge: for
-// the first training step after an evaluation, and for a step that has begun to repeat and is unlike the one that it
-// was made for. A graph that differs from an earlier one only in its sizes takes that one's strategy without a search.
+// Plans one job's segments, and keeps their plans. A MeshPolicy says where a step's weights are to lie, and a graph
+// that differs from an earlier one only in its sizes takes that one's strategy without a search.
 class Planner {
  public:
-  // Without a gauge, kernels' scratch memory is only estimated.
-  Planner(const Hardware& hardware, const Pins& pins, Gauge gauge = {});
+  // Without a way to measure it, kernels' scratch memory is only estimated.
+  Planner(const Hardware& hardware, const Pins& pins, MeasureScratch measure_scratch = {});
 
   int64_t memory_limit() const { return hardware_.memory_bytes; }
   // By rank: what the script may hold besides the plan's inputs while it runs.
@@ -46,6 +39,9 @@ class Planner {
   // From then on a step that does not fit gets its smallest plan and a notice, instead of an error.
   void tolerate_shortage() { tolerates_shortage_ = true; }
 
+  // From then on it hears the text after each pass: in a folder for each segment, and one for each step's first plan.
+  using Dump = std::function<void(const std::string& folder, const std::string& file, std::string text)>;
+  void dump_passes(Dump dump) { dump_ = std::move(dump); }
   // Before the first plan. They count up from 0 otherwise.
   void number_plans_from(int first) { plans_made_ = first; }
 
@@ -74,31 +70,23 @@ class Planner {
     std::vector<int> plans;
     std::vector<int> step_plans;  // Within repeating steps. The last is the only one that it uses while that fits.
   };
-  // A mesh that a search has put weights on.
-  struct Settlement {
-    Candidate candidate;
-    double trained_seconds = 0;  // The work of the training step that it was chosen for, if any.
-    std::vector<std::string> runners_up;
-    std::string effort;
-    bool saw_gradients = false;
-  };
 
-  std::optional<Settlement> settlement_for(const Step& step, bool has_work) const;
+  PassObserver dumping_to(std::string folder) const;
   int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links,
                     const std::vector<int64_t>& held_bytes, bool repeats);
-  Choice choose_and_gauge(Space& space, const Precedent* precedent, const Conditions& conditions, Stopwatch& watch);
+  int add_step(const std::vector<StepSegment>& segments, StepAnswer& answer, const std::string& summary,
+               const Stopwatch& watch);
   Planned& add(SegmentPlan segment);
 
   Hardware hardware_;
   Pins pins_;
-  Gauge gauge_;
+  MeasureScratch measure_scratch_;
   ScratchTable scratch_;
   bool tolerates_shortage_ = false;
   std::map<int64_t, Segment> segments_;
-  std::map<std::vector<int>, Settlement> settlements_;  // By the stages' axes.
-  std::optional<Candidate> latest_;
-  std::map<std::string, int> module_stages_;  // The pins that a search has seen. A new one calls for another.
-  Precedents precedents_;
+  MeshPolicy meshes_;
+  Dump dump_;
+  StrategyCache strategies_;
   std::map<int, Planned> plans_;
   int plans_made_ = 0;
 };

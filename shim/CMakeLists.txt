@@ -1,17 +1,20 @@
 # The tape, which needs neither PyTorch nor Python.
 meshwright_library(tape
-  SOURCES recorder/cut.cpp recorder/runner.cpp recorder/segment.cpp recorder/steps.cpp recorder/tape.cpp recorder/value.cpp
-          recorder/block.cpp recorder/module_log.cpp recorder/plan_cache.cpp recorder/undo.cpp recorder/views.cpp
-  USES ir client)
+  SOURCES recorder/tape/capture.cpp recorder/tape/cut.cpp recorder/tape/module_log.cpp recorder/tape/plan_cache.cpp
+          recorder/tape/runner.cpp recorder/tape/segment.cpp recorder/tape/steps.cpp recorder/tape/tape.cpp
+          recorder/tape/undo.cpp recorder/tape/value.cpp recorder/tape/views.cpp
+  USES client)
 
 python_add_library(_recorder MODULE WITH_SOABI
-  recorder/attention.cpp recorder/autocast.cpp recorder/autograd_threads.cpp recorder/block_module.cpp
-  recorder/capture.cpp recorder/compiled_block.cpp recorder/cuda_stand_in.cpp recorder/decompositions.cpp
-  recorder/generator.cpp recorder/host_op.cpp recorder/inference.cpp recorder/memory_ops.cpp recorder/module.cpp
-  recorder/python.cpp recorder/ragged_ops.cpp recorder/random_ops.cpp recorder/record_op.cpp recorder/recorder.cpp
-  recorder/refusals.cpp recorder/registration.cpp recorder/runtime.cpp recorder/scope.cpp recorder/selections.cpp
-  recorder/storage.cpp recorder/windows.cpp recorder/math_settings.cpp recorder/pinned_memory.cpp recorder/placeholders.cpp
-  recorder/real_results.cpp)
+  recorder/compile/bindings.cpp recorder/compile/compiled_capture.cpp recorder/device/arguments.cpp
+  recorder/device/autograd_threads.cpp recorder/device/cuda_stand_in.cpp recorder/device/generator.cpp
+  recorder/device/host_copy.cpp recorder/device/math_settings.cpp recorder/device/pinned_memory.cpp
+  recorder/device/placeholders.cpp recorder/device/python.cpp recorder/device/recorder.cpp recorder/device/runtime.cpp
+  recorder/device/scope.cpp recorder/device/storage.cpp recorder/device/windows.cpp recorder/module.cpp
+  recorder/ops/attention.cpp recorder/ops/autocast.cpp recorder/ops/decompositions.cpp recorder/ops/host_op.cpp
+  recorder/ops/inference.cpp recorder/ops/memory_ops.cpp recorder/ops/ragged_ops.cpp recorder/ops/random_ops.cpp
+  recorder/ops/real_results.cpp recorder/ops/record_op.cpp recorder/ops/refusals.cpp recorder/ops/registration.cpp
+  recorder/ops/selections.cpp)
 target_link_libraries(_recorder PRIVATE meshwright_tape meshwright_torch ${TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(_recorder PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${TORCH_ROOT}/lib")
 

@@ -5,6 +5,11 @@
 
 namespace meshwright {
 
+inline Hardware unfused(Hardware hardware = {}) {
+  hardware.capabilities = {.fuses = false, .channels_last = false};
+  return hardware;
+}
+
 // For a graph whose inputs are all uploads.
 inline Planned plan_of(const Graph& graph, const Hardware& hardware, const Pins& pins = {}) {
   Planner planner(hardware, pins);
@@ -12,12 +17,12 @@ inline Planned plan_of(const Graph& graph, const Hardware& hardware, const Pins&
   return planner.plan(0, std::vector<Placement>(graph.inputs.size()));
 }
 
-// Visits the actions of one kind that a run executes, once for each turn that does.
+// Visits the actions of one kind that a run executes, once for each micro-batch that does.
 template <class Action, class Visit>
 void for_each_run(const Plan& plan, Visit visit) {
   for (const Stage& stage : plan.stages) {
-    for (Cursor at(stage, plan.turns); !at.done(); at.advance()) {
-      if (const auto* action = std::get_if<Action>(&at.instruction().action)) visit(*action, stage, at.turn());
+    for (Cursor at(stage, plan.micro_batches); !at.done(); at.advance()) {
+      if (const auto* action = std::get_if<Action>(&at.instruction().action)) visit(*action, stage, at.micro_batch());
     }
   }
 }

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "ir/graph_builder.h"
+#include "ops/graph_builder.h"
 
 namespace meshwright {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "autoparallel/solver.h"
+#include "autoparallel/solver/solver.h"
 
 namespace meshwright {
 

@@ -6,16 +6,10 @@
 namespace meshwright::solver {
 namespace {
 
-constexpr int64_t kVisitsPerPoll = 256;
-
 class BranchAndBound {
  public:
-  BranchAndBound(const Model& model, double ceiling, const Effort& effort)
-      : model_(model),
-        effort_(effort),
-        ceiling_(ceiling),
-        choices_(model.node_count()),
-        profile_(Profile::with_room(model.room)) {
+  BranchAndBound(const Model& model, double ceiling)
+      : model_(model), ceiling_(ceiling), choices_(model.node_count()), profile_(Profile::with_room(model.room)) {
     // In a reduced problem, a node with one choice has no edges and no loads.
     for (int node = 0; node < model.node_count(); ++node) {
       if (model.size(node) > 1) order_.push_back(node);
@@ -31,7 +25,6 @@ class BranchAndBound {
 
  private:
   void visit(size_t depth, double spent) {
-    if (++visits_ % kVisitsPerPoll == 0 && effort_.stopped()) ceiling_ = -kInfinity;
     if (spent >= ceiling_) return;
     if (depth == order_.size()) {
       ceiling_ = spent;
@@ -68,14 +61,12 @@ class BranchAndBound {
   }
 
   const Model& model_;
-  const Effort& effort_;
   double ceiling_;
   std::vector<int> choices_;
   Profile profile_;
   std::vector<int> order_;
   std::vector<std::vector<double>> costs_;  // By depth: the node costs, plus the edges to the nodes decided above.
   std::vector<int> best_;
-  int64_t visits_ = 0;
 };
 
 }  // namespace
@@ -92,8 +83,8 @@ double count_combinations(const Model& model) {
   return count;
 }
 
-std::vector<int> search_exhaustively(const Model& model, double ceiling, const Effort& effort) {
-  return BranchAndBound(model, ceiling, effort).run();
+std::vector<int> search_exhaustively(const Model& model, double ceiling) {
+  return BranchAndBound(model, ceiling).run();
 }
 
 }  // namespace meshwright::solver

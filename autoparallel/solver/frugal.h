@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autoparallel/solver.h"
+#include "autoparallel/solver/solver.h"
 
 namespace meshwright::solver {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "autoparallel/solver.h"
+#include "autoparallel/solver/solver.h"
 
 namespace meshwright::solver {
 

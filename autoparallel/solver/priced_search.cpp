@@ -17,22 +17,19 @@ constexpr double kRounding = 1e-14;
 
 }  // namespace
 
-PricedSearch::PricedSearch(const Model& model, const Effort& effort)
+PricedSearch::PricedSearch(const Model& model)
     : model_(model),
-      effort_(effort),
-      random_(effort.seed),
+      random_(1),
       messages_(model),
       trees_(model),
       prices_(model),
       proposal_(model.node_count()),
       best_(model, proposal_),
-      best_score_(best_.score()) {
-  if (effort_.report && best_score_.valid()) effort_.report(best_.choices());
-}
+      best_score_(best_.score()) {}
 
 bool PricedSearch::finished() const {
   if (best_score_.valid() && best_score_.cost * (1 - kRounding) <= lower_bound_) return true;
-  return lower_bound_ == kInfinity || effort_.stopped();
+  return lower_bound_ == kInfinity;
 }
 
 void PricedSearch::run_round() {
@@ -75,16 +72,6 @@ void PricedSearch::offer(const std::vector<int>& choices) {
   if (better) std::swap(best_, other);
   if (!best_.adopt(other.choices()) && !better) return;
   best_score_ = best_.score();
-  if (effort_.report && best_score_.valid()) effort_.report(best_.choices());
-}
-
-std::vector<double> PricedSearch::beliefs() const {
-  const std::vector<double> costs = prices_.charge();
-  std::vector<double> beliefs(costs.size());
-  for (int node = 0; node < model_.node_count(); ++node) {
-    messages_.believe(costs, node, &beliefs[model_.first_choice[node]]);
-  }
-  return beliefs;
 }
 
 void PricedSearch::pass_messages() {
@@ -110,7 +97,6 @@ void PricedSearch::polish(std::vector<int> choices) {
     repair(assignment);
     // As the prices fall, the room that is left goes first to the moves that save most for it.
     for (const double share : {0.7, 0.3, 0.0}) {
-      if (effort_.stopped()) break;
       trees_.pass(assignment, prices_.charge(share), random_.any_scale(all), random_);
     }
   }
@@ -122,7 +108,7 @@ void PricedSearch::polish(std::vector<int> choices) {
 void PricedSearch::repair(Assignment& assignment) {
   Prices prices = prices_;
   double share = 0.2;
-  for (int pass = 0; pass < kRepairPasses && !assignment.fits() && !effort_.stopped(); ++pass, share *= 1.7) {
+  for (int pass = 0; pass < kRepairPasses && !assignment.fits(); ++pass, share *= 1.7) {
     prices.raise(model_.excess_of(assignment.choices()), best_score_.cost, share);
     trees_.pass(assignment, prices.charge(), model_.node_count(), random_);
   }

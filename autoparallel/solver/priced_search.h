@@ -11,7 +11,7 @@ namespace meshwright::solver {
 class PricedSearch {
  public:
   // No moment of the model may have negative room.
-  PricedSearch(const Model& model, const Effort& effort);
+  explicit PricedSearch(const Model& model);
 
   void run_round();
   void offer(const std::vector<int>& choices);
@@ -22,11 +22,6 @@ class PricedSearch {
   double lower_bound() const { return lower_bound_; }
   bool finished() const;
 
-  // What the prices would have, whether or not it fits.
-  const std::vector<int>& last_proposal() const { return proposal_; }
-  // Laid out as the model's costs. Within a node, the lower a choice's, the more promising it is.
-  std::vector<double> beliefs() const;
-
  private:
   std::vector<int> propose(int count);
   void pass_messages();
@@ -34,7 +29,6 @@ class PricedSearch {
   void repair(Assignment& assignment);
 
   const Model& model_;
-  const Effort& effort_;
   Random random_;
   MessagePassing messages_;
   TreeSearch trees_;

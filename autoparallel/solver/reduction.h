@@ -1,7 +1,7 @@
 #pragma once
 
-#include "autoparallel/solver.h"
 #include "autoparallel/solver/link_graph.h"
+#include "autoparallel/solver/solver.h"
 
 namespace meshwright::solver {
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "autoparallel/solver.h"
+#include "autoparallel/solver/solver.h"
+#include <functional>
 
 namespace meshwright::solver {
 

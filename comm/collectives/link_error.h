@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 

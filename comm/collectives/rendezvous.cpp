@@ -4,8 +4,8 @@
 
 #include <cstring>
 
+#include "base/error.h"
 #include "comm/control/worker_link.h"
-#include "ir/error.h"
 
 namespace meshwright {
 namespace {

@@ -45,7 +45,9 @@ class Route::Builder {
  private:
   using Regions = std::vector<Region>;  // By place in the group.
 
-  Region piece(const Buffer& buffer, int rank) const { return buffer.piece({rank, seat_.turn, seat_.turns}); }
+  Region piece(const Buffer& buffer, int rank) const {
+    return buffer.piece({rank, seat_.micro_batch, seat_.micro_batches});
+  }
 
   // The ranks of all its meshes, if this is one of them.
   std::vector<int> everyone() const {

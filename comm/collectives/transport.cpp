@@ -1,13 +1,13 @@
 #include "comm/collectives/transport.h"
 
-#include "comm/control/process.h"
-#include "comm/control/shared_library.h"
-#include "ir/error.h"
+#include "base/error.h"
+#include "base/process.h"
+#include "base/shared_library.h"
 
 namespace meshwright {
 namespace {
 
-class Solitude final : public Transport {
+class LoneTransport final : public Transport {
  public:
   int rank() const override { return 0; }
   std::unique_ptr<Exchange> begin(int, const std::vector<Send>&, const std::vector<Receive>&) override {
@@ -18,7 +18,7 @@ class Solitude final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> join_transport(const char* module, Rendezvous& rendezvous, const std::string& interface) {
-  if (rendezvous.ranks() == 1) return std::make_unique<Solitude>();
+  if (rendezvous.ranks() == 1) return std::make_unique<LoneTransport>();
   const auto join = SharedLibrary(sibling_program(module)).find<decltype(meshwright_join)>("meshwright_join");
   return std::unique_ptr<Transport>(join(rendezvous, interface));
 }

@@ -44,7 +44,7 @@ class Transport {
   virtual void set_arena(std::span<std::byte> /*arena*/) {}
 };
 
-// Loads kMpiModule or kVerbsModule, unless the rank is alone, and joins the other ranks by it. `interface` prefers the
+// Loads a transport's module, unless the rank is alone, and joins the other ranks by it. `interface` prefers the
 // port that belongs to that network interface, and may be empty.
 std::unique_ptr<Transport> join_transport(const char* module, Rendezvous& rendezvous, const std::string& interface);
 

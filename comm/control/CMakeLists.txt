@@ -1,9 +1,8 @@
 meshwright_library(control
-  SOURCES descriptor.cpp endpoint.cpp event_loop.cpp local_channel.cpp message.cpp message_parts.cpp metrics.cpp
-          process.cpp secret.cpp shared_inputs.cpp shared_library.cpp snapshot_files.cpp text.cpp tls_channel.cpp
-          worker_link.cpp
+  SOURCES endpoint.cpp local_channel.cpp message.cpp message_parts.cpp metrics.cpp secret.cpp shared_inputs.cpp
+          snapshot_files.cpp tls_channel.cpp worker_link.cpp
   USES ir
-  PRIVATE Boost::headers OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers OpenSSL::SSL Threads::Threads)
 meshwright_schema(meshwright_control messages)
 
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release "${TORCH_VERSION}")

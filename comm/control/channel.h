@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
-#include "comm/control/descriptor.h"
+#include "base/descriptor.h"
+#include "base/event_loop.h"
 #include "comm/control/endpoint.h"
-#include "comm/control/event_loop.h"
 #include "comm/control/message.h"
 #include "comm/control/secret.h"
 

@@ -3,7 +3,7 @@
 #include <charconv>
 #include <regex>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 

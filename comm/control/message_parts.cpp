@@ -6,11 +6,6 @@ namespace {
 constexpr std::array kLinks = {&Hardware::within_node, &Hardware::between_nodes, &Hardware::from_script};
 constexpr std::array kLinkFigures = {&Link::latency_seconds, &Link::bytes_per_second, &Link::overlap};
 
-template <class T, class Number>
-std::optional<T> unless_negative(Number number) {
-  return number < 0 ? std::nullopt : std::optional(static_cast<T>(number));
-}
-
 }  // namespace
 
 WirePlacements to_wire(const std::vector<Placement>& placements) {
@@ -49,40 +44,6 @@ Hardware from_wire(const wire::HardwareT& flat) {
     for (const auto figure : kLinkFigures) hardware.*link.*figure = *number++;
   }
   return hardware;
-}
-
-wire::PinsT to_wire(const Pins& pins) {
-  wire::PinsT flat;
-  flat.data = pins.data.value_or(-1);
-  flat.tensor = pins.tensor.value_or(-1);
-  flat.pipeline = pins.pipeline.value_or(-1);
-  flat.micro_batches = pins.micro_batches.value_or(-1);
-  flat.schedule = pins.schedule ? static_cast<int>(*pins.schedule) : -1;
-  flat.zero = pins.zero.value_or(-1);
-  flat.random_plan = pins.random_plan.value_or(-1);
-  flat.memory_limit = pins.memory_limit.value_or(-1);
-  flat.recompute = static_cast<uint8_t>(pins.recompute);
-  flat.fuses = pins.fuses;
-  flat.fuses_sums = pins.fuses_sums;
-  flat.channels_last = pins.channels_last;
-  flat.has_collectives = pins.has_collectives;
-  return flat;
-}
-
-Pins from_wire(const wire::PinsT& flat) {
-  return {unless_negative<int>(flat.data),
-          unless_negative<int>(flat.tensor),
-          unless_negative<int>(flat.pipeline),
-          unless_negative<int>(flat.micro_batches),
-          unless_negative<Schedule>(flat.schedule),
-          unless_negative<int>(flat.zero),
-          unless_negative<int64_t>(flat.random_plan),
-          unless_negative<int64_t>(flat.memory_limit),
-          static_cast<Recompute>(flat.recompute),
-          flat.fuses,
-          flat.fuses_sums,
-          flat.channels_last,
-          flat.has_collectives};
 }
 
 std::unique_ptr<wire::MathMode> to_wire(const MathMode& math) {

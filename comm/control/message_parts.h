@@ -3,7 +3,6 @@
 #include "comm/control/message.h"
 #include "ir/hardware.h"
 #include "ir/math_mode.h"
-#include "ir/pins.h"
 #include "ir/step_trace.h"
 
 // The types of ir/ as they stand in messages.
@@ -16,8 +15,6 @@ std::vector<Placement> from_wire(const WirePlacements& placements);
 wire::HardwareT to_wire(const Hardware& hardware);
 Hardware from_wire(const wire::HardwareT& flat);
 
-wire::PinsT to_wire(const Pins& pins);
-Pins from_wire(const wire::PinsT& flat);
 std::unique_ptr<wire::MathMode> to_wire(const MathMode& math);
 MathMode from_wire(const std::unique_ptr<wire::MathMode>& flat);
 

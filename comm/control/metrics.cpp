@@ -7,7 +7,7 @@
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http.hpp>
 #include <iomanip>
-#include "comm/control/text.h"
+#include "base/text.h"
 
 namespace meshwright {
 namespace {

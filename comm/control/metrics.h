@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
+#include "base/event_loop.h"
 #include "comm/control/endpoint.h"
-#include "comm/control/event_loop.h"
 #include "comm/control/message.h"
 
 namespace meshwright {

@@ -11,8 +11,8 @@
 #include <iomanip>
 #include <vector>
 
-#include "comm/control/descriptor.h"
-#include "ir/error.h"
+#include "base/descriptor.h"
+#include "base/error.h"
 
 namespace meshwright {
 namespace {

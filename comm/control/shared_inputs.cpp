@@ -13,7 +13,7 @@
 #include <list>
 #include <mutex>
 
-#include "comm/control/descriptor.h"
+#include "base/descriptor.h"
 
 namespace meshwright {
 namespace {

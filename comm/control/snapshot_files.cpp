@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright {
 

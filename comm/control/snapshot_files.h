@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "comm/control/descriptor.h"
+#include "base/descriptor.h"
 
 // A job's folder on a node has one file for each rank that wrote to a snapshot. The names are made of numbers, so no
 // message can name a place outside it. A file is bare bytes: the script knows where each piece lies.

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <optional>
 
-#include "comm/control/descriptor.h"
+#include "base/descriptor.h"
 #include "comm/control/message.h"
 
 namespace meshwright {

@@ -11,8 +11,8 @@
 #include <functional>
 #include <map>
 
+#include "base/user_folders.h"
 #include "ir/strides.h"
-#include "ir/user_folders.h"
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/depthwise.h"
 #include "kernels/cpu/direct.h"

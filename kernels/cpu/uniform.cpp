@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/common/philox.h"
 #include "kernels/cpu/vector_math.h"
-#include "kernels/philox.h"
 
 namespace meshwright {
 namespace {

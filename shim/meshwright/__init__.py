@@ -2,14 +2,15 @@
 
 import os
 
-# PyTorch imports this package from within its own import, so nothing here may import PyTorch.
-from meshwright._checkpoint import load, save
 from meshwright._init import init
-from meshwright._manifest import CheckpointError
 from meshwright._mock_cuda import mock_cuda
 from meshwright._options import ModuleOptions, options
 from meshwright._pin import Broadcast, Split, pin
 from meshwright._plan import Plan, last_plan
+
+# PyTorch imports this package from within its own import, so nothing here may import PyTorch.
+from meshwright.checkpoint._checkpoint import load, save
+from meshwright.checkpoint._manifest import CheckpointError
 
 __all__ = [
     "Broadcast",

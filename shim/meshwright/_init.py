@@ -86,8 +86,8 @@ def _install(job: HeldJob, environment: dict[str, str]) -> None:
     """The ticket stays out of the environment, so that a notebook's shell commands get plain PyTorch."""
     import torch
 
-    from meshwright._holders import link_children
     from meshwright._install import install
+    from meshwright.device._holders import link_children
 
     ticket = environment.pop("MESHWRIGHT_TICKET")
     adopt_job_pins(environment.pop("MESHWRIGHT_MODULES"))

@@ -15,20 +15,35 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from meshwright import _platform
+from meshwright import _patches, _platform
+from meshwright._uncompiled import never_compile
 
 PACKAGE = Path(__file__).parent
 
 
 def install(ticket: str) -> None:
     _platform.require_matching_torch()
-    from meshwright import _advice, _compile, _cuda, _failures, _flop_counts, _recorder, _saving, _tracking
+    _patches.check_all()
+    from meshwright import _recorder
+    from meshwright.compat import (
+        _cuda_module,
+        _cuda_names,
+        _cuda_tensors,
+        _data_parallel,
+        _flop_counts,
+        _fused_optimizers,
+        _raw_pointers,
+        _safetensors,
+        _saving,
+    )
+    from meshwright.compile import _compile
+    from meshwright.device import _advice, _cuda, _failures, _moving, _tracking
 
     torch.utils.rename_privateuse1_backend("mesh")
     framework = [f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE)]
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     _recorder.install(ticket, torch.nn.Parameter, framework, [f"{folder}{os.sep}" for folder in libraries])
-    device_module = importlib.import_module("meshwright._device")
+    device_module = importlib.import_module("meshwright.device._device")
     torch._register_device_module("mesh", device_module)
     torch.utils.generate_methods_for_privateuse1_backend()
     device_module.join(ticket)
@@ -78,9 +93,11 @@ def install(ticket: str) -> None:
     register_optimizer_step_post_hook(_outside_graphs(end_step))
     atexit.register(finish)
     _print_from_host()
-    _saving.install()
-    _compile.install()
-    _cuda.install()
+    for part in (_saving, _moving, _safetensors, _compile):
+        part.install()
+    for part in (_cuda_tensors, _cuda_names, _cuda_module, _data_parallel, _fused_optimizers, _raw_pointers):
+        part.install()
+    _cuda.follow_switch()
     _advice.install()
     _failures.watch_modules()
     _failures.watch_for_debuggers()
@@ -93,8 +110,6 @@ def install(ticket: str) -> None:
 
 def _outside_graphs(hook: Callable[..., None]) -> Callable[..., None]:
     """The hook runs as plain Python even in a compiled step. `torch.compiler.disable` would import Dynamo."""
-    from meshwright._compile import never_compile
-
     never_compile(hook)
     vars(hook)["_torchdynamo_disable"] = True
     return hook
@@ -107,4 +122,4 @@ def _print_from_host() -> None:
     def format_on_host(self: torch.Tensor, indent: int) -> str:
         return str(format_values(self.cpu() if self.device.type == "mesh" else self, indent))
 
-    torch._tensor_str._tensor_str = format_on_host
+    _patches.assign(torch._tensor_str, "_tensor_str", format_on_host)

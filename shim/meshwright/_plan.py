@@ -17,7 +17,7 @@ class Plan:
 
 def last_plan() -> Plan | None:
     """The plan that last ran a matmul, convolution or attention. None before any has, and without a cluster."""
-    if "meshwright._device" not in sys.modules:
+    if "meshwright.device._device" not in sys.modules:
         return None
     from meshwright import _recorder
 

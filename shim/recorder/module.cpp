@@ -3,15 +3,15 @@
 
 #include <cstdlib>
 
-#include "comm/control/text.h"
-#include "shim/recorder/block_module.h"
-#include "shim/recorder/generator.h"
-#include "shim/recorder/python.h"
-#include "shim/recorder/recorder.h"
-#include "shim/recorder/registration.h"
-#include "shim/recorder/scope.h"
-#include "shim/recorder/storage.h"
-#include "shim/recorder/windows.h"
+#include "base/text.h"
+#include "shim/recorder/compile/bindings.h"
+#include "shim/recorder/device/generator.h"
+#include "shim/recorder/device/python.h"
+#include "shim/recorder/device/recorder.h"
+#include "shim/recorder/device/scope.h"
+#include "shim/recorder/device/storage.h"
+#include "shim/recorder/device/windows.h"
+#include "shim/recorder/ops/registration.h"
 
 namespace py = pybind11;
 
@@ -102,7 +102,7 @@ PYBIND11_MODULE(_recorder, module) {
   using meshwright::Recorder;
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
-  meshwright::define_blocks(module);
+  meshwright::define_captures(module);
   module.def("enter_module", [](std::string_view path, int stage, std::string_view pin, uint8_t recompute) {
     meshwright::enter_module(meshwright::intern(meshwright::Module{
         meshwright::printable(path), stage, meshwright::printable(pin), meshwright::Recompute{recompute}}));

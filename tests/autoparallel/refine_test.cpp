@@ -1,4 +1,4 @@
-#include "autoparallel/signature.h"
+#include "autoparallel/analysis/signature.h"
 #include "tests/support.h"
 
 namespace meshwright {
@@ -43,9 +43,9 @@ TEST(Refinement, AFactorTooShortForTheRanksIsAlsoOfferedWithItsNeighbour) {
 TEST(Signatures, AMatmulHasOneForEachLoop) {
   Sketch sketch;
   sketch.matmul(sketch.input({2, 3}), sketch.input({3, 5}));
-  const Analysis analysis = analyse(sketch.graph);
+  const RefinedRules refined = analyse(sketch.graph);
   std::vector<std::string> spelled;
-  for (const Signature& s : signatures_of(sketch.graph, analysis, 0, 2))
+  for (const Signature& s : signatures_of(sketch.graph, refined, 0, 2))
     spelled.push_back(concat(s.inputs, " -> ", s.outputs));
   EXPECT_THAT(spelled, ElementsAre("B,B -> B", "S(0:2),B -> S(0:2)", "S(1:3),S(0:3) -> P(sum)", "B,S(1:5) -> S(1:5)"));
 }

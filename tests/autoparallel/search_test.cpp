@@ -1,6 +1,7 @@
-#include "autoparallel/search.h"
+#include "autoparallel/search/search.h"
 
-#include "ir/ops.h"
+#include "ops/fused.h"
+#include "ops/sources.h"
 #include "tests/planning.h"
 
 namespace meshwright {
@@ -15,7 +16,7 @@ Layout input_layout(const Planned& planned, const std::string& name, size_t inpu
   const Plan& plan = planned.segment.plan;
   for (const Instruction& instruction : plan.stages[0].instructions) {
     const auto* compute = std::get_if<Compute>(&instruction.action);
-    if (compute != nullptr && compute->op.name == name) return plan.buffers[compute->op.inputs[input]].layout;
+    if (compute != nullptr && compute->op.name.text() == name) return plan.buffers[compute->op.inputs[input]].layout;
   }
   fail("the plan has no ", name);
 }
@@ -104,7 +105,8 @@ TEST(Search, TheBatchIsTheOutermostFactorEvenIfTimeIsMetFirst) {
 TEST(Search, RepeatedLayersAreOneChoice) {
   auto nodes = [](int layers) {
     const Graph graph = training_step(8, 8, layers);
-    return Study(join_segments({{&graph, 1, std::vector<Placement>(graph.inputs.size())}}), 2, true).ties.nodes.size();
+    return StepAnalysis(join_segments({{&graph, 1, std::vector<Placement>(graph.inputs.size())}}), 2, true)
+        .ties.nodes.size();
   };
   EXPECT_EQ(nodes(10), nodes(100));
 }

@@ -1,4 +1,4 @@
-#include "autoparallel/solver.h"
+#include "autoparallel/solver/solver.h"
 
 #include <gtest/gtest.h>
 
@@ -70,10 +70,10 @@ double cost_if_it_fits(const ChoiceProblem& problem, const Solution& solution) {
   return solution.fits ? solution.cost : kInfinity;
 }
 
-void expect_exact(const Recipe& recipe, const Effort& effort = {}) {
+void expect_exact(const Recipe& recipe, double exhaustive_limit = kExhaustiveLimit) {
   for (int seed = 0; seed < 300; ++seed) {
     const ChoiceProblem problem = random_problem(seed, recipe);
-    EXPECT_EQ(cost_if_it_fits(problem, solve(problem, effort)), brute_force(problem)) << "seed " << seed;
+    EXPECT_EQ(cost_if_it_fits(problem, solve(problem, exhaustive_limit)), brute_force(problem)) << "seed " << seed;
   }
 }
 
@@ -109,17 +109,13 @@ TEST(Solver, IsExactWithForbiddenEntriesUnderALimit) {
   expect_exact({.chords = 4, .forbidden_percent = 4, .limit_percent = 100});
 }
 
-TEST(Solver, IsExactOnRingsByEliminationAlone) { expect_exact({.chords = 0}, {.exhaustive_limit = 0}); }
-
-TEST(Solver, ReachesTheOptimumOfSmallProblemsByMoreRoundsAlone) {
-  expect_exact({.forbidden_percent = 1, .limit_percent = 90}, {.rounds = 10, .exhaustive_limit = 0});
-}
+TEST(Solver, IsExactOnRingsByEliminationAlone) { expect_exact({.chords = 0}, 0); }
 
 TEST(Solver, NeverBoundsAboveTheOptimum) {
   for (int seed = 0; seed < 300; ++seed) {
     const ChoiceProblem problem = random_problem(seed, {.forbidden_percent = seed % 3, .limit_percent = seed % 2 * 90});
     // Costs are whole numbers, so rounding the bound removes only the error of its sums.
-    EXPECT_LE(std::round(solve(problem, {.exhaustive_limit = 0}).lower_bound), brute_force(problem)) << "seed " << seed;
+    EXPECT_LE(std::round(solve(problem, 0).lower_bound), brute_force(problem)) << "seed " << seed;
   }
 }
 
@@ -150,31 +146,15 @@ TEST(Solver, ReturnsAllowedChoicesOfLowUsageWhenNothingFits) {
   EXPECT_EQ(solution.lower_bound, kInfinity);
 }
 
-TEST(Solver, StopsByItselfOnceItMeetsItsLowerBound) {
-  const Solution solution = solve(ladder(100), {.rounds = INT64_MAX, .exhaustive_limit = 0});
+TEST(Solver, MeetsItsLowerBoundOnALadder) {
+  const Solution solution = solve(ladder(100), 0);
   EXPECT_EQ(solution.cost, 0);
   EXPECT_EQ(solution.lower_bound, 0);
-}
-
-TEST(Solver, ReportsAnswersThatFitUntilItIsStopped) {
-  const ChoiceProblem problem = random_problem(1, {.nodes = 60, .chords = 120, .limit_percent = 80});
-  int polls = 0;
-  double reported = kInfinity;
-  Effort effort{.rounds = INT64_MAX, .stop = [&] { return ++polls > 500; }};
-  effort.report = [&](const std::vector<int>& choices) {
-    EXPECT_LE(problem.peak_of(choices), problem.usage_limit);
-    EXPECT_LE(problem.cost_of(choices), reported);
-    reported = problem.cost_of(choices);
-  };
-  const Solution solution = solve(problem, effort);
-  EXPECT_TRUE(solution.fits);
-  EXPECT_EQ(solution.cost, reported);
 }
 
 TEST(Solver, GivesTheSameAnswerTwice) {
   const ChoiceProblem problem = random_problem(1, {.nodes = 200, .chords = 400, .limit_percent = 80});
   EXPECT_EQ(solve(problem).choices, solve(problem).choices);
-  EXPECT_EQ(solve(problem, {.rounds = 3}).choices, solve(problem, {.rounds = 3}).choices);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 add_executable(conformance conformance/on_cpu.cpp)
-target_link_libraries(conformance PRIVATE conformance_suite meshwright_daemon meshwright_native)
+target_link_libraries(conformance PRIVATE conformance_suite meshwright_transports meshwright_native)
 add_dependencies(conformance meshwright-mpi)
 
 if(VERBS_FOUND)
@@ -15,14 +15,14 @@ if(NOT MESHWRIGHT_HAS_CUDA)
 endif()
 
 # The code that several threads share is compiled again, for ThreadSanitizer.
-set(watched comm/collectives/communicators.cpp comm/collectives/mover.cpp comm/collectives/nccl_library.cpp
-            comm/collectives/nccl_queues.cpp comm/collectives/polled_queues.cpp comm/collectives/reduce.cpp
-            comm/collectives/route.cpp daemon/worker/constant_keeper.cpp daemon/worker/copies.cpp
-            daemon/worker/executor.cpp daemon/worker/slot.cpp ir/region.cpp)
+set(watched comm/collectives/mover.cpp comm/collectives/polled_queues.cpp comm/collectives/reduce.cpp
+            comm/collectives/route.cpp comm/transports/nccl/communicators.cpp comm/transports/nccl/nccl_library.cpp
+            comm/transports/nccl/nccl_queues.cpp ir/region.cpp worker/constant_cache.cpp worker/copies.cpp
+            worker/executor.cpp worker/slot.cpp)
 list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp
-                            nccl_test.cpp ../daemon/executor_test.cpp)
-set_source_files_properties(${PROJECT_SOURCE_DIR}/daemon/worker/slot.cpp PROPERTIES COMPILE_DEFINITIONS
+                            nccl_test.cpp ../worker/executor_test.cpp)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/worker/slot.cpp PROPERTIES COMPILE_DEFINITIONS
                             compute_into=unwatched_compute_into)
 target_compile_options(thread_tests PRIVATE -fsanitize=thread -O1 -g1)
 target_link_options(thread_tests PRIVATE -fsanitize=thread)

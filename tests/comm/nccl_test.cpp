@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "comm/collectives/communicators.h"
-#include "comm/collectives/nccl_queues.h"
+#include "comm/transports/nccl/communicators.h"
+#include "comm/transports/nccl/nccl_queues.h"
 #include "tests/comm/conformance/suite.h"
 #include "tests/comm/doubles/nccl_double.h"
 #include "tests/comm/doubles/thread_streams.h"

@@ -8,11 +8,11 @@
 #include <numeric>
 #include <random>
 
-#include "autoparallel/signature.h"
+#include "autoparallel/analysis/signature.h"
 #include "comm/collectives/reduce.h"
-#include "planner/lower.h"
-#include "planner/scratch.h"
-#include "planner/verify.h"
+#include "planner/choosing/lower.h"
+#include "planner/memory/scratch.h"
+#include "planner/verify/verify.h"
 
 namespace meshwright {
 namespace {

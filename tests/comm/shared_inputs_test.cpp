@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "comm/control/descriptor.h"
+#include "base/descriptor.h"
 #include "tests/support.h"
 
 namespace meshwright {

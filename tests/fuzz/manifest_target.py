@@ -5,8 +5,8 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["meshwright._manifest"]):
-    from meshwright import _manifest
+with atheris.instrument_imports(include=["meshwright.checkpoint._manifest"]):
+    from meshwright.checkpoint import _manifest
 
 
 def read(data):

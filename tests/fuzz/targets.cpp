@@ -6,10 +6,11 @@
 #include <cstring>
 #include <fstream>
 
-#include "comm/control/descriptor.h"
+#include "base/descriptor.h"
 #include "comm/control/message_parts.h"
 #include "configs/hostfile.h"
-#include "ir/allowed_ops.h"
+#include "ir/graph_text.h"
+#include "ops/allowed_ops.h"
 
 namespace meshwright {
 namespace {
@@ -37,7 +38,7 @@ void read_wire(Input input) {
   if (const auto* step = message.as<wire::StepRequestT>()) from_wire(*step);
   if (const auto* hardware = message.as<wire::HardwareT>()) from_wire(*hardware);
   if (const auto* run = message.as<wire::RunT>()) from_wire(run->scalars);
-  if (const auto* spec = message.as<wire::StartJobT>(); spec != nullptr && spec->pins) from_wire(*spec->pins);
+  if (const auto* spec = message.as<wire::StartJobT>()) Settings::parse(spec->settings);
   encode_head(Message(message));  // As a daemon passes it on.
 }
 
@@ -45,7 +46,7 @@ void read_graph(Input input) {
   const Bytes aligned(input.begin(), input.end());
   tolerating_errors([&] { decode_plan(aligned); });
   const Graph graph = decode_graph(aligned);
-  concat(graph);
+  to_text(graph);
   encode(graph);
   for (const Op& op : graph.ops) require_allowed(op, [](const std::string&) { return false; });
 }
@@ -74,7 +75,7 @@ void write_seeds(const std::filesystem::path& folder) {
   wire::PlanRequestT request;
   request.inputs = to_wire(std::vector{placement});
   wire::StartJobT spec;
-  spec.pins = std::make_unique<wire::PinsT>(to_wire(Pins()));
+  spec.settings = Settings().text();
   const std::vector seeds = {encode(graph),
                              encode_head(Message(request)),
                              encode_head(Message(spec)),

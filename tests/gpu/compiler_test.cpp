@@ -1,4 +1,4 @@
-#include "kernels/cuda/compiler.h"
+#include "kernels/cuda/device/compiler.h"
 
 #include <unistd.h>
 
@@ -9,7 +9,7 @@
 namespace meshwright {
 namespace {
 
-constexpr const char* kEmptyKernel = "#include \"kernels/gpu/common.cuh\"\nMESHWRIGHT_KERNEL(1) {}\n";
+constexpr const char* kEmptyKernel = "#include \"kernels/cuda/common.cuh\"\nMESHWRIGHT_KERNEL(1) {}\n";
 
 TEST(KernelCompiler, KeepsAKernelForEachGpuAndReplacesADamagedOne) {
   const std::filesystem::path folder = concat(testing::TempDir(), "kernels.", getpid());

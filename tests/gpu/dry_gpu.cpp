@@ -2,11 +2,13 @@
 // ATen's CUDA tensors fake ones. Our own kernels are compiled, and their launches checked, but nothing is computed.
 #include <set>
 
-#include "daemon/worker/executor.h"
-#include "kernels/cuda/compiler.h"
-#include "kernels/gpu/launching.h"
-#include "kernels/gpu/moves.h"
+#include "ir/graph_text.h"
+#include "kernels/cuda/device/compiler.h"
+#include "kernels/cuda/launching.h"
+#include "kernels/cuda/moves.h"
+#include "kernels/cuda/target.h"
 #include "tests/gpu/recording.h"
+#include "worker/executor.h"
 
 namespace meshwright {
 namespace {
@@ -46,6 +48,21 @@ class DryGpu final : public Gpu {
   std::map<std::string, size_t> words_;  // By source.
 };
 
+// Ops of one kind give a kernel the same work.
+std::string kind_of(const Plan& plan, Op op) {
+  std::string kind;
+  for (std::vector<BufferId>* operands : {&op.inputs, &op.outputs}) {
+    for (BufferId& id : *operands) {
+      if (id == kNoValue) continue;
+      const Buffer& buffer = plan.buffers[std::exchange(id, 0)];
+      kind += concat(buffer.type, buffer.layout, buffer.micro_batch.value_or(Sbp()), join(buffer.strides), ' ');
+    }
+  }
+  TextWriter out;
+  write_op(out, {op.name, op.args, op.inputs, op.outputs}, [](BufferId) {});
+  return kind + std::move(out).finish();
+}
+
 }  // namespace
 }  // namespace meshwright
 
@@ -54,14 +71,16 @@ extern "C" [[gnu::visibility("default")]] const char* run_orders_dry(const char*
   using namespace meshwright;
   DryGpu gpu(capability);
   const GpuMoves moves(gpu);
+  const CudaTarget target(gpu, true);
+  std::set<std::string> seen;
   int64_t count = 0;
   std::set<std::string> failures;
   for_each_plan(orders, [&](const Plan& plan, int rank) {
     for (const Instruction& instruction : plan.stages.at(0).instructions) {
       const auto* compute = std::get_if<Compute>(&instruction.action);
-      if (compute == nullptr) continue;
+      if (compute == nullptr || !seen.insert(kind_of(plan, compute->op)).second) continue;
       try {
-        run_on_blanks(plan, *compute, {rank, 0, plan.turns}, {true, &gpu});
+        run_on_blanks(plan, *compute, {rank, 0, plan.micro_batches}, target);
         ++count;
       } catch (const std::exception& error) {
         const std::string text = text_of(error);

@@ -4,9 +4,8 @@
 #include <fcntl.h>
 
 #include "comm/control/worker_link.h"
-#include "daemon/worker/gauge.h"
-#include "ir/ops.h"
 #include "ir/strides.h"
+#include "worker/scratch_measurement.h"
 
 namespace meshwright {
 
@@ -17,7 +16,7 @@ void for_each_plan(const char* orders, const std::function<void(const Plan&, int
   }
 }
 
-void run_on_blanks(const Plan& plan, const Compute& compute, Seat seat, Target target) {
+void run_on_blanks(const Plan& plan, const Compute& compute, Seat seat, const Target& target) {
   Compute::Share share = compute.share(seat);
   if (share.idle) return;
   Op& op = share.op;
@@ -32,7 +31,7 @@ void run_on_blanks(const Plan& plan, const Compute& compute, Seat seat, Target t
   Tensors inputs;
   std::ranges::transform(op.inputs, std::back_inserter(inputs), fake);
   if (fills_results(op)) std::ranges::transform(op.outputs, std::back_inserter(inputs), fake);
-  if (op.name == ops::kLeaveTurn) inputs.emplace_back();
+  if (has(op, Trait::kAccumulates)) inputs.emplace_back();
   const Tensors results = make_kernel({plan.buffers, op, seat, target})(inputs, ones);
   for (size_t index = 0; index < op.outputs.size() && !fills_results(op); ++index) {
     if (op.outputs[index] == kNoValue) continue;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/kernel.h"
+#include "kernels/common/kernel.h"
 
 // The plans in a file of what one worker was sent.
 namespace meshwright {
@@ -8,6 +8,6 @@ namespace meshwright {
 void for_each_plan(const char* orders, const std::function<void(const Plan&, int rank)>& visit);
 
 // Calls the op's kernel on new tensors, and checks the shapes of its results.
-void run_on_blanks(const Plan& plan, const Compute& compute, Seat seat, Target target);
+void run_on_blanks(const Plan& plan, const Compute& compute, Seat seat, const Target& target);
 
 }  // namespace meshwright

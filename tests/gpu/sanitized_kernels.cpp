@@ -6,11 +6,13 @@
 #include <iostream>
 #include <list>
 
+#include "base/user_folders.h"
 #include "comm/collectives/route.h"
-#include "ir/ops.h"
-#include "ir/user_folders.h"
-#include "kernels/cuda/compiler.h"
-#include "kernels/gpu/moves.h"
+#include "kernels/cuda/device/compiler.h"
+#include "kernels/cuda/moves.h"
+#include "kernels/cuda/target.h"
+#include "ops/losses.h"
+#include "ops/sources.h"
 #include "tests/gpu/host/kernel.h"
 #include "tests/gpu/recording.h"
 
@@ -91,8 +93,8 @@ void run_boxing(const Plan& plan, const Boxing& boxing, Seat seat, Mover& mover)
 }
 
 bool is_generated(const Op& op) {
-  return fills_results(op) || op.name == ops::kUniform || op.name == ops::kNormal || op.name == ops::kSumExp ||
-         op.name == ops::kLogSoftmax || op.name == ops::kLogSoftmaxBackward;
+  return fills_results(op) || ops::is<ops::Draw>(op) || ops::is<ops::SumExp>(op) || ops::is<ops::LogSoftmax>(op) ||
+         ops::is<ops::LogSoftmaxBackward>(op);
 }
 
 }  // namespace
@@ -104,10 +106,10 @@ int main(int count, char** words) try {
   KernelMover mover(gpu);
   for (const char* orders : std::span(words + 1, count - 1)) {
     for_each_plan(orders, [&](const Plan& plan, int rank) {
-      const Seat seat{rank, plan.turns - 1, plan.turns};
+      const Seat seat{rank, plan.micro_batches - 1, plan.micro_batches};
       for (const Instruction& instruction : plan.stages.at(0).instructions) {
         const auto* compute = std::get_if<Compute>(&instruction.action);
-        if (compute != nullptr && is_generated(compute->op)) run_on_blanks(plan, *compute, seat, {true, &gpu});
+        if (compute != nullptr && is_generated(compute->op)) run_on_blanks(plan, *compute, seat, CudaTarget(gpu, true));
         if (const auto* boxing = std::get_if<Boxing>(&instruction.action)) run_boxing(plan, *boxing, seat, mover);
       }
     });

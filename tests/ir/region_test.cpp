@@ -27,10 +27,10 @@ TEST(Region, AStridedSplitTakesTheSameHeadsFromQKAndV) {
   EXPECT_EQ(runs_of(3 * 4 * 2, {Sbp::split(0, 3, 4)}, {{2}}, 1), (Runs{{4, 4}, {12, 4}, {20, 4}}));
 }
 
-TEST(Region, TurnsTakeEveryNthRow) {
+TEST(Region, MicroBatchesTakeEveryNthRow) {
   using Runs = std::vector<meshwright::Run>;
-  EXPECT_EQ(turn_of({7 * 2}, Sbp::split(0, 1, 7), 1, 3)[0], (Runs{{2, 2}, {8, 2}}));
-  EXPECT_EQ(turn_of({2}, Sbp::split(0, 1, 2), 2, 3)[0], Runs());
+  EXPECT_EQ(micro_batch_of({7 * 2}, Sbp::split(0, 1, 7), 1, 3)[0], (Runs{{2, 2}, {8, 2}}));
+  EXPECT_EQ(micro_batch_of({2}, Sbp::split(0, 1, 2), 2, 3)[0], Runs());
 }
 
 TEST(Region, AxesThatShareAFactorNestInMeshOrder) {

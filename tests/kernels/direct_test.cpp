@@ -9,12 +9,12 @@
 #include <random>
 
 #include "ir/strides.h"
+#include "kernels/common/philox.h"
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/depthwise.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/uniform.h"
 #include "kernels/cpu/winograd.h"
-#include "kernels/philox.h"
 
 namespace meshwright {
 namespace {

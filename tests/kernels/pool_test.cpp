@@ -1,4 +1,4 @@
-#include "kernels/pool.h"
+#include "kernels/common/pool.h"
 
 #include <random>
 

@@ -1,4 +1,4 @@
-#include "launch/calibration.h"
+#include "launch/provision/calibration.h"
 
 #include <gtest/gtest.h>
 

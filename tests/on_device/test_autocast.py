@@ -64,18 +64,27 @@ def splits_every_weight_gradient():
 
 @pytest.mark.parametrize(("low", "large"), [(torch.bfloat16, 256), (torch.float16, 2048)])
 def test_a_single_precision_gradient_is_not_added_up_in_16_bits(low, large):
-    """The first row gives `large` and the last 1, whose sum 16 bits cannot hold."""
-    slopes = torch.tensor([large, 0, 0, 0, 0, 0, 1.0], device="mesh")
+    """The first row gives `large` and another 1, whose sum 16 bits cannot hold.
+
+    Ranks part the first row from the last, and micro-batches part it from the second.
+    """
+
+    def gradient(layer, shape, uses, other_row):
+        slopes = torch.zeros(7, 1)
+        slopes[0], slopes[other_row] = large, 1
+        layer.zero_grad()
+        with torch.autocast("mesh", low):
+            outputs = [layer(torch.full(shape, use, device="mesh", dtype=torch.float32)) for use in (1, 0)[:uses]]
+        sum((output.float().flatten(1) * slopes.to("mesh")).sum() for output in outputs).backward()
+        return set(layer.weight.grad.flatten().tolist()), splits_every_weight_gradient()
+
     split = []
     for width, uses in itertools.product((2, 3, 5), (1, 2)):
         for layer, shape in ((nn.Linear(width, 2), (7, width)), (nn.Conv1d(width, 2, 1), (7, width, 1))):
-            layer.to("mesh")
-            with torch.autocast("mesh", low):
-                outputs = [layer(torch.full(shape, use, device="mesh", dtype=torch.float32)) for use in (1, 0)[:uses]]
-            sum((output.float().flatten(1) * slopes[:, None]).sum() for output in outputs).backward()
-            found = set(layer.weight.grad.flatten().tolist())
-            split.append(splits_every_weight_gradient())
-            assert (found == {large + 1}) if split[-1] else (found <= {large, large + 1})
+            found, splits = zip(*(gradient(layer.to("mesh"), shape, uses, row) for row in (1, 6)), strict=True)
+            split.append(all(splits))
+            assert found[0] | found[1] <= {large, large + 1}
+            assert {large + 1} in found or not split[-1]
     assert any(split) or torch.cuda.get_device_name().startswith("Meshwright (1 ")
 
 

@@ -1,14 +1,14 @@
-#include "ir/ops.h"
+#include "ops/fused.h"
+#include "ops/sources.h"
 #include "tests/planning.h"
 
 namespace meshwright {
 namespace {
 
-const Pins kForGpus{.fuses_sums = true, .channels_last = true};
-
 std::vector<std::string> op_names(const Plan& plan) {
   std::vector<std::string> names;
-  for_each_run<Compute>(plan, [&](const Compute& compute, const Stage&, int) { names.push_back(compute.op.name); });
+  for_each_run<Compute>(plan,
+                        [&](const Compute& compute, const Stage&, int) { names.push_back(compute.op.name.text()); });
   return names;
 }
 
@@ -25,10 +25,10 @@ TEST(GpuPasses, ANormalisationOfSixteenBitsStoresNeitherItsWideInputNorItsTerms)
                                      {DType::kFloat32, {512, 1}});
   sketch.output(build.cast(multiply(wide, squares), DType::kBFloat16));
 
-  const Plan plan = plan_of(sketch.graph, {}, kForGpus).segment.plan;
-  EXPECT_THAT(op_names(plan), testing::ElementsAre(ops::kFusedSums, ops::kFused));
+  const Plan plan = plan_of(sketch.graph, {}).segment.plan;
+  EXPECT_THAT(op_names(plan), testing::ElementsAre(ops::Fused::kWithSums, ops::Fused::kPlain));
   EXPECT_LT(plan.stages[0].arena_bytes, build.type(wide).bytes());
-  EXPECT_GT(plan_of(sketch.graph, {}).segment.plan.stages[0].arena_bytes, build.type(wide).bytes());
+  EXPECT_GT(plan_of(sketch.graph, unfused()).segment.plan.stages[0].arena_bytes, build.type(wide).bytes());
 }
 
 TEST(GpuPasses, ImagesStayChannelsLastBetweenConvolutions) {
@@ -42,16 +42,17 @@ TEST(GpuPasses, ImagesStayChannelsLastBetweenConvolutions) {
   }
   sketch.output(image);
 
-  auto later_inputs = [&](const Pins& pins) {
-    const Plan plan = plan_of(sketch.graph, {}, pins).segment.plan;
+  auto later_inputs = [&](const Hardware& hardware) {
+    const Plan plan = plan_of(sketch.graph, hardware).segment.plan;
     std::vector<Ints> strides;
     for_each_run<Compute>(plan, [&](const Compute& compute, const Stage&, int) {
-      if (compute.op.name == "aten::convolution") strides.push_back(plan.buffers[compute.op.inputs[0]].strides);
+      if (definition_of(compute.op).work == Work::kConvolution)
+        strides.push_back(plan.buffers[compute.op.inputs[0]].strides);
     });
     return std::vector(strides.begin() + 1, strides.end());
   };
-  EXPECT_EQ(later_inputs(kForGpus), std::vector(2, Ints{288, 1, 48, 8}));
-  EXPECT_EQ(later_inputs({}), std::vector(2, Ints()));
+  EXPECT_EQ(later_inputs({}), std::vector(2, Ints{288, 1, 48, 8}));
+  EXPECT_EQ(later_inputs(unfused()), std::vector(2, Ints()));
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 #include "comm/collectives/route.h"
-#include "ir/formula.h"
-#include "ir/ops.h"
-#include "planner/verify.h"
+#include "ops/formula.h"
+#include "ops/fused.h"
+#include "ops/sources.h"
+#include "planner/verify/verify.h"
 #include "tests/planning.h"
 
 namespace meshwright {
@@ -12,7 +13,7 @@ constexpr int64_t kMebibyte = 1 << 20;
 std::vector<Op> fused_ops(const Plan& plan) {
   std::vector<Op> found;
   for_each_run<Compute>(plan, [&](const Compute& compute, const Stage&, int) {
-    if (compute.op.name == ops::kFused) found.push_back(compute.op);
+    if (ops::is<ops::Fused>(compute.op)) found.push_back(compute.op);
   });
   return found;
 }
@@ -27,12 +28,12 @@ TEST(Fusion, AnUpdateOfSeveralOpsNeedsNoArena) {
   const Plan plan = plan_of(sketch.graph, {}).segment.plan;
   EXPECT_EQ(plan.stages[0].instructions.size(), 1);
   EXPECT_EQ(plan.stages[0].arena_bytes, 0);
-  EXPECT_GT(plan_of(sketch.graph, {}, {.fuses = false}).segment.plan.stages[0].arena_bytes, 0);
+  EXPECT_GT(plan_of(sketch.graph, unfused()).segment.plan.stages[0].arena_bytes, 0);
 }
 
 TEST(Fusion, SmallWeightsAreUpdatedByOneOp) {
   const std::vector<Op> ops = fused_ops(plan_of(training_step(64, 16, 30), {}).segment.plan);
-  EXPECT_EQ(ops.back().arg<int64_t>(kFusedMembers), 30);
+  EXPECT_EQ(ops::Fused{{ops.back()}}.members(), 30);
 }
 
 TEST(Ordering, AGradientThatNothingHoldsIsUsedUpAtOnce) {
@@ -46,10 +47,10 @@ TEST(Arena, AGatheredWeightTakesTheMemoryOfTheOldOne) {
     EXPECT_GE(plan.stages[0].blocks[plan.buffers[output.buffer].block].input, 0);
 }
 
-TEST(Arena, ItDoesNotGrowWithTheTurns) {
-  auto arena = [](int turns) {
-    const Pins pins{.pipeline = 4, .micro_batches = turns, .schedule = Schedule::kOneForwardOneBackward};
-    return plan_of(training_step(64 * turns, 128, 16), {4, 1}, pins).segment.plan.stages[1].arena_bytes;
+TEST(Arena, ItDoesNotGrowWithTheMicroBatches) {
+  auto arena = [](int micro_batches) {
+    const Pins pins{.pipeline = 4, .micro_batches = micro_batches, .schedule = Schedule::kOneForwardOneBackward};
+    return plan_of(training_step(64 * micro_batches, 128, 16), {4, 1}, pins).segment.plan.stages[1].arena_bytes;
   };
   EXPECT_EQ(arena(8), arena(64));
 }
@@ -58,10 +59,10 @@ TEST(Arena, ItsScratchServesEveryRanksRoutes) {
   for (int64_t seed = 0; seed < 120; ++seed) {
     const Graph graph = training_step(seed % 2 == 0 ? 768 : 301, seed % 3 == 0 ? 384 : 250, 3);
     const Plan plan = plan_of(graph, {seed % 4 == 0 ? 3 : 2, 4}, {.random_plan = seed}).segment.plan;
-    for_each_run<Boxing>(plan, [&](const Boxing& boxing, const Stage& stage, int turn) {
+    for_each_run<Boxing>(plan, [&](const Boxing& boxing, const Stage& stage, int micro_batch) {
       const int64_t planned = boxing.scratch_block < 0 ? 0 : stage.blocks[boxing.scratch_block].bytes;
       for (int rank = stage.mesh.first; stage.mesh.contains(rank); ++rank) {
-        const Route route(plan.buffers, boxing, {rank, turn, plan.turns});
+        const Route route(plan.buffers, boxing, {rank, micro_batch, plan.micro_batches});
         ASSERT_LE(route.scratch_bytes(), planned) << name_of(boxing.kind) << " under seed " << seed;
       }
     });
@@ -81,7 +82,7 @@ TEST(Arena, TheVerifierRefusesBlocksThatMeet) {
   expect_refusal([](Block& block) { block.offset += Block::kAlignment; }, "does not hold");
 }
 
-// One turn, so that only recomputation can save memory.
+// One micro-batch, so that only recomputation can save memory.
 Planned plan_deep(std::optional<int64_t> limit, Recompute recompute = Recompute::kAuto) {
   return plan_of(training_step(4096, 64, 64), {}, {.micro_batches = 1, .memory_limit = limit, .recompute = recompute});
 }

@@ -1,6 +1,5 @@
 #include "planner/planner.h"
 
-#include "planner/rewrite.h"
 #include "tests/planning.h"
 
 namespace meshwright {
@@ -12,18 +11,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Pair;
-
-TEST(Rewrite, AMeanShowsItsSum) {
-  Sketch sketch;
-  const ValueId x = sketch.input({4, 6});
-  sketch.output(sketch.builder.emit("aten::mean.dim", {TensorArg{}, Ints{-1}, false, {}}, {x}, {DType::kFloat32, {4}}));
-  EXPECT_EQ(concat(rewrite(sketch.graph)),
-            "input %0 : f32[4,6]\n"
-            "%2 = aten::sum.dim_IntList(%0, [1], true, none) : f32[4,1]\n"
-            "%3 = aten::div.Scalar(%2, 6) : f32[4,1]\n"
-            "%4 = meshwright::reshape(%3) : f32[4]\n"
-            "output %4\n");
-}
 
 TEST(Planner, SmallGradientsShareOneReduction) {
   std::vector<size_t> reductions;
@@ -56,17 +43,17 @@ TEST(Planner, TheRanksWorkAddsUpInAnyLayout) {
        {Pins{.data = 1}, {.data = 5}, {.data = 33}, {.data = 3, .tensor = 2, .pipeline = 2, .micro_batches = 4}}) {
     const Plan plan = plan_of(training_step(70, 8), {*pins.data, pins.pipeline ? 4 : 1}, pins).segment.plan;
     int64_t flops = 0;
-    for_each_run<Compute>(plan, [&](const Compute& compute, const Stage& stage, int turn) {
+    for_each_run<Compute>(plan, [&](const Compute& compute, const Stage& stage, int micro_batch) {
       for (int rank = stage.mesh.first; stage.mesh.contains(rank); ++rank)
-        flops += compute.share({rank, turn, plan.turns}).flops;
+        flops += compute.share({rank, micro_batch, plan.micro_batches}).flops;
     });
     EXPECT_EQ(flops, 5 * 2 * 70 * 8 * 8) << *pins.data << " ranks divide the batch";
   }
 }
 
 TEST(MicroBatches, ThePlanHoldsTheChainOnceAndReducesEachGradientOnce) {
-  auto plan = [](int turns) {
-    return plan_of(training_step(4096, 64, 3), {1, 2}, {.data = 2, .micro_batches = turns, .zero = 0}).segment;
+  auto plan = [](int micro_batches) {
+    return plan_of(training_step(4096, 64, 3), {1, 2}, {.data = 2, .micro_batches = micro_batches, .zero = 0}).segment;
   };
   EXPECT_EQ(plan(2).plan.stages[0].instructions.size(), plan(64).plan.stages[0].instructions.size());
   EXPECT_EQ(count_conversions(plan(64).plan, {kAllReduce, kReduceScatter}), 3);
@@ -82,7 +69,7 @@ TEST(MicroBatches, AValueThatIsNeededWholeRulesThemOutWithANotice) {
       sketch.builder.emit("aten::sub.Tensor", {TensorArg{}, TensorArg{}, 1.0}, {x, mean}, sketch.builder.type(x));
   sketch.output(sketch.matmul(centred, sketch.weight({4, 4})));
   const Planned planned = plan_of(sketch.graph, {}, {.micro_batches = 4});
-  EXPECT_EQ(planned.segment.plan.turns, 1);
+  EXPECT_EQ(planned.segment.plan.micro_batches, 1);
   EXPECT_THAT(planned.notices,
               ElementsAre(AllOf(HasSubstr("parallel.micro_batches is relaxed"), HasSubstr("needs the whole batch"))));
 }
@@ -95,7 +82,7 @@ TEST(MicroBatches, AWeightThatIsRepeatedForEachRowDoesNotHideTheBatch) {
       sketch.builder.emit("aten::add.Tensor", args, {sketch.input({8, 4}), token}, sketch.builder.type(token));
   sketch.output(sketch.matmul(x, sketch.weight({4, 4})));
   const Planned planned = plan_of(sketch.graph, {1, 2}, {.data = 2, .micro_batches = 4, .zero = 3});
-  EXPECT_EQ(planned.segment.plan.turns, 4);
+  EXPECT_EQ(planned.segment.plan.micro_batches, 4);
   EXPECT_THAT(planned.notices, IsEmpty());
 }
 
@@ -103,7 +90,7 @@ TEST(MicroBatches, TheyAreChosenWhenTheWholeBatchDoesNotFit) {
   const Graph graph = training_step(1 << 16, 256, 16);
   const int64_t whole = plan_of(graph, {1, 2}, {.data = 2}).segment.peak_bytes();
   const Planned planned = plan_of(graph, {1, 2, whole / 4}, {.data = 2});
-  EXPECT_GT(planned.segment.plan.turns, 1);
+  EXPECT_GT(planned.segment.plan.micro_batches, 1);
   EXPECT_LE(planned.segment.peak_bytes(), whole / 4);
   EXPECT_THAT(planned.notices, IsEmpty());
 }

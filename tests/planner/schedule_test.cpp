@@ -1,47 +1,17 @@
-#include "planner/schedule.h"
+#include "planner/lowering/schedule.h"
 
 #include "tests/support.h"
 
 namespace meshwright {
 namespace {
 
-// Makes three gradients of 400 bytes, and then reduces each just before it is used.
-Draft late_reductions() {
-  const Mesh mesh{{2}};
-  Draft draft;
-  draft.plan.stages = {{mesh}};
-  for (const Sbp state : {Sbp::partial(), Sbp::broadcast(), Sbp::broadcast()}) {
-    draft.plan.buffers.insert(draft.plan.buffers.end(), 3, {{DType::kFloat32, {100}}, {state}, mesh});
-  }
-  for (BufferId id = 0; id < 3; ++id) draft.tasks.push_back({Compute{{"make", {}, {}, {id}}}});
-  for (BufferId id = 0; id < 3; ++id) {
-    draft.tasks.push_back({Boxing{BoxingKind::kAllReduce, 0, {{id, id + 3}}}});
-    draft.tasks.push_back({Compute{{"use", {TensorArg{}}, {id + 3}, {id + 6}}}});
-  }
-  return draft;
-}
-
-TEST(Schedule, AFullBucketLeavesEarlyAndIsAwaitedLate) {
-  EXPECT_EQ(concat(schedule(late_reductions(), Schedule::kGpipe, 800)),
-            "0: %0 = make() : f32[100] P(sum)\n"
-            "1: %1 = make() : f32[100] P(sum)\n"
-            "2: all_reduce %0->%3 f32[100] B %1->%4 f32[100] B\n"
-            "3: %2 = make() : f32[100] P(sum)\n"
-            "4: wait 2\n"
-            "5: %6 = use(%3) : f32[100] B\n"
-            "6: %7 = use(%4) : f32[100] B\n"
-            "7: all_reduce %2->%5 f32[100] B\n"
-            "8: wait 7\n"
-            "9: %8 = use(%5) : f32[100] B\n");
-}
-
-// For one of three stages, with four turns.
+// For one of three stages, with four micro-batches.
 std::string order_of(Schedule schedule, int stage) {
   const int weights = schedule == Schedule::kZeroBubble ? 3 : 2;
   std::vector<std::string> words;
   for (const Pass& pass :
        order_passes({{{0, 0, 0}, {0, 0, 1}, {1, 1, 2}, {2, 2, weights}, {3, 3, 3}}}, schedule, stage, 3, 4)) {
-    words.push_back(concat("FBW"[pass.begin], pass.turn));
+    words.push_back(concat("FBW"[pass.begin], pass.micro_batch));
   }
   return join(words, " ");
 }

@@ -1,4 +1,4 @@
-#include "planner/verify.h"
+#include "planner/verify/verify.h"
 
 #include "tests/planning.h"
 
@@ -96,7 +96,7 @@ TEST_F(Verifier, RefusesSendsInTheOrderInWhichEachStageBeginsThem) {
   use_pipeline();
   for (Stage& stage : plan.stages) {
     stage.send_order.clear();
-    for (Cursor at(stage, plan.turns); !at.done(); at.advance()) {
+    for (Cursor at(stage, plan.micro_batches); !at.done(); at.advance()) {
       const auto* boxing = std::get_if<Boxing>(&at.instruction().action);
       if (boxing != nullptr && boxing->joins_stages()) stage.send_order.push_back(boxing->lane);
     }
@@ -110,10 +110,10 @@ TEST_F(Verifier, RefusesAnOrderThatHoldsBackASendThatIsNeeded) {
   expect_refusal("that its order holds back");
 }
 
-TEST_F(Verifier, RefusesAMissingTurn) {
+TEST_F(Verifier, RefusesAMissingMicroBatch) {
   use_pipeline();
-  for (Stage& stage : plan.stages) std::erase_if(stage.passes, [](const Pass& pass) { return pass.turn == 1; });
-  expect_refusal("accumulated out of turn");
+  for (Stage& stage : plan.stages) std::erase_if(stage.passes, [](const Pass& pass) { return pass.micro_batch == 1; });
+  expect_refusal("accumulated out of micro-batch");
 }
 
 TEST_F(Verifier, RefusesASendWhoseEndsDisagree) {

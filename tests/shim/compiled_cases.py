@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import assert_same_as_eager, on_host
-from meshwright import _compiled_graph
-from meshwright._program import Program
+from meshwright.compile import _compiled_graph
+from meshwright.compile._program import Program
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -273,7 +273,7 @@ def test_a_script_for_cuda_compiles():
 
 
 def test_a_cpu_model_is_uploaded_again_only_where_it_has_changed():
-    from meshwright._host_graph import _MIRRORS
+    from meshwright.compile._host_graph import _MIRRORS
 
     model = network().eval()
     x = torch.randn(4, 6).double()

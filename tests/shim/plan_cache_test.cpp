@@ -1,4 +1,4 @@
-#include "shim/recorder/plan_cache.h"
+#include "shim/recorder/tape/plan_cache.h"
 
 #include "tests/support.h"
 

@@ -1,4 +1,4 @@
-#include "shim/recorder/steps.h"
+#include "shim/recorder/tape/steps.h"
 
 #include "tests/support.h"
 

@@ -1,6 +1,7 @@
-#include "shim/recorder/tape.h"
+#include "shim/recorder/tape/tape.h"
+#include "ir/graph_text.h"
 
-#include "shim/recorder/module_log.h"
+#include "shim/recorder/tape/module_log.h"
 #include "tests/support.h"
 
 namespace meshwright {
@@ -207,7 +208,7 @@ TEST(ModuleLog, ThreadsAreKeptApartAndTheOldestChangesForgotten) {
 std::string view_text(const Shape& base, const Geometry& view) {
   Sketch sketch;
   read_view(sketch.builder, sketch.input(base), Geometry::row_major({DType::kFloat32, base}), view);
-  return concat(sketch.graph);
+  return to_text(sketch.graph);
 }
 
 TEST(Views, TheKeysOfAFusedProjectionAreASliceWithASplittableBlock) {

@@ -12,7 +12,7 @@ import pytest
 import safetensors
 import torch
 from jobs import ROOT, launch
-from meshwright import _fitting, _shards
+from meshwright.checkpoint import _fitting, _shards
 from torch import optim
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 
@@ -139,7 +139,7 @@ def test_a_manifest_of_another_version_or_with_a_path_is_refused(saved):
 
 INTERRUPTED = """
 import os, resource, signal, sys, torch, meshwright as mw
-from meshwright import _shards
+from meshwright.checkpoint import _shards
 write = _shards._write_shard
 if sys.argv[2] == "killed":
     def die(path, tensors):

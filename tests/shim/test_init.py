@@ -111,7 +111,7 @@ def test_init_works_after_pytorch_has_been_used_and_follows_its_job_file(script,
 def test_bad_input_is_named_and_installs_nothing(options, error, text):
     with pytest.raises(error, match=text):
         mw.init(**options)
-    assert "meshwright._device" not in sys.modules
+    assert "meshwright.device._device" not in sys.modules
 
 
 INTERRUPTED = """

@@ -7,6 +7,7 @@ import meshwright
 import pytest
 from jobs import launch
 from meshwright import _platform
+from watching import ask
 
 
 def beside(folder, version, cuda):
@@ -32,3 +33,29 @@ def test_an_untested_release_gets_a_notice_and_runs(script, tmp_path):
     (tmp_path / "meshwright" / "torch_version.txt").write_text("9.1.0 0")
     outcome = launch(script("print('ran')"), env=beside(tmp_path, "9.1.0", None), verb="plan")
     assert outcome.err.count("PyTorch 9.1 is untested. The tested releases are 2.11") == 1
+
+
+@pytest.mark.quick
+def test_the_doctor_lists_the_patches_and_finds_them_all():
+    report = ask("doctor", "--patches", "--json").succeeded().report
+    assert report["problems"] == []
+    assert "torch.nn.Module._call_impl" in [patch["name"] for patch in report["patches"]]
+
+
+def test_a_pytorch_that_differs_gets_one_message_and_no_patch(script):
+    text = """
+import os
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+import meshwright, torch
+torch.serialization._load = lambda archive: None
+del torch.cuda.mem_get_info
+save = torch.save
+try:
+    meshwright._autoload()
+except ImportError as error:
+    print(error, torch.save is save and not hasattr(torch, "mesh"))
+"""
+    out = launch(script(text)).succeeded().out
+    assert "torch.serialization._load takes (archive), not (zip_file, map_location, pickle_module, ...)" in out
+    assert "torch.cuda.mem_get_info is missing" in out
+    assert out.endswith(" True\n")

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "comm/control/process.h"
+#include "base/process.h"
 #include "comm/control/worker_link.h"
 
 namespace meshwright {

@@ -5,9 +5,9 @@
 #include <numeric>
 
 #include "comm/collectives/polled_queues.h"
-#include "comm/control/shared_library.h"
-#include "daemon/pmix_server.h"
-#include "kernels/pool.h"
+#include "comm/transports/mpi/pmix_server.h"
+#include "comm/transports/table.h"
+#include "kernels/common/pool.h"
 #include "tests/comm/conformance/processes.h"
 #include "tests/comm/conformance/suite.h"
 
@@ -56,7 +56,7 @@ int main(int count, char** words) {
   using namespace meshwright;
   const bool on_verbs = std::string_view(words[count - 1]) == "rdma";
   auto body = [&](Rendezvous& rendezvous, const std::string& word) {
-    CpuMember member(join_transport(on_verbs ? kVerbsModule : kMpiModule, rendezvous,
+    CpuMember member(join_transport(find_transport(on_verbs ? "rdma" : "mpi").module, rendezvous,
                                     rendezvous.rank() % 2 == 0 ? "wide" : "narrow"));
     if (word != "huge") return run_conformance(member, rendezvous, std::cout);
     pass_huge_message(member.queues(), rendezvous.rank());

@@ -5,12 +5,12 @@
 #include <iostream>
 #include <thread>
 
-#include "comm/collectives/nccl_queues.h"
-#include "daemon/worker/cuda/streams.h"
-#include "kernels/cuda/cuda_gpu.h"
-#include "kernels/cuda/driver.h"
+#include "comm/transports/nccl/nccl_queues.h"
+#include "kernels/cuda/device/cuda_gpu.h"
+#include "kernels/cuda/device/driver.h"
 #include "tests/comm/conformance/processes.h"
 #include "tests/comm/conformance/suite.h"
+#include "worker/cuda/streams.h"
 
 namespace meshwright {
 namespace {

@@ -4,7 +4,7 @@
 #include <list>
 #include <thread>
 
-#include "ir/error.h"
+#include "base/error.h"
 #include "tests/comm/conformance/fences.h"
 
 namespace meshwright {

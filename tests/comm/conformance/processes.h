@@ -3,8 +3,8 @@
 #include <functional>
 #include <string>
 
+#include "base/process.h"
 #include "comm/collectives/rendezvous.h"
-#include "comm/control/process.h"
 
 namespace meshwright {
 

@@ -9,8 +9,8 @@
 #include <random>
 #include <set>
 
+#include "base/error.h"
 #include "comm/collectives/reduce.h"
-#include "ir/error.h"
 #include "tests/comm/doubles/thread_streams.h"
 
 namespace meshwright {

@@ -4,8 +4,8 @@
 #include <functional>
 #include <future>
 
+#include "base/task_thread.h"
 #include "comm/collectives/streams.h"
-#include "comm/control/task_thread.h"
 
 namespace meshwright {
 

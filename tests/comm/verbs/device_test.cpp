@@ -8,9 +8,9 @@
 #include <fstream>
 #include <random>
 
-#include "comm/collectives/verbs/memlock.h"
-#include "comm/collectives/verbs/settings.h"
-#include "comm/collectives/verbs/survey.h"
+#include "comm/transports/verbs/memlock.h"
+#include "comm/transports/verbs/settings.h"
+#include "comm/transports/verbs/survey.h"
 #include "tests/comm/thread_ranks.h"
 
 namespace {

@@ -1,9 +1,9 @@
-#include "comm/collectives/verbs/ports.h"
+#include "comm/transports/verbs/ports.h"
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright::verbs {
 namespace {

@@ -7,8 +7,8 @@
 #include <future>
 #include <iostream>
 
+#include "base/error.h"
 #include "comm/control/worker_link.h"
-#include "ir/error.h"
 #include "tests/comm/conformance/fences.h"
 
 namespace meshwright {
@@ -30,8 +30,8 @@ void give_orders(const WorkerLink& recording, const WorkerLink& worker, const ch
     if (order->kind() == wire::Body::Measure || order->kind() == wire::Body::Gauge) continue;
     if (order->kind() == wire::Body::Save) continue;  // The guest has no folder for it.
     if (wire::ConfigureT* settings = order->envelope.body.AsConfigure()) {
-      require(settings->transport == wire::Carrier::Mpi, "the recorded job did not use MPI");
-      settings->transport = wire::Carrier::Rdma;
+      require(settings->transport == "mpi", "the recorded job did not use MPI");
+      settings->transport = "rdma";
       settings->interface = interface;
     }
     worker.send(*order);

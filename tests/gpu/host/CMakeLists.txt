@@ -3,8 +3,7 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 add_library(host_kernels STATIC kernel.cpp nvrtc.cpp)
 target_link_libraries(host_kernels PUBLIC meshwright_ir meshwright_cuda_headers Boost::context ${CMAKE_DL_LIBS})
 
-add_library(host_driver SHARED devices.cpp driver.cpp memory.cpp nccl.cpp queues.cpp runtime.cpp
-                               ${PROJECT_SOURCE_DIR}/comm/control/descriptor.cpp)
+add_library(host_driver SHARED devices.cpp driver.cpp memory.cpp nccl.cpp queues.cpp runtime.cpp)
 target_link_libraries(host_driver PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,host_kernels> meshwright_collectives)
 # Nothing but NVIDIA's names and its own may stand in for a program's.
 target_link_options(host_driver PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -13,7 +13,7 @@
 #include <random>
 #include <regex>
 
-#include "ir/error.h"
+#include "base/error.h"
 
 namespace meshwright::host_gpu {
 namespace {

@@ -19,9 +19,9 @@
 #include <thread>
 
 #include <unistd.h>
+#include "base/descriptor.h"
+#include "base/error.h"
 #include "comm/collectives/reduce.h"
-#include "comm/control/descriptor.h"
-#include "ir/error.h"
 #include "tests/gpu/host/memory.h"
 #include "tests/gpu/host/queues.h"
 

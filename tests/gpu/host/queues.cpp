@@ -4,7 +4,7 @@
 #include <map>
 #include <random>
 
-#include "comm/control/task_thread.h"
+#include "base/task_thread.h"
 #include "tests/gpu/host/memory.h"
 
 namespace meshwright::host_gpu {

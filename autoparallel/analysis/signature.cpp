@@ -1,0 +1,104 @@
+#include "autoparallel/analysis/signature.h"
+
+#include <algorithm>
+
+namespace meshwright {
+namespace {
+
+Signature all_broadcast(const Op& op) {
+  return {std::vector<Sbp>(op.inputs.size()), std::vector<Sbp>(op.outputs.size())};
+}
+
+std::optional<Sbp> find_split(const Rule& rule, const OperandFactors& dims, int wanted, SubFactor part) {
+  for (int dim = 0; dim < std::ssize(dims); ++dim) {
+    int64_t outer = part.outer;
+    for (const int factor : dims[dim]) {
+      if (factor == wanted) return Sbp::split(dim, outer, part.extent);
+      outer *= rule.factors[factor].extent;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Signature> split_signature(const Op& op, const Rule& rule, int factor, SubFactor part, int ranks) {
+  Signature signature{{}, {}, Sbp::split(factor, part.outer, part.extent)};
+  for (const OperandFactors& dims : rule.inputs) {
+    signature.inputs.push_back(find_split(rule, dims, factor, part).value_or(Sbp::broadcast()));
+  }
+  bool summed = false;
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    const Sbp otherwise = op.outputs[i] == kNoValue ? Sbp::broadcast() : Sbp::partial(rule.reduction);
+    signature.outputs.push_back(find_split(rule, rule.outputs[i], factor, part).value_or(otherwise));
+    summed = summed || signature.outputs.back().is_partial();
+  }
+  if (summed && rule.addend) {
+    if (part.extent < ranks) return std::nullopt;  // An idle rank would drop its term of the addend.
+    signature.inputs[*rule.addend] = Sbp::partial();
+  }
+  return signature;
+}
+
+// A sum commutes with an op only while the element type stays the same, or becomes a wider float.
+std::optional<Signature> linear_signature(const Graph& graph, const Op& op, const std::vector<int>& group) {
+  const DType dtype = graph.values[op.outputs[0]].dtype;
+  Signature signature = all_broadcast(op);
+  for (const int input : group) {
+    const DType given = graph.values[op.inputs[input]].dtype;
+    const bool widens = is_floating(given) && is_floating(dtype) && item_size(given) < item_size(dtype);
+    if (dtype == DType::kBool || (given != dtype && !widens)) return std::nullopt;
+    signature.inputs[input] = Sbp::partial();
+  }
+  signature.outputs[0] = Sbp::partial();
+  return signature;
+}
+
+}  // namespace
+
+RefinedRules analyse(const Graph& graph) {
+  RefinedRules refined;
+  for (const Op& op : graph.ops) refined.rules.push_back(find_rule(graph, op));
+  refined.cuts = refine(graph, refined.rules);
+  return refined;
+}
+
+std::vector<Signature> signatures_of(const Graph& graph, const RefinedRules& refined, size_t index, int ranks) {
+  const Op& op = graph.ops[index];
+  std::vector<Signature> signatures = {all_broadcast(op)};
+  if (!refined.rules[index]) return signatures;
+  const Rule& rule = *refined.rules[index];
+  auto offer = [&](std::optional<Signature> signature) {
+    if (signature) signatures.push_back(std::move(*signature));
+  };
+  for (int factor = 0; factor < std::ssize(rule.factors); ++factor) {
+    if (!rule.factors[factor].splittable) continue;
+    for (const SubFactor part : sub_factors(refined.cuts.factors[index][factor], ranks)) {
+      offer(split_signature(op, rule, factor, part, ranks));
+    }
+  }
+  for (const std::vector<int>& group : rule.linear) offer(linear_signature(graph, op, group));
+  return signatures;
+}
+
+std::vector<Sbp> splits_of(const Graph& graph, const RefinedRules& refined, ValueId value, int ranks) {
+  std::vector<Sbp> splits;
+  for (int dim = 0; graph.values[value].elements() > 0 && dim < graph.values[value].rank(); ++dim) {
+    for (const SubFactor part : sub_factors(refined.cuts.dims[value][dim], ranks)) {
+      splits.push_back(Sbp::split(dim, part.outer, part.extent));
+    }
+  }
+  return splits;
+}
+
+Compute compute_of(const Op& op, const std::optional<Rule>& rule, const std::vector<Signature>& signatures,
+                   const Mesh& mesh) {
+  Compute compute{op, {.mesh = mesh}};
+  for (const Signature& signature : signatures) compute.loops.layout.push_back(signature.loop);
+  if (!rule) return compute;
+  for (const Factor& factor : rule->factors) compute.loops.type.shape.push_back(factor.extent);
+  compute.size_args = rule->size_args;
+  compute.flops = rule->flops;
+  compute.view = rule->view;
+  return compute;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,192 @@
+#include "autoparallel/cost/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include "ops/costs.h"
+#include "ops/micro_batches.h"
+
+namespace meshwright {
+namespace {
+
+// Operands up to the first size stay in the cache from one op to the next, and those from the second on do not.
+constexpr double kCachedBytes = 1 << 20;
+constexpr double kUncachedBytes = 32 << 20;
+// Between the ops of a fused chain, values pass this much faster than through the cache between two kernels.
+constexpr double kTileSpeedup = 3;
+// What was made more ops ago than this, as a weight or a saved activation is, has left the cache whatever its size.
+constexpr size_t kCachedOps = 64;
+// Each further peer of an exchange adds this part of a latency.
+constexpr double kLatencyPerPeer = 0.1;
+
+}  // namespace
+
+double arithmetic_seconds(const StepAnalysis& analysis, size_t index, const Rates& rates) {
+  return arithmetic_seconds(analysis.graph(), analysis.graph().ops[index], analysis.flops(index), rates);
+}
+
+Price& Price::operator+=(const Price& other) {
+  busy += other.busy;
+  waiting += other.waiting;
+  latency += other.latency;
+  sent_bytes += other.sent_bytes;
+  return *this;
+}
+
+CostModel::CostModel(const Hardware& hardware, Mesh mesh, int micro_batches)
+    : hardware_(hardware), mesh_(std::move(mesh)), micro_batches_(micro_batches) {
+  for (size_t axis = 0; axis < mesh_.axes.size(); ++axis) {
+    const int size = mesh_.axes[axis];
+    const int stride = mesh_.stride(axis);
+    // A group that does not tile the nodes has some rank alone on one.
+    const bool tiles =
+        hardware.devices_per_node % (size * stride) == 0 || (size * stride) % hardware.devices_per_node == 0;
+    const int local =
+        hardware.nodes == 1 ? size : (tiles ? std::clamp(hardware.devices_per_node / stride, 1, size) : 1);
+    remote_.push_back(size == 1 ? 0 : static_cast<double>(size - local) / (size - 1));
+  }
+}
+
+double CostModel::share(States layout, const std::optional<Sbp>& micro_batch) const {
+  double share = 1;
+  int64_t rows = micro_batch ? micro_batch->extent : 0;
+  for (size_t axis = 0; axis < layout.size(); ++axis) {
+    if (!layout[axis].is_split()) continue;
+    int64_t before = layout[axis].extent;
+    for (size_t outer = 0; outer < axis; ++outer) {
+      if (layout[outer] == layout[axis]) before = share_of(before, mesh_.axes[outer], 0).length;
+    }
+    share *= static_cast<double>(share_of(before, mesh_.axes[axis], 0).length) / static_cast<double>(before);
+    if (layout[axis] == micro_batch) rows = share_of(before, mesh_.axes[axis], 0).length;
+  }
+  // With fewer rows than micro-batches, the ranks are busy in different micro-batches, and each micro-batch takes as
+  // long as one row.
+  return micro_batch && micro_batch->is_split() ? share / static_cast<double>(std::min<int64_t>(micro_batches_, rows))
+                                                : share;
+}
+
+double CostModel::memory_seconds(double bytes) const {
+  const Rates& rates = hardware_.per_second;
+  if (bytes <= kCachedBytes) return bytes / rates.cache_bytes;
+  const double missed =
+      bytes >= kUncachedBytes ? 1 : std::log(bytes / kCachedBytes) / std::log(kUncachedBytes / kCachedBytes);
+  return bytes * (missed / rates.memory_bytes + (1 - missed) / rates.cache_bytes);
+}
+
+double CostModel::compute(const StepAnalysis& analysis, size_t index,
+                          std::span<const Signature* const> signatures) const {
+  const double overhead = 1 / hardware_.per_second.ops;
+  if (analysis.is_view(index)) return overhead;
+  const Op& op = analysis.graph().ops[index];
+  std::array<Sbp, kMostAxes> states;
+  auto layout = [&](auto state_in) {
+    std::ranges::transform(signatures, states.begin(), state_in);
+    return States(states).first(signatures.size());
+  };
+  double touched = 0;
+  double passed = 0;
+  double cold = 0;
+  const Fusing& fusing = analysis.fusing[index];
+  auto touch = [&](const std::vector<ValueId>& values, std::vector<Sbp> Signature::*side,
+                   const std::optional<Sbp>& slice) {
+    const unsigned at_hand = side == &Signature::inputs ? fusing.inputs_at_hand : unsigned{fusing.result_stays};
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (values[i] == kNoValue) continue;
+      const std::optional<Sbp>& micro_batch = slice ? slice : analysis.step.micro_batches[values[i]];
+      const size_t maker = analysis.provenance[analysis.provenance[values[i]].root].maker;
+      const bool is_cold = analysis.step.places[maker].slot >= 0 || index > maker + kCachedOps;
+      (at_hand != 0 && (at_hand >> i & 1) != 0 ? passed : (is_cold ? cold : touched)) +=
+          bytes(analysis.graph().values[values[i]], layout([&](auto* each) { return (each->*side)[i]; }), micro_batch);
+    }
+  };
+  // What enters or leaves a micro-batch touches only that micro-batch's slice of the whole. A lookup touches only the
+  // rows it finds.
+  const std::optional<Sbp> none;
+  if (!has(op, Trait::kLooksUp))
+    touch(op.inputs, &Signature::inputs,
+          ops::is<ops::EnterMicroBatch>(op) ? analysis.step.micro_batches[op.outputs[0]] : none);
+  touch(op.outputs, &Signature::outputs,
+        ops::is<ops::LeaveMicroBatch>(op) ? analysis.step.micro_batches[op.inputs[0]] : none);
+  const double part =
+      share(layout([](const Signature* each) { return each->loop; }), analysis.step.places[index].micro_batch);
+  return (fusing.result_stays ? 0 : overhead) + part * arithmetic_seconds(analysis, index, hardware_.per_second) +
+         memory_seconds(touched) + cold / hardware_.per_second.memory_bytes +
+         passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
+}
+
+Price CostModel::travel(double bytes, int peers, double remote) const {
+  const Link& near = hardware_.within_node;
+  const Link& far = hardware_.between_nodes;
+  const double local = bytes * (1 - remote) / near.bytes_per_second;
+  const double distant = bytes * remote / far.bytes_per_second;
+  const double waiting = local * near.overlap + distant * far.overlap;
+  const double latency = (remote > 0 ? far : near).latency_seconds * (1 + kLatencyPerPeer * (peers - 1));
+  return {local + distant - waiting, waiting, latency, bytes};
+}
+
+Price CostModel::boxing(const TensorType& type, const std::optional<Sbp>& micro_batch, BoxingKind kind, int axis,
+                        States from, States to, bool dense) const {
+  const double before = bytes(type, from, micro_batch);
+  const double after = bytes(type, to, micro_batch);
+  const bool everyone = kind == BoxingKind::kSend;
+  const int ranks = everyone ? mesh_.ranks() : mesh_.axes[axis];
+  const double others = 1 - 1.0 / ranks;
+  // A piece is one stretch of memory, and travels without packing, only if nothing lies outside its factor.
+  auto packing = [&](const Sbp& sbp) {
+    const bool scattered = sbp.is_split() && sbp.outer * product(std::span(type.shape).first(sbp.dim)) > 1;
+    return scattered ? 2 * std::max(before, after) * others : 0;
+  };
+
+  double sent = 0;
+  double copied = (dense ? 0 : 4 * before) + packing(from[axis]) + packing(to[axis]);
+  switch (kind) {
+    case BoxingKind::kSlice:
+    case BoxingKind::kMask:
+      copied += after;
+      break;
+    case BoxingKind::kPad:
+      copied += before + after;
+      break;
+    case BoxingKind::kAllGather:
+      sent = before * (ranks - 1);
+      copied += 2 * before;
+      break;
+    case BoxingKind::kAllToAll:
+    case BoxingKind::kSend:
+      sent = std::max(before, after) * others;
+      copied += 2 * after;
+      break;
+    case BoxingKind::kReduceScatter:
+      sent = after * (ranks - 1);
+      copied += sent + 2 * after;
+      break;
+    case BoxingKind::kAllReduce:
+      sent = 2 * before * others;
+      copied += before + before / ranks;
+      break;
+  }
+  Price price =
+      communicates(kind) ? travel(sent, ranks - 1, everyone ? std::ranges::max(remote_) : remote_[axis]) : Price();
+  if (kind == BoxingKind::kAllReduce) price.latency *= 2;
+  price.busy += 1 / hardware_.per_second.ops + memory_seconds(copied);
+  return price;
+}
+
+Price CostModel::conversion(const TensorType& type, const std::optional<Sbp>& micro_batch, const Layout& from,
+                            const Layout& to, bool dense) const {
+  Price price;
+  for (Hops hops(from, to, mesh_); hops.next(); dense = true) {
+    price += boxing(type, micro_batch, hops.kind(), hops.axis(), hops.before(), hops.after(), dense);
+  }
+  return price;
+}
+
+Price CostModel::transfer(double bytes, int from_rank, int to_rank) const {
+  const bool remote = from_rank / hardware_.devices_per_node != to_rank / hardware_.devices_per_node;
+  return travel(bytes, 1, remote ? 1 : 0);
+}
+
+double CostModel::upload(const TensorType& type, States layout) const {
+  return bytes(type, layout, {}) * mesh_.ranks() / hardware_.from_script.bytes_per_second;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,63 @@
+#include "autoparallel/search/candidate.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace meshwright {
+
+int Candidate::data_ranks() const {
+  int ranks = 1;
+  for (size_t axis = 0; axis < axes.size(); ++axis) ranks *= roles[axis] == Role::kTensor ? 1 : axes[axis];
+  return ranks;
+}
+
+std::string Candidate::name() const {
+  constexpr std::array kRoles = {"data", "tensor", "mixed"};
+  std::vector<std::string> degrees;
+  if (stages > 1) degrees.push_back(concat("pipeline ", stages));
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (axes[axis] > 1) degrees.push_back(concat(kRoles.at(static_cast<size_t>(roles[axis])), ' ', axes[axis]));
+  }
+  std::string text = degrees.empty() ? "one device" : join(degrees, " x ");
+  if (micro_batches > 1) text += concat(", ", micro_batches, " micro-batches");
+  return zero ? concat(text, ", ZeRO-", *zero) : text;
+}
+
+std::vector<int> divisors_of(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+std::vector<Candidate> list_meshes(const Hardware& hardware, const MeshNeeds& needs) {
+  const int ranks = hardware.ranks() / needs.stages;
+  std::vector<Candidate> found;
+  auto offer = [&](int across, int within, int tensor) {
+    Candidate candidate{.stages = needs.stages};
+    for (const auto& [size, role] : {std::pair(across, Role::kData), {within, Role::kData}, {tensor, Role::kTensor}}) {
+      if (size == 1) continue;
+      candidate.axes.push_back(size);
+      candidate.roles.push_back(role);
+    }
+    if (needs.axes.value_or(candidate.axes.size()) != candidate.axes.size() && (hardware.ranks() > 1 || needs.axes > 1))
+      return;
+    if (candidate.axes.empty()) candidate = {{1}, {Role::kMixed}, needs.stages};
+    found.push_back(std::move(candidate));
+  };
+  for (const int tensor : divisors_of(ranks)) {
+    const int data = ranks / tensor;
+    if (needs.data.value_or(data) != data || needs.tensor.value_or(tensor) != tensor) continue;
+    offer(1, data, tensor);
+    for (const int within : divisors_of(data)) {
+      const bool fills_node = within * tensor == hardware.devices_per_node;
+      if (within > 1 && within < data && (fills_node || needs.axes)) offer(data / within, within, tensor);
+    }
+  }
+  return found;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/hardware.h"
+#include "ir/layout.h"
+#include "ir/pins.h"
+
+namespace meshwright {
+
+// What a mesh axis is for.
+enum class Role : uint8_t {
+  kData,    // It divides the batch.
+  kTensor,  // It divides the weights and their matmuls.
+  kMixed,   // Each op uses it as suits it best.
+};
+
+// One arrangement of the cluster, within which the search chooses signatures.
+struct Candidate {
+  std::vector<int> axes;  // Of each stage's mesh.
+  std::vector<Role> roles;
+  int stages = 1;
+  int micro_batches = 1;
+  std::optional<int> zero;  // Otherwise each weight and state lies as suits it best.
+
+  Mesh mesh(int stage = 0) const { return {axes, stage * Mesh{axes}.ranks()}; }
+  // The ranks that divide the batch, or may.
+  int data_ranks() const;
+  // pipeline 2 x data 4 x tensor 8, 16 micro-batches, ZeRO-3
+  std::string name() const;
+  bool operator==(const Candidate&) const = default;
+};
+
+struct MeshNeeds {
+  int stages = 1;
+  std::optional<int> data;
+  std::optional<int> tensor;
+  std::optional<size_t> axes;  // The count that mw.pin has named.
+};
+
+// The meshes for a pipeline of `needs.stages`, with one micro-batch. The tensor axis is innermost, where links are
+// fastest, and a data axis that spans nodes is also offered as two, so that it can reduce within each node first.
+std::vector<Candidate> list_meshes(const Hardware& hardware, const MeshNeeds& needs);
+
+std::vector<int> divisors_of(int number);
+
+}  // namespace meshwright

@@ -1,0 +1,332 @@
+#include "client/dispatch/uplink.h"
+
+#include <algorithm>
+#include <cstdio>
+
+namespace meshwright {
+namespace {
+
+Message reached(int attempt, wire::Milestone milestone) {
+  wire::ReachedT news;
+  news.attempt = attempt;
+  news.milestone = milestone;
+  return Message(news);
+}
+
+}  // namespace
+
+void Uplink::open(const std::string& link, std::function<void()> on_roster) {
+  on_roster_ = std::move(on_roster);
+  launcher_ = OwnedChannel(connect_locally(loop_, link));
+  launcher_->start([this](const Message& message) { from_launcher(message); },
+                   [this](const std::string&) {
+                     const std::lock_guard lock(mutex_);
+                     record_failure("the job's launcher has gone");
+                   });
+  thread_ = std::thread([this] { loop_.run(); });
+}
+
+void Uplink::close() {
+  if (!thread_.joinable()) return;
+  loop_.post([this] { loop_.stop(); });
+  thread_.join();
+  const std::lock_guard lock(mutex_);
+  record_failure("the script has left its job");
+}
+
+void Uplink::from_launcher(const Message& message) {
+  const std::lock_guard lock(mutex_);
+  if (const auto* failure = message.as<wire::FailureT>()) take_failure(*failure);
+  if (const auto* roster = message.as<wire::RosterT>()) {
+    offered_ = *roster;
+    settled_ = false;
+    changed_.notify_all();
+    on_roster_();
+  }
+}
+
+const Roster& Uplink::take_roster() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return failure_ || offered_; });
+  if (failure_) fail(*failure_);
+  terms_ = *std::exchange(offered_, std::nullopt);
+  roster_ = from_wire(terms_);
+  attempt_ = roster_.attempt;
+  ranks_ = roster_.ranks();
+  inbox_ = {};
+  has_advanced_ = false;
+  return roster_;
+}
+
+void Uplink::attach(int first_plan) {
+  wire::AttachT request;
+  request.attempt = roster_.attempt;
+  request.first_plan = first_plan;
+  loop_.post([this, roster = roster_, terms = terms_, request] {
+    dialled_attempt_ = roster.attempt;
+    channels_ = std::vector<OwnedChannel>(roster.nodes.size());
+    for (size_t node = 0; node < roster.nodes.size(); ++node) dial(roster, node, terms, request);
+  });
+  std::unique_lock lock(mutex_);
+  wait(lock, [&] { return inbox_.connections == roster_.nodes.size(); });
+}
+
+void Uplink::dial(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request) {
+  auto complain = [this, attempt = roster.attempt, id = roster.ids[node]](const std::string& text) {
+    wire::TroubleT trouble;
+    trouble.attempt = attempt;
+    trouble.node = id;
+    trouble.text = text;
+    launcher_->send(Message(std::move(trouble)));
+  };
+  auto connected = [=, this, timeout = terms.timeout](std::shared_ptr<Channel> channel, const Refusal& refusal) {
+    if (roster.attempt != dialled_attempt_) return;
+    if (!channel) return complain(concat("the script cannot connect to ", roster.name(node), ": ", refusal.text));
+    channel->set_patience(2 * timeout);
+    channel->start([this, attempt = roster.attempt](Message message) { from_node(attempt, std::move(message)); },
+                   [complain, name = roster.name(node)](const std::string& reason) {
+                     complain(concat("lost the connection to ", name, ": ", reason));
+                   });
+    channel->send(Message(request));
+    channels_[node] = OwnedChannel(std::move(channel));
+    const std::lock_guard lock(mutex_);
+    inbox_.connections += roster.attempt == attempt_ ? 1 : 0;
+    changed_.notify_all();
+  };
+  connect(loop_, roster.nodes[node], Secret::from_bytes(terms.key, terms.job), connected);
+}
+
+void Uplink::settle() {
+  const std::lock_guard lock(mutex_);
+  settled_ = !offered_;
+  changed_.notify_all();
+}
+
+bool Uplink::is_settled() {
+  const std::lock_guard lock(mutex_);
+  if (failure_) fail(*failure_);
+  return settled_;
+}
+
+void Uplink::send(size_t node, Message message) {
+  loop_.post([this, node, held = std::make_shared<Message>(std::move(message))] {
+    if (node < channels_.size() && channels_[node]) channels_[node]->send(std::move(*held));
+  });
+}
+
+void Uplink::send_to_rank(Message message) {
+  const size_t node = roster_.node_of(message.rank());
+  send(node, std::move(message));
+}
+
+void Uplink::send_to_ranks(Message message) {
+  for (message.envelope.rank = 0; message.rank() < roster_.ranks(); ++message.envelope.rank) send_to_rank(message);
+}
+
+void Uplink::tell_launcher(Message message) {
+  loop_.post([this, held = std::make_shared<Message>(std::move(message))] { launcher_->send(std::move(*held)); });
+}
+
+void Uplink::report(wire::Milestone milestone) { tell_launcher(reached(roster_.attempt, milestone)); }
+
+void Uplink::fail_job(const std::string& text) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) tell_launcher(Message(failure_of(text)));
+  record_failure(text);
+}
+
+void Uplink::record_failure(const std::string& text) {
+  if (!failure_) failure_ = text;
+  changed_.notify_all();
+}
+
+void Uplink::from_node(int attempt, Message message) {
+  const std::lock_guard lock(mutex_);
+  if (attempt != attempt_) return;
+  if (const auto* done = message.as<wire::DoneT>()) {
+    finish_run(done->run, message.rank());
+  } else if (const auto* issued = message.as<wire::IssuedT>()) {
+    inbox_.running.at(issued->run).issued.insert(message.rank());
+  } else if (message.kind() == wire::Body::Load) {
+    inbox_.loads.push_back(std::move(message));
+  } else if (message.kind() == wire::Body::Piece) {
+    inbox_.pieces[message.rank()] = std::move(message.payload);
+  } else if (const auto* found = message.as<wire::FoundT>()) {
+    inbox_.found.push_back(found->found);
+  } else if (const auto* saved = message.as<wire::SavedT>()) {
+    inbox_.saved[message.rank()] = *saved;
+  } else {
+    inbox_.reply = std::move(message);
+  }
+  changed_.notify_all();
+}
+
+void Uplink::take_failure(wire::FailureT failure) {
+  if (failure_) return;
+  const auto lines = lines_.find(failure.run);
+  if (lines != lines_.end()) failure.text += "\n  The op was recorded at " + lines->second(failure.origin);
+  if (failure.fault == wire::Fault::Op && lines != lines_.end()) {
+    if (!failed_op_ || failure.run < failed_op_->run) failed_op_ = std::move(failure);
+    return;
+  }
+  if (failure.fault == wire::Fault::Op) {
+    failure.text = "the job cannot recover, as a run that had succeeded has failed in its replay: " + failure.text;
+    launcher_->send(Message(failure_of(failure.text)));
+  } else if (failure.origin >= 0) {
+    // Only this process knows the line, and the script may never ask for a result again.
+    std::fprintf(stderr, "meshwright: %s\n", failure.text.c_str());
+  }
+  record_failure(failure.text);
+}
+
+std::optional<wire::FailureT> Uplink::take_failed_op() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(failed_op_, std::nullopt);
+}
+
+bool Uplink::has_failed() {
+  const std::lock_guard lock(mutex_);
+  return failure_.has_value();
+}
+
+void Uplink::finish_run(int64_t run, int rank) {
+  Running& running = inbox_.running.at(run);
+  running.issued.insert(rank);
+  if (--running.ranks_left > 0) return;
+  if (running.advances && run > newest_finished_) {
+    newest_finished_ = run;
+    if (!std::exchange(has_advanced_, true)) launcher_->send(reached(attempt_, wire::Milestone::Advanced));
+  }
+  inbox_.running.erase(run);
+  lines_.erase(run);
+}
+
+void Uplink::wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done) {
+  changed_.wait(lock, [&] { return failure_ || offered_ || done(); });
+  if (failure_) fail(*failure_);
+  if (offered_) throw Interrupted();
+}
+
+Uplink::Answer Uplink::ask(const Message& request) {
+  send(0, request);
+  std::unique_lock lock(mutex_);
+  wait(lock, [&] { return inbox_.reply.has_value(); });
+  return {*std::exchange(inbox_.reply, std::nullopt), std::exchange(inbox_.loads, {})};
+}
+
+std::map<int, Blob> Uplink::gather(std::vector<std::pair<size_t, Message>> requests) {
+  std::map<int, Blob> pieces;
+  for (int64_t done = 0; !requests.empty(); done += kTensorPartBytes) {
+    std::map<int, int64_t> sizes;  // Of the whole pieces.
+    for (auto [node, request] : requests) {
+      auto narrow = [&, rank = request.rank()](auto& wanted) {
+        sizes[rank] = wanted.bytes;
+        wanted.offset += done;
+        wanted.bytes = std::min(wanted.bytes - done, kTensorPartBytes);
+      };
+      wire::BodyUnion& body = request.envelope.body;
+      body.AsFetch() != nullptr ? narrow(*body.AsFetch()) : narrow(*body.AsRecall());
+      send(node, std::move(request));
+    }
+    std::unique_lock lock(mutex_);
+    // A GPU may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
+    wait(lock, [&] { return inbox_.pieces.size() == requests.size() && all_issued(); });
+    const std::map<int, Blob> parts = std::exchange(inbox_.pieces, {});
+    lock.unlock();
+    for (const auto& [rank, part] : parts) {
+      const int64_t size = sizes.at(rank);
+      require(std::ssize(part.bytes) == std::min(size - done, kTensorPartBytes), "rank ", rank,
+              " sent a piece of the wrong size");
+      if (done == 0) pieces[rank] = size <= kTensorPartBytes ? part : Blob::allocate(size);
+      if (size > kTensorPartBytes) std::ranges::copy(part.bytes, pieces[rank].bytes.begin() + done);
+    }
+    std::erase_if(requests, [&](const auto& each) { return sizes.at(each.second.rank()) <= done + kTensorPartBytes; });
+  }
+  return pieces;
+}
+
+bool Uplink::look_up(const std::string& op) {
+  wire::LookupT lookup;
+  lookup.op = op;
+  send_to_ranks(Message(std::move(lookup)));
+  std::unique_lock lock(mutex_);
+  wait(lock, [&] { return std::ssize(inbox_.found) == ranks_; });
+  return std::ranges::count(std::exchange(inbox_.found, {}), false) == 0;
+}
+
+void Uplink::pace(int rank, int64_t bytes, bool of_model) {
+  constexpr int64_t kMostModelBytes = int64_t{128} << 20;
+  constexpr int64_t kMostBytesOnNode = int64_t{96} << 20;
+  unconfirmed_model_bytes_ += of_model ? bytes : 0;
+  const int64_t on_node = unconfirmed_bytes_[roster_.node_of(rank)] += bytes;
+  if (unconfirmed_model_bytes_ < kMostModelBytes && on_node < kMostBytesOnNode) return;
+  unconfirmed_model_bytes_ = 0;
+  unconfirmed_bytes_.clear();
+  try {
+    look_up("");
+  } catch (const Interrupted&) {  // The next wait throws it again.
+  }
+}
+
+void Uplink::note_run(int64_t run, bool advances, std::vector<Blob> lent) {
+  unconfirmed_bytes_.clear();  // Only so many runs are ever ahead.
+  const std::lock_guard lock(mutex_);
+  inbox_.running[run] = {ranks_, advances, {}, std::move(lent)};
+}
+
+void Uplink::note_lines(int64_t run, Locate locate) {
+  const std::lock_guard lock(mutex_);
+  lines_[run] = std::move(locate);
+}
+
+bool Uplink::may_fail(int64_t run) {
+  const std::lock_guard lock(mutex_);
+  return lines_.contains(run);
+}
+
+void Uplink::void_runs_from(int64_t run) {
+  const std::lock_guard lock(mutex_);
+  lines_.erase(lines_.lower_bound(run), lines_.end());
+}
+
+void Uplink::note_save() {
+  const std::lock_guard lock(mutex_);
+  for (auto& entry : inbox_.running) entry.second.precedes_save = true;
+}
+
+void Uplink::await_runs(size_t unfinished) {
+  std::unique_lock lock(mutex_);
+  wait(lock, [&] { return inbox_.running.size() <= unfinished; });
+}
+
+std::optional<std::map<int, wire::SavedT>> Uplink::take_saved(size_t count, bool waits) {
+  std::unique_lock lock(mutex_);
+  auto complete = [&] {
+    auto is_in_doubt = [](const auto& run) { return run.second.precedes_save; };
+    return inbox_.saved.size() == count && std::ranges::none_of(inbox_.running, is_in_doubt);
+  };
+  if (waits) wait(lock, complete);
+  return complete() ? std::optional(std::exchange(inbox_.saved, {})) : std::nullopt;
+}
+
+bool Uplink::wait_at_most(std::chrono::milliseconds patience, const std::function<bool()>& done) {
+  std::unique_lock lock(mutex_);
+  auto ended = [&] { return failure_ || (settled_ && done()); };
+  const bool in_time = ended() || (patience.count() > 0 && changed_.wait_for(lock, patience, ended));
+  if (failure_) fail(*failure_);
+  return in_time;
+}
+
+bool Uplink::all_issued() const {
+  return std::ranges::all_of(inbox_.running, [&](const auto& run) { return std::ssize(run.second.issued) == ranks_; });
+}
+
+bool Uplink::has_at_most(size_t unfinished_runs, std::chrono::milliseconds patience) {
+  return wait_at_most(patience, [&] { return inbox_.running.size() <= unfinished_runs; });
+}
+
+bool Uplink::has_issued_all(std::chrono::milliseconds patience) {
+  return wait_at_most(patience, [&] { return all_issued(); });
+}
+
+}  // namespace meshwright

@@ -1,0 +1,140 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "client/dispatch/roster.h"
+#include "comm/control/channel.h"
+
+namespace meshwright {
+
+// A script's connections: one to its launcher, and one to each node of the attempt that it has joined. Its own thread
+// does the sending and receiving. One other thread at a time may use it, except where noted.
+//
+// The launcher alone decides whether a failure ends the job. So each wait ends in one of three ways: with its result,
+// with an Error once the job has failed, or with Interrupted once there are new workers, which know nothing.
+class Uplink {
+ public:
+  struct Interrupted {};
+  // Gives the script's line for the `origin` of one of a run's ops.
+  using Locate = std::function<std::string(int origin)>;
+  struct Answer {
+    Message reply;
+    std::vector<Message> loads;
+  };
+
+  Uplink() = default;
+  Uplink(const Uplink&) = delete;
+  Uplink& operator=(const Uplink&) = delete;
+  ~Uplink() { close(); }
+
+  // `on_roster` is called on the uplink's thread.
+  void open(const std::string& link, std::function<void()> on_roster);
+  void close();
+
+  // Leaves the old workers, and takes the newest roster.
+  const Roster& take_roster();
+  // Connects to its nodes. `first_plan` is as in an Attach.
+  void attach(int first_plan);
+  // The workers have caught up with the script.
+  void settle();
+  bool is_settled();
+  const Roster& roster() const { return roster_; }
+
+  void send(size_t node, Message message);
+  void send_to_rank(Message message);
+  void send_to_ranks(Message message);
+  void tell_launcher(Message message);
+  void report(wire::Milestone milestone);
+  // Ends the job.
+  void fail_job(const std::string& text);
+
+  Answer ask(const Message& request);
+  // Each is a Fetch or a Recall for a node, and has a rank of its own. It also waits until every run has been issued,
+  // so that a read never succeeds after an error that it should have shown.
+  std::map<int, Blob> gather(std::vector<std::pair<size_t, Message>> requests);
+  // Whether every worker has the op. They have then done all that they were sent before.
+  bool look_up(const std::string& op);
+  // Counts bytes that have just been sent. A daemon keeps them until its worker is free, and a model's pieces may be
+  // copies, which are cut faster than they travel. So now and then this waits until the workers have them all. A lost
+  // worker ends the wait, and is left to the next.
+  void pace(int rank, int64_t bytes, bool of_model);
+  // `lent` is held until the run is done. `advances` is for a run of the script's own.
+  void note_run(int64_t run, bool advances, std::vector<Blob> lent);
+  void note_lines(int64_t run, Locate locate);
+  // From note_lines until it has finished, or has been declared void with all later runs.
+  bool may_fail(int64_t run);
+  void void_runs_from(int64_t run);
+  // The earliest op that the launcher has reported since the last call. Its text has its line.
+  std::optional<wire::FailureT> take_failed_op();
+  bool has_failed();
+  void await_runs(size_t unfinished);
+  // A snapshot begins. It counts only once the runs before it have finished, as they may yet fail.
+  void note_save();
+  // By rank, once so many have answered. Without `waits`, nothing until then.
+  std::optional<std::map<int, wire::SavedT>> take_saved(size_t count, bool waits);
+
+  // Any thread may call these, and they are never interrupted. They say whether it holds by the end of `patience`.
+  bool has_at_most(size_t unfinished_runs, std::chrono::milliseconds patience);
+  bool has_issued_all(std::chrono::milliseconds patience);
+
+ private:
+  struct Running {
+    int ranks_left = 0;
+    bool advances = false;
+    std::set<int> issued;  // Ranks.
+    std::vector<Blob> lent;
+    bool precedes_save = false;
+  };
+  // What one attempt's nodes have said.
+  struct Inbox {
+    size_t connections = 0;
+    std::map<int64_t, Running> running;
+    std::vector<Message> loads;
+    std::optional<Message> reply;
+    std::map<int, Blob> pieces;
+    std::vector<bool> found;
+    std::map<int, wire::SavedT> saved;
+  };
+
+  void from_launcher(const Message& message);
+  void dial(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request);
+  void from_node(int attempt, Message message);
+  void take_failure(wire::FailureT failure);
+  void finish_run(int64_t run, int rank);
+  void record_failure(const std::string& text);
+  void wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done);
+  bool wait_at_most(std::chrono::milliseconds patience, const std::function<bool()>& done);
+  bool all_issued() const;
+
+  Roster roster_;
+  wire::RosterT terms_;
+  std::function<void()> on_roster_;
+  int64_t unconfirmed_model_bytes_ = 0;
+  std::map<size_t, int64_t> unconfirmed_bytes_;  // By node, for the next run.
+
+  EventLoop loop_;
+  OwnedChannel launcher_;
+  std::vector<OwnedChannel> channels_;
+  int dialled_attempt_ = -1;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable changed_;
+  std::optional<wire::RosterT> offered_;  // It has not been taken yet.
+  int attempt_ = -1;
+  int ranks_ = 0;
+  bool settled_ = false;
+  Inbox inbox_;
+  std::map<int64_t, Locate> lines_;  // Of the runs that no attempt has finished.
+  int64_t newest_finished_ = -1;
+  bool has_advanced_ = false;  // In this attempt.
+  std::optional<std::string> failure_;
+  std::optional<wire::FailureT> failed_op_;
+
+  std::thread thread_;
+};
+
+}  // namespace meshwright

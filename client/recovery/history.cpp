@@ -1,0 +1,100 @@
+#include "client/recovery/history.h"
+
+namespace meshwright {
+namespace {
+
+// With `auto`, a snapshot's whole time is at most a fiftieth of the time between two, though training goes on in it.
+constexpr double kLeastSecondsBetween = 30;
+constexpr double kCostsBetween = 50;
+
+}  // namespace
+
+void History::record(const Journal::Entry& entry) {
+  if (recording_) journal_.append(entry);
+}
+
+void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
+  if (limit_ == 0) return;
+  const std::optional<std::string> disk_problem = journal_.await_disk();
+  if (disk_problem) give_up(*disk_problem);
+  collect(journal_.bytes() > limit_);
+  if (pending_) return;
+  const bool full = journal_.bytes() > limit_ || journal_.is_crowded();
+  if (full && !problem_.empty()) give_up(problem_);
+  // The end of a step has the least to save, so that is waited for up to twice as long.
+  const double patience = ends_step ? 1 : 2;
+  const double interval =
+      pinned_seconds_ > 0 ? pinned_seconds_ : std::max(kLeastSecondsBetween, kCostsBetween * cost_seconds_);
+  const bool due = std::chrono::duration<double>(Clock::now() - last_).count() > patience * interval;
+  if (due || (problem_.empty() && (full || (ends_step && journal_.bytes() > limit_ / 2)))) take_snapshot(holdings);
+}
+
+void History::take_snapshot(const Holdings& holdings) {
+  recording_ = true;
+  journal_.mark();
+  uplink_.note_save();
+  pending_.emplace(next_id_++, uplink_.roster(), holdings.values());
+  for (const auto& [rank, order] : pending_->orders()) uplink_.send_to_rank(Message(order, rank));
+}
+
+void History::collect(bool waits) {
+  if (!pending_) return;
+  const auto answers = uplink_.take_saved(pending_->orders().size(), waits);
+  if (!answers) return;
+  Snapshot taken = *std::exchange(pending_, std::nullopt);
+  last_ = Clock::now();
+  cost_seconds_ = 0;
+  problem_.clear();
+  bool written = true;
+  for (const auto& [rank, saved] : *answers) {
+    cost_seconds_ = std::max(cost_seconds_, saved.seconds);
+    if (saved.problem.empty()) continue;
+    if (written)
+      problem_ = concat("the snapshot of ", taken.roster().name(taken.roster().node_of(rank), rank),
+                        " failed: ", saved.problem);
+    written = written && saved.written;
+    taken.note_uncopied(rank);
+  }
+  // A copy fails first of all when its node is about to be declared lost, and the last snapshot is then the safer one.
+  uncopied_in_a_row_ = written && !problem_.empty() ? uncopied_in_a_row_ + 1 : 0;
+  if (!written || uncopied_in_a_row_ == 1) {
+    if (!written) notice(problem_ + ". A recovery would begin from an earlier one.");
+    if (gap_) give_up(*gap_);
+    return;
+  }
+  if (!problem_.empty()) notice(std::exchange(problem_, {}) + ". Losing that node would end the job.");
+  wire::SnapshottedT news;
+  news.seconds = cost_seconds_;
+  news.bytes = taken.bytes();
+  news.journal_bytes = journal_.bytes();
+  uplink_.tell_launcher(Message(news));
+  snapshot_ = std::move(taken);
+  journal_.drop_before_mark();
+  if (recording_) gap_.reset();
+  wire::KeepT keep;
+  keep.snapshot = snapshot_.id();
+  for (size_t node = 0; node < uplink_.roster().nodes.size(); ++node) uplink_.send(node, Message(keep));
+}
+
+// Training matters more than its insurance.
+void History::give_up(const std::string& reason) {
+  notice(reason + ". Until the next snapshot, a failure would end the job.");
+  gap_ = reason;
+  recording_ = false;
+  journal_.clear();
+}
+
+void History::close_attempt() {
+  collect(false);
+  pending_.reset();
+  uncopied_in_a_row_ = 0;
+  if (gap_) fail(*gap_);
+}
+
+void History::notice(const std::string& text) {
+  wire::NoticeT news;
+  news.text = text;
+  uplink_.tell_launcher(Message(std::move(news)));
+}
+
+}  // namespace meshwright

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "client/dispatch/journal.h"
+#include "client/dispatch/ticket.h"
+#include "client/dispatch/uplink.h"
+#include "client/recovery/snapshot.h"
+
+namespace meshwright {
+
+// The last whole snapshot and the journal since then, which together give the workers' state. It decides when to take
+// the next, and lets go of the last only once that is whole on every node.
+class History {
+ public:
+  History(Uplink& uplink, const Ticket& ticket)
+      : uplink_(uplink),
+        limit_(ticket.settings.recovery.max_restarts > 0 ? ticket.settings.recovery.journal_limit : 0),
+        pinned_seconds_(ticket.settings.recovery.snapshot_every.value_or(0)),
+        recording_(limit_ > 0) {}
+
+  void record(const Journal::Entry& entry);
+  // After each run. It waits only if the journal is at its limit.
+  void consider_snapshot(const Holdings& holdings, bool ends_step);
+  void take_snapshot(const Holdings& holdings);
+  // The workers have gone. Takes their snapshot if they had finished it, and throws if there is no way back.
+  void close_attempt();
+
+  std::vector<Journal::Entry> retract(int64_t run) { return journal_.retract(run); }
+
+  const Snapshot& snapshot() const { return snapshot_; }
+  const Journal& journal() const { return journal_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void collect(bool waits);
+  void give_up(const std::string& reason);
+  void notice(const std::string& text);
+
+  Uplink& uplink_;
+  int64_t limit_;
+  double pinned_seconds_;
+  Journal journal_;
+  Snapshot snapshot_;
+  std::optional<Snapshot> pending_;
+  int64_t next_id_ = 0;
+  Clock::time_point last_ = Clock::now();
+  double cost_seconds_ = 0;
+  std::string problem_;  // The last snapshot's.
+  int uncopied_in_a_row_ = 0;
+  bool recording_;
+  std::optional<std::string> gap_;  // Why the journal does not reach back to the snapshot.
+};
+
+}  // namespace meshwright

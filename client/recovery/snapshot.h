@@ -1,0 +1,49 @@
+#pragma once
+
+#include "client/dispatch/holdings.h"
+#include "client/dispatch/roster.h"
+
+namespace meshwright {
+
+// All the script's values at one point in the journal, and where on the nodes' disks each piece of them lies.
+//
+// Each node writes each distinct piece that it holds once, so new workers restore without the network. A piece that
+// only one node holds is also copied to the next node, so the loss of any one node loses nothing.
+class Snapshot {
+ public:
+  // That of a job which has not begun.
+  Snapshot() = default;
+  Snapshot(int64_t id, Roster roster, Holdings::Values values);
+
+  int64_t id() const { return id_; }
+  const Roster& roster() const { return roster_; }
+  const Holdings::Values& values() const { return values_; }
+  // As written, without the copies.
+  int64_t bytes() const { return bytes_; }
+  // By rank, for those that write.
+  const std::map<int, wire::SaveT>& orders() const { return orders_; }
+  void note_uncopied(int file) { orders_.at(file).replicated_bytes = 0; }
+
+  // For the same rank of the same nodes.
+  wire::RestoreT restore_on(int rank) const;
+  // A Recall of each original's piece, from a node of `now`. Throws if one was only on nodes that have gone.
+  std::vector<std::pair<size_t, Message>> recall(Handle handle, const Roster& now) const;
+
+ private:
+  struct Place {
+    int file = 0;
+    int64_t offset = 0;
+    int64_t bytes = 0;
+  };
+
+  size_t buddy_of(int file) const { return (roster_.node_of(file) + 1) % roster_.nodes.size(); }
+
+  int64_t id_ = -1;
+  Roster roster_;
+  Holdings::Values values_;
+  std::map<std::pair<Handle, int>, std::vector<Place>> places_;  // By value and original: one for each node with it.
+  std::map<int, wire::SaveT> orders_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/task_thread.h"
+#include "client/dispatch/dispatcher.h"
+#include "client/recovery/history.h"
+
+namespace meshwright {
+
+// A script's use of a running job. Any thread may call it. When the job gets new workers, the session brings them to
+// where the old ones were, and its callers only wait longer. Once the job has failed, every call throws an Error that
+// says how. After an op has failed, one call throws a RunFailure instead of doing its work.
+class Session {
+ public:
+  static constexpr size_t kRunsAhead = Dispatcher::kRunsAhead;
+
+  // A value on the workers, or the whole of one that is to be sent, dense.
+  using Input = std::variant<Handle, Blob>;
+  struct Ran : Dispatcher::Outcome {
+    int planner = 0;  // It changes when all plans have been made anew.
+  };
+
+  Session(Ticket ticket, Combine combine);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { uplink_.close(); }
+
+  // Otherwise runs only number their results, and nothing can be read.
+  bool computes() const { return ticket_.settings.computes(); }
+  int ranks() const { return ranks_; }
+
+  // Returns at once, unless too many earlier runs are unfinished. The inputs that are not kept are gone afterwards.
+  // `order` is from `prepare`.
+  Ran run(const Order& order, Uplink::Locate locate);
+  // Numbers a run, its uploads and its outputs.
+  Order prepare(std::shared_ptr<const Program> program, std::vector<Input> inputs, std::vector<Scalar> scalars,
+                const MathMode& math);
+  bool may_fail(int64_t run) { return uplink_.may_fail(run); }
+  // With `gives_shape`, the job fails if a recovery ever computes another value.
+  Terms read(Handle handle, bool gives_shape);
+  // It never waits. The workers hear of it before they next need memory.
+  void release(Handle handle);
+  // Right after a RunFailure: cancels the release of a value that a void run had used, be that made or still to come.
+  void retain(Handle handle);
+  void synchronize();
+  // On all ranks.
+  int64_t held_bytes();
+
+  std::shared_ptr<const KnownPlan> plan_step(const StepTrace& trace);
+  std::optional<wire::DescriptionT> describe(int plan, bool with_page);
+  // Frees their plans in every process. Runs that have been sent still finish.
+  void forget(const std::vector<int64_t>& segments);
+  // Whether the job computes at all, and every worker has a kernel for the op.
+  bool workers_have(const std::string& op);
+  // Tells the launcher of an op that no worker could run.
+  void note_host_op(const std::string& name);
+
+  bool has_failed() { return uplink_.has_failed(); }
+  // Asks the launcher never to stop the script.
+  void spare_script();
+
+  // Whether at most so many runs are unfinished by the end of `patience`.
+  bool await_runs(size_t unfinished, std::chrono::milliseconds patience) {
+    return uplink_.has_at_most(unfinished, patience);
+  }
+  // The same for what a read waits for: every run has finished, or has at least been queued on every GPU.
+  bool await_issue(std::chrono::milliseconds patience) { return uplink_.has_issued_all(patience); }
+
+ private:
+  // Runs `work` on workers that are up to date, again from its start each time that it is interrupted.
+  template <class Work>
+  auto use(Work work);
+  // Returns whether the plans and placements are still the same.
+  bool catch_up();
+  void join_attempt();
+  void retract(const wire::FailureT& failure);
+  void restore_elsewhere();
+  void replay(bool exactly);
+
+  const Ticket ticket_;
+  Combine combine_;
+  std::atomic<int> ranks_;
+
+  std::mutex release_mutex_;
+  std::vector<Handle> released_;
+  std::multiset<Handle> retained_;
+
+  std::mutex mutex_;  // Guards what follows, and is held while waiting.
+  Uplink uplink_;
+  History history_{uplink_, ticket_};
+  Dispatcher dispatcher_;
+  Handle next_handle_ = 0;
+  std::map<std::string, bool> workers_have_;
+  int planners_ = 0;
+  int first_generation_ = -1;  // The one in which the journal began.
+  bool catching_up_ = false;
+  std::optional<RunFailure> failed_run_;  // Until it has been thrown.
+
+  TaskThread recovery_;  // For when the script is busy with other things.
+};
+
+}  // namespace meshwright

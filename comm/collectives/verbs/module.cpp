@@ -1,9 +1,0 @@
-#include "comm/collectives/verbs_transport.h"
-
-namespace meshwright {
-
-Transport* meshwright_join(Rendezvous& rendezvous, const std::string& interface) {
-  return join_verbs(rendezvous, interface).release();
-}
-
-}  // namespace meshwright

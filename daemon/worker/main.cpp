@@ -1,3 +1,0 @@
-#include "daemon/worker/serve.h"
-
-int main() { return meshwright::serve(meshwright::open_cpu); }

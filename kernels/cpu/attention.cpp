@@ -1,0 +1,116 @@
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "ir/strides.h"
+#include "kernels/common/allocator.h"
+#include "kernels/common/attention.h"
+#include "kernels/cpu/banded_attention.h"
+#include "kernels/cpu/primitive.h"
+#include "kernels/cpu/target.h"
+
+namespace meshwright {
+namespace {
+
+// The flash kernel reads rows through raw pointers.
+at::Tensor with_dense_rows(const at::Tensor& tensor) {
+  const bool usable = tensor.stride(3) == 1 && tensor.stride(2) >= tensor.size(3);
+  const Steering into_scratch;
+  return usable ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+// With more keys, a band of scores no longer stays in the cache.
+constexpr int64_t kLongestBand = 2048;
+
+BandedAttention::Heads heads_of(const at::Tensor& tensor) {
+  BandedAttention::Heads heads{static_cast<float*>(tensor.data_ptr())};
+  std::ranges::copy(tensor.strides(), heads.strides.begin());
+  return heads;
+}
+
+Shape result_shape(const KernelSpec& spec, size_t index) {
+  Shape shape = spec.input_shape(kQuery);
+  shape.pop_back();
+  if (index == 0) shape.push_back(spec.input_shape(kValue)[3]);
+  return shape;
+}
+
+Kernel banded_kernel(const KernelSpec& spec) {
+  const ops::Attention view{{spec.op}};
+  std::vector<Array> made;
+  for (size_t index = 0; index < spec.op.outputs.size(); ++index) {
+    const bool wanted = spec.op.outputs[index] != kNoValue;
+    Shape shape = wanted ? spec.output_shape(index) : spec.input_shape(index);
+    if (!wanted && !view.is_backward()) shape = result_shape(spec, index);
+    made.push_back({shape, dense_strides(shape, wanted ? spec.output(index).strides : Ints())});
+  }
+  return [view, made, noise = view.dropout() > 0 ? std::optional(dropout_noise(spec)) : std::nullopt](Tensors& in,
+                                                                                                      Scalars scalars) {
+    Tensors results;
+    for (const Array& result : made) results.push_back(at::empty_strided(result.shape, result.strides, at::kFloat));
+    const bool backward = view.is_backward();
+    const at::Tensor& query = in[kQuery];
+    const int64_t keys = in[kKey].size(2);
+    BandedAttention work{query.size(0),      query.size(1), in[kKey].size(1),
+                         query.size(2),      keys,          query.size(3),
+                         in[kValue].size(3), view.causal(), static_cast<float>(view.scale()),
+                         view.dropout()};
+    if (noise) {
+      work.noise = &noise->elements;
+      work.noise_key = scalar_of(view.random_key(), scalars).toLong();
+    }
+    work.query = heads_of(query);
+    work.key = heads_of(in[kKey]);
+    work.value = heads_of(in[kValue]);
+    if (in[kMask].defined()) work.mask = heads_of(in[kMask].expand({work.batch, work.heads, work.queries, keys}));
+    work.output = heads_of(backward ? in[kOutput] : results[0]);
+    work.log_sum = heads_of(backward ? in[kLogSumExp] : results[1]);
+    if (backward) {
+      work.gradient = heads_of(in[kGradient]);
+      std::ranges::transform(results, work.slopes.begin(), heads_of);
+    }
+    const Steering into_scratch;
+    const at::Tensor scratch = at::empty(work.scratch_floats(), at::kFloat);
+    work.run(scratch.mutable_data_ptr<float>());
+    return results;
+  };
+}
+
+Kernel flash_kernel(const KernelSpec& spec) {
+  return [view = ops::Attention{{spec.op}}](Tensors& in, Scalars) -> Tensors {
+    const auto mask = in[kMask].defined() ? std::optional(row_major(in[kMask])) : std::nullopt;
+    auto dense = [&](AttentionInput which) { return with_dense_rows(in[which]); };
+    if (!view.is_backward()) {
+      const auto [output, log_sum] = at::_scaled_dot_product_flash_attention_for_cpu(
+          dense(kQuery), dense(kKey), dense(kValue), 0, view.causal(), mask, view.scale());
+      return {output, log_sum};
+    }
+    const auto [query, key, value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        dense(kGradient), dense(kQuery), dense(kKey), dense(kValue), dense(kOutput), in[kLogSumExp], 0, view.causal(),
+        mask, view.scale());
+    return {query, key, value};
+  };
+}
+
+// In single precision it goes band by band. Otherwise PyTorch's flash kernel serves, which refuses dropout, and values
+// of another width than the keys.
+Kernel cpu_attention_kernel(const KernelSpec& spec) {
+  const bool flashes =
+      ops::Attention{{spec.op}}.dropout() == 0 && spec.input_shape(kKey)[3] == spec.input_shape(kValue)[3];
+  auto usable = [&](BufferId id) {
+    return id == kNoValue || (spec.buffers[id].type.dtype == DType::kFloat32 && spec.buffers[id].type.elements() > 0);
+  };
+  if (spec.target.can.tuned && std::ranges::all_of(spec.op.inputs, usable) &&
+      (!flashes || spec.input_shape(kKey)[2] <= kLongestBand))
+    return banded_kernel(spec);
+  return flashes ? flash_kernel(spec) : written_out_attention(spec);
+}
+
+}  // namespace
+
+void add_cpu_attention_kernels(KernelTable& table) {
+  table[ops::Attention::kForward] = table[ops::Attention::kBackward] = cpu_attention_kernel;
+}
+
+}  // namespace meshwright

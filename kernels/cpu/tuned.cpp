@@ -1,0 +1,179 @@
+// Matmuls and convolutions, on the fastest of the kernels that can run each.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm.h>
+
+#include <map>
+
+#include <ATen/Context.h>
+#include "ir/strides.h"
+#include "kernels/common/allocator.h"
+#include "kernels/common/aten_convolution.h"
+#include "kernels/common/determinism.h"
+#include "kernels/cpu/aten_matmul.h"
+#include "kernels/cpu/contest.h"
+#include "kernels/cpu/contraction.h"
+#include "kernels/cpu/target.h"
+#include "ops/convolutions.h"
+#include "ops/matrices.h"
+#include "ops/micro_batches.h"
+
+namespace meshwright {
+namespace {
+
+// By the operands' strides, which are known only when the op runs, and rarely change.
+using Primitives = std::map<std::pair<Ints, Ints>, std::shared_ptr<const Primitive>>;
+
+// A smaller matmul is over before its operands have been packed.
+constexpr int64_t kLeastMultiplications = 1 << 16;
+
+Array array_of(const at::Tensor& tensor) { return {tensor.sizes().vec(), tensor.strides().vec()}; }
+
+Repeated repetition_of(const KernelSpec& spec) {
+  return is_repeated(spec) || at::globalContext().deterministicAlgorithms() ? Repeated::kYes : Repeated::kNo;
+}
+
+Tensors run(const Primitive& primitive, const Tensors& inputs, const Array& made) {
+  std::vector<const void*> pointers;
+  for (const at::Tensor& input : inputs) pointers.push_back(input.const_data_ptr());
+  const at::Tensor result = at::empty_strided(made.shape, made.strides, at::kFloat);
+  const Steering into_scratch;
+  const at::Tensor scratch = at::empty(static_cast<int64_t>(primitive.scratch_bytes()), at::kByte);
+  primitive.run(pointers, result.data_ptr(), static_cast<std::byte*>(scratch.data_ptr()));
+  return {result};
+}
+
+// Row-major or transposed, with any distance between rows.
+at::Tensor as_matrix(const at::Tensor& tensor) {
+  const bool by_rows = tensor.stride(-1) == 1 && tensor.stride(-2) >= tensor.size(-1);
+  const bool by_columns = tensor.stride(-2) == 1 && tensor.stride(-1) >= tensor.size(-2);
+  const bool batches_apart = tensor.dim() == 2 || tensor.is_non_overlapping_and_dense();
+  return (by_rows || by_columns) && batches_apart ? tensor : row_major(tensor);
+}
+
+// A slice of channels-last images stays so.
+at::Tensor without_gaps(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return tensor;
+  const Steering into_scratch;
+  return tensor.contiguous(tensor.suggest_memory_format());
+}
+
+bool tunable(const KernelSpec& spec) {
+  auto usable = [&](BufferId id) {
+    return id == kNoValue ||
+           (spec.buffers[id].type.dtype == DType::kFloat32 && product(spec.buffers[id].local_shape(spec.seat)) > 0);
+  };
+  return std::ranges::all_of(spec.op.inputs, usable);
+}
+
+bool is_worth_tuning(const KernelSpec& matmul, int64_t depth) {
+  const Shape shape = matmul.output_shape();
+  const bool has_vector = depth == 1 || shape.back() == 1 || shape[shape.size() - 2] == 1;
+  return tunable(matmul) && !has_vector && product(shape) * depth >= kLeastMultiplications;
+}
+
+// PyTorch lets one number stand for all spatial dimensions.
+Ints per_dimension(const Ints& list, size_t dims) { return list.size() == 1 ? Ints(dims, list[0]) : list; }
+
+Kernel matmul_kernel(const KernelSpec& spec) {
+  Kernel plain = aten_kernel(spec.op, spec.target);
+  const Shape shape = spec.output_shape();
+  const bool bias = spec.op.inputs.size() == 3;
+  const size_t first = bias ? 1 : 0;
+  if (!is_worth_tuning(spec, spec.input_shape(first).back())) return plain;
+  if (bias && (spec.input_shape(0) != Shape{shape.back()} || ops::MatmulWithBias{{spec.op}}.is_scaled())) {
+    return plain;
+  }
+  return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec), primitives = Primitives()](
+             Tensors& inputs, Scalars scalars) mutable {
+    Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
+    const Array a = array_of(operands[0]);
+    const Array b = array_of(operands[1]);
+    const auto [entry, added] = primitives.try_emplace({a.strides, b.strides});
+    if (added) entry->second = fastest_matmul(a, b, bias, repeated, aten_matmul);
+    if (!entry->second) {
+      std::ranges::move(operands, &inputs[first]);
+      return plain(inputs, scalars);
+    }
+    if (bias) operands.push_back(row_major(inputs[0]));
+    return run(*entry->second, operands, made);
+  };
+}
+
+Kernel contracting_accumulation_kernel(const KernelSpec& spec) {
+  std::optional<bool> contracts;
+  if (!is_worth_tuning(spec, spec.input_shape(0).back())) contracts = false;
+  return [contracts, repeated = repetition_of(spec), transposed = ops::AccumulateMatmul{{spec.op}}.transposed()](
+             Tensors& inputs, Scalars) mutable -> Tensors {
+    const at::Tensor a = transposed ? inputs[1].t() : inputs[0];
+    const at::Tensor b = transposed ? inputs[0].t() : inputs[1];
+    const bool adds = inputs[2].defined();
+    if (!contracts.has_value())
+      contracts = fastest_matmul(array_of(a), array_of(b), false, repeated, aten_matmul) != nullptr;
+    if (!*contracts) return {adds ? inputs[2].addmm_(a, b) : at::mm(a, b)};
+    const at::Tensor sum = adds ? inputs[2] : at::empty({a.size(0), b.size(1)}, at::kFloat);
+    contract({{a.size(0), a.stride(0), sum.stride(0)},
+              {b.size(1), b.stride(1), sum.stride(1)},
+              {a.size(1), a.stride(1), b.stride(0)},
+              a.const_data_ptr<float>(),
+              b.const_data_ptr<float>(),
+              sum.mutable_data_ptr<float>(),
+              nullptr,
+              adds});
+    return {sum};
+  };
+}
+
+Kernel convolution_kernel(const KernelSpec& spec) {
+  using Pass = Convolution::Pass;
+  const Op& op = spec.op;
+  const ops::Convolution view{{op}};
+  const bool forward = view.is_forward();
+  Kernel plain = aten_convolution_kernel(spec);
+  if (!tunable(spec)) return plain;
+
+  const Array made{spec.output_shape(), dense_strides(spec.output_shape(), spec.output().strides)};
+  const size_t dims = made.shape.size() - 2;
+  // A transposed convolution is the input's gradient of a plain one with the same weight.
+  const bool transposed = view.transposed();
+  Convolution problem{.pass = forward == transposed ? Pass::kInputGrad : Pass::kForward};
+  if (view.is_weight_grad()) problem.pass = Pass::kWeightGrad;
+  problem.stride = per_dimension(view.stride(), dims);
+  problem.padding = per_dimension(view.padding(), dims);
+  problem.dilation = per_dimension(view.dilation(), dims);
+  problem.groups = view.groups();
+  // With so much output padding, the plain one would have more pixels.
+  const Ints extra = per_dimension(view.output_padding(), dims);
+  if (transposed && !std::ranges::equal(extra, problem.stride, std::less())) return plain;
+  const bool has_bias = forward && op.inputs[2] != kNoValue;
+  problem.bias = has_bias && !transposed;
+  return [=, repeated = repetition_of(spec), primitives = Primitives()](Tensors& inputs, Scalars scalars) mutable {
+    const bool of_weight = problem.pass == Pass::kWeightGrad;
+    Tensors operands = {inputs[0], inputs[forward || of_weight ? 1 : 2]};
+    if (transposed && of_weight) std::swap(operands[0], operands[1]);
+    for (at::Tensor& operand : operands) operand = without_gaps(operand);
+    const auto [entry, added] = primitives.try_emplace({operands[0].strides().vec(), operands[1].strides().vec()});
+    if (added) {
+      problem.x = problem.pass == Pass::kInputGrad ? made : array_of(operands[of_weight ? 1 : 0]);
+      problem.weight = of_weight ? made : array_of(operands[1]);
+      problem.y = problem.pass == Pass::kForward ? made : array_of(operands[0]);
+      entry->second = fastest_convolution(problem, repeated, aten_matmul);
+    }
+    if (!entry->second) return plain(inputs, scalars);
+    if (problem.bias) operands.push_back(row_major(inputs[2]));
+    Tensors results = run(*entry->second, operands, made);
+    if (has_bias && transposed) results[0].movedim(1, -1).add_(inputs[2]);
+    return results;
+  };
+}
+
+}  // namespace
+
+void add_cpu_product_kernels(KernelTable& table) {
+  using ops::Convolution;
+  table[ops::PlainMatmul::kName] = table[ops::MatmulWithBias::kName] = table["aten::bmm"] = matmul_kernel;
+  table[ops::AccumulateMatmul::kName] = contracting_accumulation_kernel;
+  table[Convolution::kForward] = table[Convolution::kInputGrad] = table[Convolution::kWeightGrad] = convolution_kernel;
+}
+
+}  // namespace meshwright

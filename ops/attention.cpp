@@ -1,0 +1,47 @@
+#include "ops/attention.h"
+
+#include "ops/registry.h"
+
+namespace meshwright::ops {
+namespace {
+
+// `spec` is written with q, k and l for operands shaped like the query, the key and the logsumexp.
+ShardingRule attention(const char* spec, int64_t matmuls) {
+  return [=](B& b) {
+    // A causal mask needs every row's position.
+    const std::string rows = Attention{{b.op()}}.causal() ? "b(hr)_" : "b(hr)t";
+    b.einsum(spell(spec, {{'q', rows + "_"}, {'k', "bh__"}, {'l', rows}}), {{'h', b.input(1)[1]}});
+    b.flops(2 * matmuls * product(b.input(0)) * b.input(1)[2]);
+  };
+}
+
+int64_t attention_scratch(const Plan& plan, const Op& op) {
+  const Attention view{{op}};
+  const Shape query = plan.buffers[op.inputs[Attention::kQuery]].largest_shape(plan.micro_batches);
+  const Shape key = plan.buffers[op.inputs[Attention::kKey]].largest_shape(plan.micro_batches);
+  // With dropout the probabilities are written out.
+  const int64_t scores = view.dropout() > 0 ? int64_t{4} * query[0] * query[1] * query[2] * key[2] : 0;
+  return (view.is_backward() ? 3 : 2) * scores +
+         (view.is_backward() ? 4 : 1) * largest_bytes(plan, op.inputs[Attention::kQuery]) / (scores > 0 ? 1 : 4);
+}
+
+// As the flash kernels leave theirs.
+void attention_results(const Op& op, ResultOrder& order) {
+  if (Attention{{op}}.is_backward()) {
+    for (const BufferId id : op.outputs) order.nest(id, {4, 2, 3, 1});
+    return;
+  }
+  order.follow(std::span(op.inputs).first(1), std::span(op.outputs).first(1));
+  order.nest(op.outputs[1], {3, 1, 2});
+}
+
+}  // namespace
+
+void define_attention(Registry& op) {
+  op(Attention::kForward).rule(attention("q,k,k,q->q,l", 2));
+  op(Attention::kBackward).rule(attention("q,k,k,q,q,l,q->q,k,k", 5));
+  for (const char* name : {Attention::kForward, Attention::kBackward})
+    op(name).work(Work::kAttention).scratch(attention_scratch).results(attention_results).traits({kPositional});
+}
+
+}  // namespace meshwright::ops

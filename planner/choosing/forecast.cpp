@@ -1,0 +1,159 @@
+#include "planner/choosing/forecast.h"
+
+#include <algorithm>
+#include <map>
+
+namespace meshwright {
+namespace {
+
+Price price_of(const Plan& plan, const Instruction& instruction, const CostModel& costs) {
+  if (const auto* compute = std::get_if<Compute>(&instruction.action)) return {compute->seconds};
+  Price total;
+  const auto* boxing = std::get_if<Boxing>(&instruction.action);
+  if (boxing == nullptr) return total;
+  for (const auto& [from, to] : boxing->conversions) {
+    const Buffer& source = plan.buffers[from];
+    const Buffer& result = plan.buffers[to];
+    const Price price =
+        boxing->joins_stages()
+            ? costs.transfer(costs.bytes(source.type, source.layout, source.micro_batch), source.mesh.first,
+                             result.mesh.first)
+            : costs.boxing(source.type, source.micro_batch, boxing->kind, boxing->axis, source.layout, result.layout);
+    const double latency = std::max(total.latency, price.latency);
+    total += price;
+    total.latency = latency;
+  }
+  return total;
+}
+
+// When each send between stages arrives, by lane and micro-batch.
+using Arrivals = std::map<std::pair<int, int>, double>;
+
+class Player {
+ public:
+  Player(const Plan& plan, const Stage& stage, const CostModel& costs)
+      : plan_(plan), stage_(stage), at_(stage, plan.micro_batches) {
+    for (const Instruction& instruction : stage.instructions) prices_.push_back(price_of(plan, instruction, costs));
+  }
+
+  bool done() const { return at_.done(); }
+  double end() const { return std::max(clock_, sending_until_); }
+
+  // Goes on until it needs a send that has not been made. Says whether it got anywhere.
+  bool play(Arrivals& arrivals) {
+    bool moved = false;
+    for (; !at_.done(); at_.advance(), moved = true) {
+      const Price& price = prices_[at_.position()];
+      const double start = clock_;
+      if (const auto* wait = std::get_if<Wait>(&at_.instruction().action)) {
+        if (!await(wait->instruction, arrivals)) break;
+      } else if (const auto* boxing = std::get_if<Boxing>(&at_.instruction().action)) {
+        begin(*boxing, price, arrivals);
+      } else {
+        clock_ += price.busy;
+        time.computing += price.busy;
+      }
+      if (intervals != nullptr && clock_ > start) note_spell(start);
+    }
+    return moved;
+  }
+
+  TimeSpent time;
+  Forecast::OfStage figures;
+  std::vector<Interval>* intervals = nullptr;
+
+ private:
+  void note_spell(double start) {
+    const auto& action = at_.instruction().action;
+    const auto* wait = std::get_if<Wait>(&action);
+    if (wait != nullptr && std::get<Boxing>(stage_.instructions[wait->instruction].action).joins_stages()) return;
+    Interval interval{Interval::Kind::kCommunicating, at_.micro_batch(), start, clock_};
+    if (const auto* compute = std::get_if<Compute>(&action))
+      interval.kind = compute->op.backward ? Interval::Kind::kBackward : Interval::Kind::kForward;
+    Interval* last = intervals->empty() ? nullptr : &intervals->back();
+    if (last == nullptr || last->kind != interval.kind || last->micro_batch != interval.micro_batch ||
+        last->end < start)
+      return intervals->push_back(interval);
+    last->end = clock_;
+  }
+
+  std::pair<int, int> key(int number, const Boxing& boxing) const {
+    return {number, plan_.buffers[boxing.conversions[0].to].micro_batch ? at_.micro_batch() : -1};
+  }
+
+  void begin(const Boxing& boxing, const Price& price, Arrivals& arrivals) {
+    const bool sends = stage_.mesh.contains(plan_.buffers[boxing.conversions[0].from].mesh.first);
+    if (sends) figures.sent_bytes += static_cast<int64_t>(price.sent_bytes);
+    if (boxing.joins_stages()) {
+      if (sends) {
+        sending_until_ = std::max(clock_, sending_until_) + price.busy + price.waiting;
+        arrivals[key(boxing.lane, boxing)] = sending_until_ + price.latency;
+      }
+      ends_[key(at_.position(), boxing)] = 0;
+    } else if (communicates(boxing.kind)) {
+      double& lane = lane_ends_.at(boxing.lane);
+      double& link = link_ends_.at(boxing.axis);
+      ends_[key(at_.position(), boxing)] = lane = link = std::max({clock_, lane, link}) + price.seconds();
+    }
+    // The link's figures are for a rank that sends and receives at once, so each end of a send pays half.
+    const double busy = boxing.joins_stages() ? price.busy / 2 : price.busy;
+    clock_ += busy;
+    time.communicating += busy;
+  }
+
+  bool await(int position, const Arrivals& arrivals) {
+    const auto& boxing = std::get<Boxing>(stage_.instructions[position].action);
+    const auto running = ends_.find(key(position, boxing));
+    if (running == ends_.end()) return true;
+    double end = running->second;
+    if (boxing.joins_stages()) {
+      const auto arrival = arrivals.find(key(boxing.lane, boxing));
+      if (arrival == arrivals.end()) return false;
+      end = arrival->second;
+    }
+    ends_.erase(running);
+    if (!boxing.joins_stages()) time.communicating += std::max(end - clock_, 0.0);
+    clock_ = std::max(clock_, end);
+    return true;
+  }
+
+  const Plan& plan_;
+  const Stage& stage_;
+  Cursor at_;
+  std::vector<Price> prices_;
+  double clock_ = 0;
+  double sending_until_ = 0;
+  std::array<double, Boxing::kFirstSendLane> lane_ends_{};
+  std::array<double, kMostAxes> link_ends_{};
+  std::map<std::pair<int, int>, double> ends_;  // Of running boxings, by position and micro-batch.
+};
+
+}  // namespace
+
+std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs,
+                                 std::vector<std::vector<Interval>>* intervals) {
+  std::vector<Player> players;
+  for (const Stage& stage : plan.stages) players.emplace_back(plan, stage, costs);
+  if (intervals != nullptr) intervals->assign(players.size(), {});
+  for (size_t stage = 0; intervals != nullptr && stage < players.size(); ++stage)
+    players[stage].intervals = &(*intervals)[stage];
+  Arrivals arrivals;
+  while (!std::ranges::all_of(players, &Player::done)) {
+    bool moved = false;
+    for (Player& player : players) moved = player.play(arrivals) || moved;
+    if (!moved) return std::nullopt;
+  }
+  Forecast result;
+  double end = 0;
+  const auto count = static_cast<double>(players.size());
+  for (const Player& player : players) {
+    end = std::max(end, player.end());
+    result.time.computing += player.time.computing / count;
+    result.time.communicating += player.time.communicating / count;
+    result.stages.push_back(player.figures);
+  }
+  result.time.idle = std::max(end - result.time.total(), 0.0);
+  return result;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,77 @@
+#include "planner/choosing/trials.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+namespace meshwright {
+namespace {
+
+// In the last, every stage that is still too full drops all that it can.
+constexpr int kSqueezes = 5;
+
+}  // namespace
+
+double Trials::best_seconds() const {
+  return found() ? best_->plan.seconds() : std::numeric_limits<double>::infinity();
+}
+
+std::pair<bool, double> Trials::rank_of(int64_t peak_bytes, double seconds) const {
+  return {!fits(peak_bytes), fits(peak_bytes) ? seconds : static_cast<double>(peak_bytes)};
+}
+
+std::optional<Trial> Trials::judge(const Decisions& decisions) {
+  std::optional<StepPlan> plan = lower(decisions, conditions_);
+  lowered_ops_ += std::ssize(decisions.analysis->graph().ops);
+  watch_.lap(Stopwatch::kLowering);
+  if (!plan) return std::nullopt;
+  stage_peaks_ = plan->stage_peaks;
+  trials_.push_back({decisions.name(), plan->time, plan->seconds(), plan->peak_bytes});
+  if (!best_ || rank_of(plan->peak_bytes, plan->seconds()) < rank_of(best_->plan.peak_bytes, best_->plan.seconds())) {
+    best_ = {decisions, std::move(*plan)};
+  }
+  return trials_.back();
+}
+
+// False if a stage that is too full has nothing left to drop.
+bool Trials::tighten(Decisions& decisions, int round) const {
+  MemoryOptions& memory = decisions.memory;
+  if (!std::exchange(memory.tight, true)) return true;
+  const Candidate& candidate = decisions.candidate;
+  memory.shed.resize(candidate.stages);
+  for (int stage = 0; stage < candidate.stages; ++stage) {
+    const auto [peak, exhausted] = stage_peaks_[stage];
+    if (fits(peak)) continue;
+    if (exhausted) return false;
+    const int ahead = decisions.schedule == Schedule::kGpipe ? candidate.micro_batches : candidate.stages - stage;
+    // The peak moves as values are dropped, so each round asks for more than is missing.
+    const int64_t missing = (peak - conditions_.usable_bytes()) / std::min(ahead, candidate.micro_batches) + 1;
+    memory.shed[stage] = round == kSqueezes - 1
+                             ? MemoryOptions::kAll
+                             : memory.shed[stage] + (missing << (round - 1)) + memory.shed[stage] / 8;
+  }
+  return true;
+}
+
+std::optional<Trial> Trials::squeeze(Decisions decisions) {
+  std::optional<Trial> trial = judge(decisions);
+  for (int round = decisions.memory.tight ? 1 : 0; round < kSqueezes; ++round) {
+    if (!trial || fits(trial->peak_bytes) || trial->seconds >= best_seconds() || !tighten(decisions, round)) break;
+    const int64_t before = trial->peak_bytes;
+    trial = judge(decisions);
+    // The peak lies where no activation is held, or only the last round can tell.
+    if (trial && round > 0 && trial->peak_bytes >= before) round = std::max(round, kSqueezes - 2);
+  }
+  return trial;
+}
+
+Choice Trials::conclude() && {
+  Choice choice = std::move(*best_);
+  std::ranges::stable_sort(trials_, {}, [&](const Trial& trial) { return rank_of(trial.peak_bytes, trial.seconds); });
+  std::set<std::string> named = {choice.decisions.name()};
+  std::ranges::copy_if(trials_, std::back_inserter(choice.runners_up),
+                       [&](const Trial& trial) { return named.insert(trial.name).second; });
+  return choice;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,249 @@
+#include "planner/explain/summary.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <map>
+
+#include "planner/explain/memory_breakdown.h"
+
+namespace meshwright {
+namespace {
+
+constexpr size_t kRunnersUp = 4;
+constexpr size_t kStagesShown = 8;
+// Twice the devices can at best halve the computing. If that is less than this part of a step, they are not worth it.
+constexpr double kLeastComputing = 0.3;
+
+std::string rounded(double number) {
+  return concat(std::fixed, std::setprecision(number >= 99.95 ? 0 : number >= 9.995 ? 1 : 2), number);
+}
+std::string percent(double part, double whole) {
+  return concat(std::fixed, std::setprecision(0), 100 * part / whole, '%');
+}
+
+double runs_of(const StepAnalysis& analysis, size_t op) {
+  return static_cast<double>(analysis.step.parts[analysis.step.places[op].part].runs);
+}
+
+std::string describe_work(const Decisions& decisions) {
+  const StepAnalysis& analysis = *decisions.analysis;
+  double total = 0;
+  std::vector<std::map<std::string, double>> by_axis(decisions.candidate.axes.size());
+  for (size_t op = 0; op < analysis.graph().ops.size(); ++op) {
+    const double flops = runs_of(analysis, op) * static_cast<double>(analysis.flops(op));
+    total += flops;
+    for (size_t axis = 0; flops > 0 && axis < by_axis.size(); ++axis) {
+      constexpr std::array kKinds = {"split another way", "split by batch", "split within weights"};
+      const Sbp& loop = decisions.strategy.signatures[analysis.ties.node_of[op]][axis].loop;
+      by_axis[axis][loop.extent > 1 ? kKinds.at(static_cast<size_t>(analysis.classes.kind(op, loop))) : "not split"] +=
+          flops;
+    }
+  }
+  std::string text = rounded(total / 1e9) + " GFLOP";
+  for (size_t axis = 0; axis < by_axis.size() && decisions.candidate.axes[axis] > 1; ++axis) {
+    std::vector<std::string> parts;
+    for (const auto& [how, flops] : by_axis[axis]) {
+      if (flops >= total / 200) parts.push_back(percent(flops, total) + ' ' + how);
+    }
+    text += concat(by_axis.size() > 1 ? concat("; on axis ", axis, ' ') : ": ", join(parts));
+  }
+  return text;
+}
+
+std::string describe_rows(const Decisions& decisions) {
+  const StepAnalysis& analysis = *decisions.analysis;
+  const int64_t rows = analysis.classes.rows();
+  if (rows == 0) return "no batch to divide";
+  // An axis divides the batch if it does so for most of the work.
+  int64_t each = rows;
+  for (size_t axis = 0; axis < decisions.candidate.axes.size(); ++axis) {
+    double balance = 0;
+    for (size_t op = 0; op < analysis.graph().ops.size(); ++op) {
+      const Sbp& loop = decisions.strategy.signatures[analysis.ties.node_of[op]][axis].loop;
+      balance += static_cast<double>(analysis.classes.kind(op, loop) == FactorKind::kBatch ? analysis.flops(op)
+                                                                                           : -analysis.flops(op));
+    }
+    if (balance > 0) each = share_of(each, decisions.candidate.axes[axis], 0).length;
+  }
+  const int micro_batches = decisions.candidate.micro_batches;
+  return concat(rows, " in all, ", each, " on a device",
+                micro_batches > 1 ? concat(", ", share_of(each, micro_batches, 0).length, " in a micro-batch") : "");
+}
+
+// By stage: the modules with which its forward pass begins and ends, and the bytes of weights on one of its ranks.
+struct StageFacts {
+  std::string first;
+  std::string last;
+  double weight_bytes = 0;
+};
+
+std::vector<StageFacts> stage_facts(const Decisions& decisions, const CostModel& costs, double& all_weights) {
+  const StepAnalysis& analysis = *decisions.analysis;
+  std::vector<StageFacts> stages(decisions.candidate.stages);
+  for (size_t index = 0; index < analysis.graph().ops.size(); ++index) {
+    const Op& op = analysis.graph().ops[index];
+    StageFacts& stage = stages[decisions.stages[index]];
+    auto is_weight = [&](ValueId value) { return value != kNoValue && analysis.provenance[value].weight; };
+    if (op.module >= 0 && !op.backward && analysis.classes.has_batch(index) &&
+        std::ranges::any_of(op.inputs, is_weight)) {
+      stage.last = analysis.graph().modules[op.module].path;
+      if (stage.first.empty()) stage.first = stage.last;
+    }
+  }
+  for (const Step::Slot& slot : analysis.step.slots) {
+    if (!slot.weight) continue;
+    const TensorType& type = analysis.graph().values[analysis.graph().ops[slot.first_port].outputs[0]];
+    all_weights += static_cast<double>(type.bytes());
+    stages[decisions.stages[slot.first_port]].weight_bytes +=
+        costs.bytes(type, decisions.placement(slot.first_port).layout, {});
+  }
+  return stages;
+}
+
+std::string describe_traffic(const Choice& choice) {
+  std::map<std::string, int64_t> counts;
+  for (size_t part = 0; part < choice.plan.segments.size(); ++part) {
+    const Plan& plan = choice.plan.segments[part].plan;
+    for (const Stage& stage : plan.stages) {
+      for (const Instruction& instruction : stage.instructions) {
+        const auto* boxing = std::get_if<Boxing>(&instruction.action);
+        if (boxing == nullptr || !communicates(boxing->kind)) continue;
+        const Buffer& result = plan.buffers[boxing->conversions[0].to];
+        if (result.mesh == stage.mesh)
+          counts[name_of(boxing->kind)] +=
+              choice.decisions.analysis->step.parts[part].runs * (result.micro_batch ? plan.micro_batches : 1);
+      }
+    }
+  }
+  std::vector<std::string> parts;
+  for (const auto& [name, count] : counts) parts.push_back(concat(count, ' ', name));
+  if (parts.empty()) return "nothing";
+  return concat(spell_bytes(static_cast<double>(choice.plan.sent_bytes)), " a step from the busiest device; ",
+                join(parts));
+}
+
+std::string describe_contents(const Choice& choice) {
+  std::vector<std::string> parts;
+  for (const Contents& contents : break_down_memory(choice)) {
+    if (contents.bytes >= choice.plan.peak_bytes / 200)
+      parts.push_back(concat(spell_bytes(static_cast<double>(contents.bytes)), ' ', contents.kind));
+  }
+  return join(parts);
+}
+
+std::string describe_recomputation(const Choice& choice) {
+  int ops = 0;
+  for (const SegmentPlan& segment : choice.plan.segments) ops += segment.recomputed_ops;
+  return ops == 0 ? "" : concat(ops, " ops of the forward pass");
+}
+
+std::string why_it_lost(const Trial& trial, const StepPlan& winner, const Hardware& hardware) {
+  if (trial.peak_bytes > hardware.memory_bytes)
+    return concat("needs ", spell_bytes(static_cast<double>(trial.peak_bytes)), " on a device");
+  const std::array<std::pair<double, const char*>, 5> excesses = {{
+      {trial.time.computing - winner.time.computing, " more computing"},
+      {trial.time.communicating - winner.time.communicating, " more communicating"},
+      {trial.time.idle - winner.time.idle, " more idle"},
+      {trial.time.script - winner.time.script, " more to send the inputs"},
+      {trial.seconds - trial.time.total() - winner.placing_seconds, " more to move what is already placed"},
+  }};
+  const auto [seconds, what] = std::ranges::max(excesses, {}, &std::pair<double, const char*>::first);
+  if (trial.seconds < 1.005 * winner.seconds()) return "no faster";
+  return concat(percent(trial.seconds - winner.seconds(), winner.seconds()), " slower, with ", spell_seconds(seconds),
+                what);
+}
+
+std::string scaling_warning(const Choice& choice, const Hardware& hardware) {
+  const StepAnalysis& analysis = *choice.decisions.analysis;
+  const TimeSpent& time = choice.plan.time;
+  const CostModel alone(hardware, {{1}}, choice.decisions.candidate.micro_batches);
+  double one_device = time.script;
+  for (const Ties::Node& node : analysis.ties.nodes) {
+    if (analysis.step.places[node.op].slot >= 0) continue;
+    const Op& op = analysis.graph().ops[node.op];
+    const Signature whole{std::vector<Sbp>(op.inputs.size()), std::vector<Sbp>(op.outputs.size())};
+    const std::array signatures = {&whole};
+    one_device += node.runs *
+                  (analysis.step.places[node.op].micro_batch ? choice.decisions.candidate.micro_batches : 1) *
+                  alone.compute(analysis, node.op, signatures);
+  }
+  if (hardware.ranks() > 1 && one_device < 1.1 * time.total()) {
+    return concat("more devices will not help: one alone would take ", spell_seconds(one_device),
+                  ", if the step fits its memory");
+  }
+  const double divisible = std::min(time.computing, (one_device - time.script) / hardware.ranks());
+  if (divisible >= kLeastComputing * time.total()) return {};
+  return concat("more devices will not help much: only ", percent(divisible, time.total()),
+                " of a step is work that they would divide");
+}
+
+}  // namespace
+
+std::string spell_seconds(double seconds) {
+  return seconds < 1 ? rounded(seconds * 1e3) + " ms" : rounded(seconds) + " s";
+}
+
+std::string spell_bytes(double bytes) {
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (bytes /= 1024; bytes >= 1024 && unit + 1 < kUnits.size(); bytes /= 1024) ++unit;
+  return concat(rounded(bytes), ' ', kUnits.at(unit));
+}
+
+std::vector<std::string> describe_runners_up(const Choice& choice, const Hardware& hardware) {
+  std::vector<std::string> lines;
+  for (const Trial& trial : choice.runners_up) {
+    if (lines.size() < kRunnersUp) lines.push_back(concat(trial.name, ": ", why_it_lost(trial, choice.plan, hardware)));
+  }
+  return lines;
+}
+
+std::string describe_effort(const Stopwatch& watch) {
+  std::vector<std::string> phases;
+  for (size_t part = 0; part < watch.seconds.size(); ++part)
+    phases.push_back(concat(spell_seconds(watch.seconds.at(part)), ' ', Stopwatch::kNames.at(part)));
+  return join(phases);
+}
+
+std::string summarise(const Choice& choice, const Hardware& hardware, const std::vector<std::string>& runners_up,
+                      const std::string& effort) {
+  const Decisions& decisions = choice.decisions;
+  const Candidate& candidate = decisions.candidate;
+  const Step& step = decisions.analysis->step;
+  const StepPlan& plan = choice.plan;
+  std::ostringstream text;
+  auto line = [&](const char* label) -> std::ostream& { return text << "\n  " << std::left << std::setw(12) << label; };
+
+  text << std::ranges::count(step.places, -1, &Step::Place::slot) << " ops";
+  if (step.parts.size() > 1) text << " in " << step.parts.size() << " segments";
+  text << " on a mesh of " << join(candidate.axes, " x ");
+  if (candidate.stages > 1) text << " for each of " << candidate.stages << " stages";
+  line("layout") << decisions.name();
+  double all_weights = 0;
+  const std::vector<StageFacts> stages = stage_facts(decisions, CostModel(hardware, candidate.mesh(), 1), all_weights);
+  for (size_t stage = 0; stage < stages.size() && stages.size() > 1; ++stage) {
+    if (stage + 1 == kStagesShown && stage + 1 < stages.size()) line("") << "...";
+    if (stage + 1 >= kStagesShown && stage + 1 < stages.size()) continue;
+    line(stage == 0 ? "stages" : "") << stage << " on " << candidate.mesh(static_cast<int>(stage));
+    if (!stages[stage].first.empty()) text << ": " << stages[stage].first << " to " << stages[stage].last;
+  }
+  line("rows") << describe_rows(decisions);
+  line("work") << describe_work(decisions);
+  line("time") << spell_seconds(plan.time.total()) << " a step: " << spell_seconds(plan.time.computing)
+               << " computing, " << spell_seconds(plan.time.communicating) << " communicating, "
+               << spell_seconds(plan.time.idle) << " idle, " << spell_seconds(plan.time.script) << " in the script";
+  line("memory") << spell_bytes(static_cast<double>(plan.peak_bytes)) << " of "
+                 << spell_bytes(static_cast<double>(hardware.memory_bytes)) << " on the fullest device";
+  line("") << describe_contents(choice);
+  if (const std::string dropped = describe_recomputation(choice); !dropped.empty()) line("recomputed") << dropped;
+  line("weights") << spell_bytes(all_weights) << ", at most "
+                  << spell_bytes(std::ranges::max(stages, {}, &StageFacts::weight_bytes).weight_bytes)
+                  << " on a device";
+  line("moved") << describe_traffic(choice);
+  for (size_t place = 0; place < runners_up.size(); ++place) line(place == 0 ? "runners-up" : "") << runners_up[place];
+  line("planning") << effort;
+  if (const std::string warning = scaling_warning(choice, hardware); !warning.empty()) line("warning") << warning;
+  return text.str();
+}
+
+}  // namespace meshwright

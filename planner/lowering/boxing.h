@@ -1,0 +1,43 @@
+#pragma once
+
+#include "autoparallel/search/search.h"
+#include "planner/lowering/draft.h"
+
+namespace meshwright {
+
+// How far a plan goes to save memory, at a cost in time.
+struct MemoryOptions {
+  bool tight = false;  // Its instructions are ordered for a low peak, and not for overlap.
+  std::vector<int64_t>
+      shed;  // By stage, or empty: the bytes of one micro-batch's saved activations that are to be dropped.
+
+  static constexpr int64_t kAll = INT64_MAX / 4;
+  int64_t shed_bytes(size_t stage) const { return shed.empty() ? 0 : shed[stage]; }
+};
+
+// Everything that has been decided about a step.
+struct Decisions {
+  const StepAnalysis* analysis = nullptr;
+  Candidate candidate;
+  Strategy strategy;
+  Stages stages;
+  Schedule schedule = Schedule::kOneForwardOneBackward;
+  MemoryOptions memory;
+
+  std::string name() const {
+    return candidate.name() +
+           (candidate.stages > 1 && candidate.micro_batches > 1 ? concat(", ", name_of(schedule)) : "");
+  }
+  // Of the slot that port op number `port` belongs to.
+  Placement placement(size_t port) const {
+    return {candidate.mesh(stages[port]), strategy.layout(analysis->ties.node_of[port], &Signature::outputs, 0)};
+  }
+};
+
+// Gives every op of one of the step's segments its operands on its stage, in the layouts of its signatures.
+Draft insert_boxing(const Decisions& decisions, const std::vector<Phase>& phases, int part, const CostModel& costs);
+
+// The draft consumes the values as they were. It has one stage, of all `ranks` ranks.
+Draft draft_moves(const std::vector<Move>& moves, int ranks);
+
+}  // namespace meshwright

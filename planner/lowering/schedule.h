@@ -1,0 +1,12 @@
+#pragma once
+
+#include "autoparallel/cost/cost_model.h"
+#include "planner/lowering/draft.h"
+
+namespace meshwright {
+
+// Deals a draft's tasks to their stages. Each collective or send begins when its source is ready, in a bucket with
+// others of its kind, and is waited for only before its result is used. The other tasks keep their order.
+Plan schedule(Draft draft, Schedule order, int64_t bucket_bytes = kBucketBytes);
+
+}  // namespace meshwright

@@ -1,0 +1,1 @@
+"""`mw.save` and `mw.load`."""

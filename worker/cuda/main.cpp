@@ -1,0 +1,3 @@
+#include "worker/serve.h"
+
+int main() { return meshwright::serve(meshwright::open_cuda); }

@@ -1,0 +1,291 @@
+#include "worker/executor.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "base/overloaded.h"
+#include "ir/channels_last.h"
+#include "kernels/common/pool.h"
+
+namespace meshwright {
+namespace {
+
+std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+wire::ErrorKind kind_of(const std::exception& error) {
+  if (dynamic_cast<const c10::IndexError*>(&error) != nullptr) return wire::ErrorKind::Index;
+  return dynamic_cast<const OutOfMemory*>(&error) != nullptr ? wire::ErrorKind::Memory : wire::ErrorKind::Other;
+}
+
+template <class Body>
+void blaming(const Op& op, Body body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin, kind_of(error));
+  }
+}
+
+// A value is partial in one way at most, on however many axes.
+Reduction reduction_of(const Buffer& buffer) {
+  const auto partial = std::ranges::find_if(buffer.layout, &Sbp::is_partial);
+  return partial == buffer.layout.end() ? buffer.micro_batch.value_or(Sbp()).reduction : partial->reduction;
+}
+
+const Stage& stage_of(const Plan& plan, int rank) {
+  const auto stage = std::ranges::find_if(plan.stages, [&](const Stage& each) { return each.mesh.contains(rank); });
+  require(stage != plan.stages.end(), "the plan has no stage for rank ", rank);
+  return *stage;
+}
+
+}  // namespace
+
+std::string text_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch == nullptr ? error.what() : from_torch->what_without_backtrace();
+}
+
+Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues)
+    : plan_(std::move(plan)),
+      stage_(stage_of(plan_, rank)),
+      rank_(rank),
+      target_(target),
+      queues_(queues),
+      input_memory_(plan_.inputs.size()) {
+  for (const Binding& output : plan_.outputs) {
+    const TensorType& type = plan_.buffers[output.buffer].type;
+    if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
+  }
+  if (target.can.folds_constants) constants_.emplace(plan_, stage_);
+  if (target.can.copies_may_differ) routes_ = copies_.emplace(stage_.mesh, rank, queues).routes();
+  for (Cursor at(stage_, plan_.micro_batches); !at.done(); at.advance())
+    steps_.push_back(prepare(at.position(), at.micro_batch()));
+  find_claims();
+}
+
+// A kernel may work in place on an operand that dies in it, wherever its result belongs.
+void Executor::find_claims() {
+  std::vector<bool> claimed(plan_.inputs.size());
+  for (Step& step : steps_) {
+    const Instruction& instruction = stage_.instructions[step.position];
+    const auto* compute = std::get_if<Compute>(&instruction.action);
+    if (compute != nullptr && compute->view) continue;
+    for (const std::vector<BufferId>& buffers : {instruction.writes(), instruction.dying}) {
+      for (const BufferId id : buffers) {
+        const int input = holds(id) && block_of(id) != nullptr ? block_of(id)->input : -1;
+        if (input < 0 || plan_.inputs.at(input).kept || claimed[input]) continue;
+        claimed[input] = true;
+        step.claims.push_back(input);
+      }
+    }
+  }
+}
+
+Mark Executor::take_mark(BufferId output) {
+  const auto found = marks_.find(output);
+  return found == marks_.end() ? nullptr : std::move(found->second);
+}
+
+const Block* Executor::block_of(BufferId buffer) const {
+  return plan_.buffers[buffer].block < 0 ? nullptr : &stage_.blocks.at(plan_.buffers[buffer].block);
+}
+
+// Null for an absent operand, and for a buffer on other ranks.
+Slot* Executor::slot(BufferId buffer, int micro_batch) {
+  if (buffer == kNoValue || !holds(buffer)) return nullptr;
+  const Block* block = block_of(buffer);
+  std::byte* const* base = block == nullptr ? nullptr : (block->input < 0 ? &arena_ : &input_memory_.at(block->input));
+  const Seat seat{rank_, plan_.buffers[buffer].micro_batch ? micro_batch : 0, plan_.micro_batches};
+  return &slots_.try_emplace({buffer, seat.micro_batch}, plan_.buffers[buffer], seat, block, base, target_)
+              .first->second;
+}
+
+std::optional<Queues::Receipt>& Executor::receipt(int position, int micro_batch) {
+  return running_[{position,
+                   plan_.buffers[stage_.instructions[position].writes().at(0)].micro_batch ? micro_batch : 0}];
+}
+
+void Executor::await(std::optional<Queues::Receipt>& receipt) {
+  if (receipt) queues_.wait(*std::exchange(receipt, std::nullopt));
+}
+
+Executor::Step Executor::prepare(int position, int micro_batch) {
+  const Instruction& instruction = stage_.instructions[position];
+  Step step{.position = position, .micro_batch = micro_batch};
+  for (const BufferId id : instruction.dying) {
+    if (holds(id) && (plan_.buffers[id].micro_batch || micro_batch == plan_.micro_batches - 1))
+      step.dying.push_back(slot(id, micro_batch));
+  }
+  const auto* compute = std::get_if<Compute>(&instruction.action);
+  for (const BufferId id : instruction.writes()) {
+    if (compute != nullptr && marks_.contains(id)) step.marks.push_back(&marks_[id]);
+    if (!holds(id) || block_of(id) == nullptr || (compute != nullptr && compute->view)) continue;
+    require(slot(id, micro_batch)->bytes() <= static_cast<size_t>(block_of(id)->bytes), "the plan's block for ",
+            plan_.buffers[id].type, " is too small on rank ", rank_);
+  }
+  const Overloaded prepare_action{
+      [&](const Compute& action) { return prepare(action, step.dying, micro_batch); },
+      [&](const Boxing& boxing) { return prepare(boxing, position, micro_batch); },
+      [&](const Wait& wait) -> std::function<void(Scalars)> {
+        return [this, &running = receipt(wait.instruction, micro_batch)](Scalars) { await(running); };
+      },
+  };
+  step.run = std::visit(prepare_action, instruction.action);
+  if (constants_ && compute != nullptr) {
+    std::vector<Slot*> results;
+    for (const BufferId id : compute->op.outputs) results.push_back(slot(id, micro_batch));
+    step.run = constants_->fold(position, *compute, results, std::move(step.run));
+  }
+  return step;
+}
+
+Executor::Work& Executor::work_for(const Compute& compute, Seat seat) {
+  // The operands' shapes follow from the loops'. A fused op or a copy has no loops, and takes any shapes.
+  const auto [entry, added] = work_.try_emplace(
+      {&compute, has(compute.op, Trait::kPositional) ? seat.micro_batch : 0, compute.loops.local_shape(seat)});
+  if (added) entry->second = {compute.share(seat), seat};
+  return entry->second;
+}
+
+std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std::vector<Slot*>& dying,
+                                               int micro_batch) {
+  Work& work = work_for(compute, {rank_, micro_batch, plan_.micro_batches});
+  flops_ += work.share.flops;
+  std::vector<Slot*> sources;
+  std::vector<Slot*> targets;
+  for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, micro_batch));
+  for (const BufferId id : compute.op.outputs) targets.push_back(slot(id, micro_batch));
+  if (has(compute.op, Trait::kAccumulates)) sources.push_back(targets.at(0));
+
+  if (work.share.idle) {
+    if (has(compute.op, Trait::kAccumulates) && micro_batch > 0) return [](Scalars) {};
+    return [this, &outputs = compute.op.outputs, targets](Scalars) {
+      for (size_t index = 0; index < outputs.size(); ++index) {
+        if (targets[index] == nullptr) continue;
+        const Buffer& buffer = plan_.buffers[outputs[index]];
+        const at::Tensor& tensor = targets[index]->make();
+        queues_.mover().fill_neutral({bytes_of(tensor), tensor.nbytes()}, buffer.type.dtype, reduction_of(buffer));
+      }
+    };
+  }
+  return
+      [this, &work, sources, targets, dying, view = compute.view, fills = fills_results(compute.op)](Scalars scalars) {
+        const Op& op = work.share.op;
+        Kernel& kernel = work.kernel;
+        blaming(op, [&] {
+          if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, target_, &work.copies_differ});
+          Tensors inputs;
+          inputs.reserve(sources.size() + (fills ? targets.size() : 0));
+          for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
+          if (view) return targets[0]->borrow(std::move(kernel(inputs, scalars).at(0)));
+          if (fills) {
+            for (Slot* target : targets) inputs.push_back(target->make());
+            return void(kernel(inputs, scalars));
+          }
+          for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
+          compute_into(kernel, inputs, scalars, targets);
+          for (size_t index = 0; work.copies_differ && index < targets.size(); ++index) {
+            if (targets[index] != nullptr)
+              copies_.value().equalise(plan_.buffers[op.outputs[index]], targets[index]->tensor);
+          }
+        });
+      };
+}
+
+std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int position, int micro_batch) {
+  const auto route = std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, micro_batch, plan_.micro_batches},
+                                                   queues_.style());
+  if (communicates(boxing.kind)) routes_.push_back(route);
+  sent_bytes_ += static_cast<int64_t>(route->sent_bytes());
+  std::vector<std::tuple<Slot*, Slot*, at::MemoryFormat>> ends;
+  for (const auto& [from, to] : boxing.conversions) {
+    const bool images = moves_channels_last(plan_.buffers[from], plan_.buffers[to]);
+    ends.emplace_back(slot(from, micro_batch), slot(to, micro_batch),
+                      images ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+  }
+  const bool last = position + 1 == std::ssize(stage_.instructions);
+  const auto* next = last ? nullptr : std::get_if<Wait>(&stage_.instructions[position + 1].action);
+  const bool awaited_next = next != nullptr && next->instruction == position && !boxing.joins_stages();
+  const bool waits = boxing.window > 0 && micro_batch >= boxing.window && holds(boxing.conversions[0].from);
+  auto* earlier = waits ? &receipt(position, micro_batch - boxing.window) : nullptr;
+  const Block* block = boxing.scratch_block < 0 ? nullptr : &stage_.blocks.at(boxing.scratch_block);
+  const auto scratch_bytes = static_cast<int64_t>(route->scratch_bytes());
+  if (block != nullptr && block->bytes < scratch_bytes) block = nullptr;
+
+  return [=, this, &boxing, &running = receipt(position, micro_batch)](Scalars) {
+    if (earlier != nullptr) await(*earlier);
+    // While the queue holds a source, no kernel will overwrite it.
+    const auto held = std::make_shared<Tensors>();
+    auto hold = [&](const at::Tensor& tensor) { return bytes_of(held->emplace_back(tensor)); };
+    Route::Memory memory;
+    memory.scratch = block != nullptr ? arena_ + block->offset_in(micro_batch)
+                                      : hold(at::empty(scratch_bytes, target_.options(at::kByte)));
+    for (const auto& [from, to, order] : ends) {
+      memory.sources.push_back(from == nullptr ? nullptr : hold(from->tensor.contiguous(order)));
+      memory.results.push_back(to == nullptr ? nullptr : hold(to->make()));
+    }
+    if (!communicates(boxing.kind)) return route->run_locally(memory, queues_.mover());
+    running = queues_.submit(
+        {route, std::move(memory), held, observer_ == nullptr ? nullptr : observer_->on_transfer_end()}, !awaited_next);
+  };
+}
+
+at::Tensor Executor::take_output(BufferId buffer, const Tensors& inputs) {
+  const at::Tensor& tensor = slot(buffer, 0)->tensor;
+  const Block* block = block_of(buffer);
+  auto copy = [&] {
+    take_mark(buffer);
+    return tensor.clone(at::MemoryFormat::Contiguous);
+  };
+  if (block == nullptr) return tensor.is_contiguous() ? tensor : copy();
+  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.options());
+  // A piece that is smaller than the plan's largest may not be as easy to view.
+  std::byte* start = block->input < 0 ? arena_ + block->offset : input_memory_[block->input];
+  if (bytes_of(tensor) != start || !tensor.is_contiguous()) return copy();
+  return block->input < 0 ? tensor : tensor_in(inputs[block->input].storage(), tensor.sizes(), tensor.scalar_type());
+}
+
+Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, RunObserver* observer) {
+  require(inputs.size() == plan_.inputs.size(), "a run has the wrong number of inputs");
+  arena_ = arena;
+  observer_ = observer;
+  if (constants_) constants_->begin_run(scalars);
+  queues_.expect_sends(stage_.send_order);
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const Binding& input = plan_.inputs[index];
+    Slot* home = slot(input.buffer, 0);
+    if (home == nullptr) continue;
+    input_memory_[index] = bytes_of(inputs[index]);
+    home->borrow(inputs[index]);
+    // A tensor of its own over the same memory is one that a kernel can find itself alone with.
+    if (!input.kept && home->has_place()) home->make();
+  }
+  for (const Step& step : steps_) {
+    if (observer != nullptr) {
+      observer->begin(&stage_.instructions[step.position], step.position, step.micro_batch);
+      for (const int input : step.claims) observer->claim(input_memory_[input]);
+    }
+    step.run(scalars);
+    for (Mark* mark : step.marks) *mark = queues_.mark();
+    for (Slot* gone : step.dying) gone->tensor.reset();
+  }
+  if (observer != nullptr) observer->begin(nullptr, 0, 0);
+  queues_.drain();
+  if (constants_) constants_->end_run();
+  for (size_t index = 0; observer != nullptr && index < inputs.size(); ++index) {
+    if (!plan_.inputs[index].kept) observer->claim(input_memory_[index]);
+  }
+  Tensors outputs;
+  for (const Binding& output : plan_.outputs) {
+    outputs.push_back(holds(output.buffer) ? take_output(output.buffer, inputs) : at::Tensor());
+  }
+  for (const auto* bindings : {&plan_.inputs, &plan_.outputs}) {
+    for (const Binding& binding : *bindings) {
+      if (Slot* home = slot(binding.buffer, 0)) home->tensor.reset();
+    }
+  }
+  return outputs;
+}
+
+}  // namespace meshwright

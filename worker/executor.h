@@ -1,0 +1,110 @@
+#pragma once
+
+#include <map>
+
+#include "comm/collectives/queues.h"
+#include "comm/control/message.h"
+#include "worker/constant_cache.h"
+#include "worker/copies.h"
+#include "worker/slot.h"
+
+namespace meshwright {
+
+// An op that failed, and the recorded call that it came from.
+class OpError : public Error {
+ public:
+  OpError(const std::string& text, int call, wire::ErrorKind mishap) : Error(text), origin(call), kind(mishap) {}
+  int origin;
+  wire::ErrorKind kind;
+};
+
+// Without PyTorch's backtrace.
+std::string text_of(const std::exception& error);
+
+// Follows a run, on the thread that makes it.
+class RunObserver {
+ public:
+  virtual ~RunObserver() = default;
+
+  // Null for the wait for all transfers, which ends a run.
+  virtual void begin(const Instruction* instruction, int position, int micro_batch) = 0;
+  // For the Boxing that has just begun. It may be empty.
+  virtual std::function<void()> on_transfer_end() = 0;
+  // The input that lies there is about to be overwritten or freed.
+  virtual void claim(const void* input) = 0;
+};
+
+// Runs one rank's part of a plan, on its queues.
+class Executor {
+ public:
+  Executor(Plan plan, int rank, const Target& target, Queues& queues);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+
+  const Plan& plan() const { return plan_; }
+  const Stage& stage() const { return stage_; }
+  bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
+  // For each run.
+  int64_t flops() const { return flops_; }
+  int64_t sent_bytes() const { return sent_bytes_; }
+
+  // All ranks do so together, before the plan's first run.
+  void connect() { queues_.connect(routes_); }
+  // All ranks run it together. On a GPU, the work has only been queued when it returns.
+  //
+  // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
+  // puts in the arena only points into it, and any other owns its memory.
+  Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr, RunObserver* observer = nullptr);
+  // For an output that is one number, such as a loss: where the last run had made it. It may be null.
+  Mark take_mark(BufferId output);
+
+ private:
+  // An instruction in one micro-batch.
+  struct Step {
+    std::function<void(Scalars)> run;
+    std::vector<Slot*> dying;
+    std::vector<Mark*> marks;
+    std::vector<int> claims;  // The inputs that it is the first to overwrite, if it does.
+    int position = 0;
+    int micro_batch = 0;
+  };
+  // The micro-batches share one where they can, so that many micro-batches take little memory.
+  struct Work {
+    Compute::Share share;
+    Seat seat;
+    bool copies_differ = false;
+    Kernel kernel;  // It is made in the first run, where a failure can be traced to the script's line.
+  };
+
+  void find_claims();
+  Work& work_for(const Compute& compute, Seat seat);
+  Step prepare(int position, int micro_batch);
+  std::function<void(Scalars)> prepare(const Compute& compute, const std::vector<Slot*>& dying, int micro_batch);
+  std::function<void(Scalars)> prepare(const Boxing& boxing, int position, int micro_batch);
+  std::optional<Queues::Receipt>& receipt(int position, int micro_batch);
+  void await(std::optional<Queues::Receipt>& receipt);
+  Slot* slot(BufferId buffer, int micro_batch);
+  const Block* block_of(BufferId buffer) const;
+  at::Tensor take_output(BufferId buffer, const Tensors& inputs);
+
+  const Plan plan_;
+  const Stage& stage_;
+  int rank_;
+  const Target& target_;
+  Queues& queues_;
+  std::byte* arena_ = nullptr;
+  RunObserver* observer_ = nullptr;
+  std::vector<std::byte*> input_memory_;
+  std::map<std::pair<BufferId, int>, Slot> slots_;
+  std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and micro-batch.
+  std::map<std::tuple<const Compute*, int, Shape>, Work> work_;  // By op, micro-batch if that matters, and loops.
+  std::optional<ConstantCache> constants_;  // A GPU would have to count the copies against its memory.
+  std::optional<Copies> copies_;
+  std::vector<Step> steps_;
+  std::vector<std::shared_ptr<const Route>> routes_;  // Those that communicate.
+  std::map<BufferId, Mark> marks_;
+  int64_t flops_ = 0;
+  int64_t sent_bytes_ = 0;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,153 @@
+#include "worker/store.h"
+
+#include <ATen/ops/empty.h>
+
+namespace meshwright {
+
+void Store::set_limit(int64_t bytes) {
+  limit_ = bytes;
+  pool_.set_limit(bytes);
+}
+
+const at::Tensor& Store::find(int64_t handle) const {
+  const auto found = values_.find(handle);
+  require(found != values_.end(), "the worker holds no value ", handle);
+  return found->second;
+}
+
+void Store::put(int64_t handle, at::Tensor tensor, bool weight) {
+  erase(handle);
+  if (weight) weight_bytes_[handle] = static_cast<int64_t>(tensor.nbytes());
+  track(values_[handle] = std::move(tensor));
+}
+
+void Store::erase(int64_t handle) {
+  values_.erase(handle);
+  weight_bytes_.erase(handle);
+  casts_.erase(handle);
+  marks_.erase(handle);
+}
+
+const at::Tensor& Store::track(const at::Tensor& tensor) {
+  constexpr size_t kLeastSwept = 1024;
+  if (storages_.size() > 4 * values_.size() + kLeastSwept)
+    std::erase_if(storages_, [](const auto& entry) { return entry.second.expired(); });
+  storages_.insert_or_assign(tensor.storage().data(), tensor.storage().getWeakStorageImpl());
+  return tensor;
+}
+
+at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
+  const std::span<const std::byte> whole = bytes_of(handle);
+  require(offset >= 0 && bytes >= 0 && bytes <= std::ssize(whole) - offset, "value ", handle, " has no such bytes");
+  const at::Tensor part =
+      tensor_at(const_cast<std::byte*>(whole.data()) + offset, {bytes}, {1}, backend_.target().options(at::kByte));
+  const auto made = marks_.find(handle);
+  return backend_.download(part, made == marks_.end() ? nullptr : made->second);
+}
+
+std::span<const std::byte> Store::bytes_of(int64_t handle) {
+  const at::Tensor& tensor = find(handle);
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
+void Store::release(int64_t handle) {
+  if (values_.contains(handle)) saver_.await(find(handle).const_data_ptr());
+  erase(handle);
+}
+
+int64_t Store::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& entry : weight_bytes_) bytes += entry.second;
+  return bytes;
+}
+
+void Store::make_room(int64_t bytes) {
+  if (static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_) casts_.clear();
+  auto find_owner = [this](const void* block) -> std::function<void(void*)> {
+    const auto known = storages_.find(block);
+    const auto storage = known == storages_.end() ? c10::intrusive_ptr<c10::StorageImpl>() : known->second.lock();
+    if (!storage) return nullptr;
+    return [this, storage, block](void* address) {
+      storage->set_data_ptr(backend_.adopt(address)).release_context();
+      storages_.insert_or_assign(address, std::move(storages_.extract(block).mapped()));
+      marks_.clear();
+    };
+  };
+  pool_.make_room(bytes, find_owner, [this](const void* block) { saver_.await(block); });
+}
+
+void Store::shrink() {
+  const Pool::Usage usage = pool_.usage();
+  make_room(static_cast<int64_t>(usage.reserved - usage.live));
+  backend_.trim();
+}
+
+at::Tensor Store::allocate(const TensorType& type) {
+  make_room(type.bytes());
+  return at::empty(type.shape, backend_.target().options(static_cast<at::ScalarType>(type.dtype)));
+}
+
+Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>& handles) {
+  const Plan& plan = executor.plan();
+  Tensors inputs(plan.inputs.size());
+  // From the end, as the casts stand there, and are found by their sources.
+  for (size_t index = inputs.size(); index-- > 0;) {
+    const Binding& binding = plan.inputs[index];
+    if (!executor.holds(binding.buffer)) continue;
+    const int64_t handle = handles.at(binding.cast_of < 0 ? index : binding.cast_of);
+    if (binding.cast_of >= 0) {
+      if (auto cast = casts_.extract(handle)) inputs[index] = std::move(cast.mapped());
+      continue;
+    }
+    inputs[index] = find(handle);
+    if (binding.weight) weight_bytes_[handle] = static_cast<int64_t>(inputs[index].nbytes());
+    if (!binding.kept) erase(handle);
+  }
+  for (size_t index = handles.size(); index < inputs.size(); ++index) {
+    const Binding& binding = plan.inputs[index];
+    const DType dtype = plan.buffers[binding.buffer].type.dtype;
+    at::Tensor& cast = inputs[index];
+    if (!executor.holds(binding.buffer) || (cast.defined() && cast.scalar_type() == static_cast<at::ScalarType>(dtype)))
+      continue;
+    cast.reset();
+    make_room(inputs[binding.cast_of].numel() * item_size(dtype));
+    cast = track(inputs[binding.cast_of].to(static_cast<at::ScalarType>(dtype)));
+  }
+  return inputs;
+}
+
+void Store::adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_bytes) {
+  std::vector<Run> parts;
+  for (at::Tensor& output : outputs) {
+    auto* start = output.defined() ? static_cast<std::byte*>(output.data_ptr()) : nullptr;
+    if (start < arena || start >= arena + arena_bytes) continue;
+    parts.push_back({start - arena, static_cast<int64_t>(output.nbytes())});
+    // The kernel's tensor ends here, and its loan of the place with it.
+    output = tensor_in({{}, output.nbytes(), backend_.adopt(start)}, output.sizes(), output.scalar_type());
+  }
+  pool_.split(arena, parts);
+}
+
+void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs,
+                Scalars scalars, RunObserver& observer) {
+  const Stage& stage = executor.stage();
+  Tensors operands = take_inputs(executor, inputs);
+  make_room(stage.arena_bytes + stage.scratch_bytes);
+  marks_.clear();
+  auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
+  backend_.note_arena();
+  Tensors results = executor.run(std::move(operands), scalars, arena, &observer);
+  if (arena != nullptr) adopt_outputs(results, arena, stage.arena_bytes);
+  for (size_t index = 0; index < results.size(); ++index) {
+    const Binding& binding = executor.plan().outputs[index];
+    if (!executor.holds(binding.buffer)) continue;
+    if (binding.cast_of < 0) {
+      put(outputs.at(index), std::move(results[index]), binding.weight);
+      if (Mark made = executor.take_mark(binding.buffer)) marks_[outputs[index]] = std::move(made);
+    } else {
+      track(casts_[outputs.at(binding.cast_of)] = std::move(results[index]));
+    }
+  }
+}
+
+}  // namespace meshwright

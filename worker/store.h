@@ -1,0 +1,57 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "worker/backend.h"
+#include "worker/executor.h"
+#include "worker/saver.h"
+
+namespace meshwright {
+
+// A rank's pieces of the script's values, and the arena in which it runs plans on them. Both come from one pool.
+//
+// A run borrows its arena as one block. The outputs that lie in it stay where they are, and the rest goes back. If they
+// are still held when another run needs the room, they are slid out of its way.
+class Store {
+ public:
+  Store(Backend& backend, Saver& saver) : backend_(backend), pool_(backend.pool()), saver_(saver) {}
+
+  void set_limit(int64_t bytes);
+  // An unfilled tensor, for `put`.
+  at::Tensor allocate(const TensorType& type);
+  void put(int64_t handle, at::Tensor tensor, bool weight = false);
+  // Some of its bytes, in host memory.
+  at::Tensor download(int64_t handle, int64_t offset, int64_t bytes);
+  // In the device's memory, where it stays until the saver has been asked for it.
+  std::span<const std::byte> bytes_of(int64_t handle);
+  void release(int64_t handle);
+  int64_t weight_bytes() const;
+
+  void run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs, Scalars scalars,
+           RunObserver& observer);
+  // Gives the system all the memory that it can.
+  void shrink();
+
+ private:
+  const at::Tensor& find(int64_t handle) const;
+  void erase(int64_t handle);
+  // It may be slid from now on, for as long as it lives.
+  const at::Tensor& track(const at::Tensor& tensor);
+  void make_room(int64_t bytes);
+  Tensors take_inputs(const Executor& executor, const std::vector<int64_t>& handles);
+  void adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_bytes);
+
+  Backend& backend_;
+  Pool& pool_;
+  Saver& saver_;
+  int64_t limit_ = INT64_MAX;
+  // By handle. A script may hold any number of values, so no run looks at them all.
+  std::unordered_map<int64_t, at::Tensor> values_;
+  std::unordered_map<int64_t, int64_t> weight_bytes_;
+  std::unordered_map<int64_t, at::Tensor> casts_;  // As Binding::cast_of explains.
+  std::unordered_map<int64_t, Mark>
+      marks_;  // Of the last run's values that were complete before its end, until a slide.
+  std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;  // By address. Some have gone.
+};
+
+}  // namespace meshwright
