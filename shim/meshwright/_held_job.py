@@ -1,4 +1,7 @@
-"""The `meshwright` program as a child that holds a job for this process. launch/supervise/embedded_launcher.h has the other side."""
+"""The `meshwright` program as a child that holds a job for this process.
+
+launch/supervise/embedded_launcher.h has the other side.
+"""
 
 import contextlib
 import os

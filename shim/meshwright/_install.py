@@ -25,6 +25,16 @@ def install(ticket: str) -> None:
     _platform.require_matching_torch()
     _patches.check_all()
     from meshwright import _recorder
+
+    torch.utils.rename_privateuse1_backend("mesh")
+    framework = [f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE)]
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    _recorder.install(ticket, torch.nn.Parameter, framework, [f"{folder}{os.sep}" for folder in libraries])
+    device_module = importlib.import_module("meshwright.device._device")
+    torch._register_device_module("mesh", device_module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    device_module.join(ticket)
+    # These need the device to exist.
     from meshwright.compat import (
         _cuda_module,
         _cuda_names,
@@ -38,15 +48,6 @@ def install(ticket: str) -> None:
     )
     from meshwright.compile import _compile
     from meshwright.device import _advice, _cuda, _failures, _moving, _tracking
-
-    torch.utils.rename_privateuse1_backend("mesh")
-    framework = [f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE)]
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    _recorder.install(ticket, torch.nn.Parameter, framework, [f"{folder}{os.sep}" for folder in libraries])
-    device_module = importlib.import_module("meshwright.device._device")
-    torch._register_device_module("mesh", device_module)
-    torch.utils.generate_methods_for_privateuse1_backend()
-    device_module.join(ticket)
 
     seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 

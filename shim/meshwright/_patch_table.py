@@ -114,7 +114,8 @@ PATCHES = (
     LEGACY_TYPES,
     Patch(
         "torch.cuda",
-        """_exchange_device _maybe_exchange_device device_memory_used get_allocator_backend get_per_process_memory_fraction
+        """_exchange_device _maybe_exchange_device device_memory_used get_allocator_backend
+        get_per_process_memory_fraction
         get_rng_state_all get_sync_debug_mode is_current_stream_capturing memory_stats_as_nested_dict
         reset_accumulated_memory_stats reset_peak_memory_stats set_rng_state_all _get_device_index
         memory._get_device_index Event Stream streams.Event streams.Stream default_generators""",

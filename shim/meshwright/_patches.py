@@ -19,11 +19,10 @@ def targets(patch: Patch) -> Iterator[tuple[object, str, str]]:
     """For each of its names: what holds it or None, its last part, and its whole path inside the module."""
     for path in patch.names.split():
         *holders, name = path.split(".")
-        yield (
-            functools.reduce(lambda owner, part: getattr(owner, part, None), holders, sys.modules[patch.module]),
-            name,
-            path,
-        )
+        owner: object = sys.modules[patch.module]
+        for part in holders:
+            owner = getattr(owner, part, None)
+        yield owner, name, path
 
 
 def _problems(patch: Patch) -> list[str]:
@@ -49,7 +48,7 @@ def _require(patches: list[Patch]) -> None:
 
 
 def check_all() -> None:
-    """Before any is applied. A module that takes long to load, such as Dynamo, is checked when the script imports it."""
+    """Before any is applied. A module that takes long to load, such as Dynamo, is checked when it is imported."""
     _require([patch for patch in PATCHES if patch.module in sys.modules])
     for module in {patch.module for patch in PATCHES} - sys.modules.keys():
         when_imported(module, lambda loaded: _require([patch for patch in PATCHES if patch.module == loaded.__name__]))

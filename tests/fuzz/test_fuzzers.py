@@ -17,7 +17,11 @@ from tapping import install_taps
 HERE = Path(__file__).parent
 UNITS = {
     "ir": sorted((ROOT / "ir").glob("*.cpp")),
-    "messages": [ROOT / "comm" / "control" / f"{name}.cpp" for name in ("message", "message_parts", "descriptor")],
+    "messages": [
+        ROOT / f"{name}.cpp"
+        for name in ("comm/control/message", "comm/control/message_parts", "base/descriptor", "base/text")
+    ],
+    "ops": [ROOT / "ops" / "allowed_ops.cpp"],
     "configs": [*sorted((ROOT / "configs").glob("*.cpp")), HERE / "targets.cpp"],
 }
 JOB_FILE = """script: train.py
@@ -48,7 +52,10 @@ def fuzzer():
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_unit, UNITS))
-    subprocess.run(["clang++", *flags, *objects, "-lyaml-cpp", "-o", "fuzzer"], cwd=folder, check=True)
+    # What reads no outside input needs no instrumenting, and comes as it was built.
+    libraries = [path for part in ("base", "ops", "comm") for path in sorted((BUILD / part).rglob("libmeshwright_*.a"))]
+    linked = "-Wl,--start-group", *libraries, "-Wl,--end-group", "-lyaml-cpp"
+    subprocess.run(["clang++", *flags, *objects, *linked, "-o", "fuzzer"], cwd=folder, check=True)
     return folder / "fuzzer"
 
 

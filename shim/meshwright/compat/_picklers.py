@@ -51,7 +51,7 @@ class Portable(_PickleModule):
             def __init_subclass__(cls) -> None:
                 cls.persistent_id = wrapped(
                     cls.persistent_id, lambda identify, *args: portable._relabel(identify(*args))
-                )  # type: ignore[attr-defined]
+                )
 
             def reducer_override(self, value: object) -> object:
                 if type(value) is torch.device and value.type == "mesh":

@@ -1,6 +1,6 @@
 """Captures what a graph records for one kind of input, and replays it as one node of autograd's.
 
-The graph runs once, on stand-ins that have the inputs' metadata. Their autograd graph is kept, and each backward capture
+The graph runs once, on stand-ins that have the inputs' metadata. Their autograd graph is kept, and each backward pass
 is captured from it when it is first needed.
 """
 

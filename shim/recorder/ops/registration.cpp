@@ -130,8 +130,8 @@ bool is_recorded(const c10::OperatorHandle& op) {
     return op.hasKernelForDispatchKey(DispatchKey::CPU);
   }
   if (!has_explicit_composite(op)) return true;
-  const std::string_view family = named.name.family().substr(named.name.text().find("::") + 2);
-  const std::string_view family = named.family().substr(named.name.find("::") + 2);
+  const OpName name(op.operator_name().name);
+  const std::string_view family = name.family().substr(name.text().find("::") + 2);
   // Optimizers' _foreach_ ops become one op for each weight, and so one sharding choice for each.
   return !is_about_metadata(op) && !family.starts_with("_foreach_") && !kDecomposed.contains(family);
 }

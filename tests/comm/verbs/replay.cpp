@@ -27,7 +27,7 @@ WorkerLink open_recording(const char* path) {
 void give_orders(const WorkerLink& recording, const WorkerLink& worker, const char* interface) {
   while (std::optional<Message> order = next_message(recording)) {
     // Their answers have gone into the recorded plans already.
-    if (order->kind() == wire::Body::Measure || order->kind() == wire::Body::Gauge) continue;
+    if (order->kind() == wire::Body::Measure || order->kind() == wire::Body::MeasureScratch) continue;
     if (order->kind() == wire::Body::Save) continue;  // The guest has no folder for it.
     if (wire::ConfigureT* settings = order->envelope.body.AsConfigure()) {
       require(settings->transport == "mpi", "the recorded job did not use MPI");
