@@ -42,7 +42,7 @@ void add_or_subtract(B& b) {
 }
 
 // Only for a constant. A factor that arrives at run time may be infinite, as RAdam's is in its first steps, and then
-// the terms of a sum would micro-batch to NaN where the sum itself would not.
+// the terms of a sum would turn to NaN where the sum itself would not.
 void scale(B& b) {
   b.pointwise();
   const auto* factor = b.op().args.size() == 2 ? std::get_if<double>(&b.op().args[1]) : nullptr;

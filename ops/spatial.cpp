@@ -17,7 +17,7 @@ ShardingRule spatial(int dims) {
 
 void upsample_backward(B& b) { b.einsum("nc~->nc~").size_arg('n', 2, 0).size_arg('c', 2, 1); }
 
-// The columns hold the window of each channel in micro-batch.
+// The columns hold the window of each channel in turn.
 void to_columns(B& b) { b.einsum("nc__->n(cW)_", {{'c', b.input(0).end()[-3]}}); }
 void from_columns(B& b) { b.einsum("n(cW)_->nc__", {{'c', b.output().end()[-3]}}); }
 

@@ -16,8 +16,8 @@ add_executable(unit_tests
   configs/job_file_test.cpp daemon/leases_test.cpp ir/region_test.cpp ir/strides_test.cpp ir/wire_test.cpp
   kernels/direct_test.cpp kernels/pool_test.cpp launch/calibration_test.cpp launch/worker_spec_test.cpp
   ops/allowed_ops_test.cpp planner/gpu_passes_test.cpp planner/memory_test.cpp planner/packing_test.cpp
-  planner/planner_test.cpp planner/schedule_test.cpp planner/strategy_cache_test.cpp planner/verify_test.cpp
-  shim/plan_cache_test.cpp shim/steps_test.cpp shim/tape_test.cpp)
+  planner/passes_test.cpp planner/planner_test.cpp planner/schedule_test.cpp planner/strategy_cache_test.cpp
+  planner/verify_test.cpp shim/plan_cache_test.cpp shim/steps_test.cpp shim/tape_test.cpp)
 target_link_libraries(unit_tests PRIVATE meshwright_planner meshwright_collectives meshwright_native meshwright_tape
                                          meshwright_launch meshwright_daemon GTest::gmock_main)
 target_compile_definitions(unit_tests PRIVATE MESHWRIGHT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

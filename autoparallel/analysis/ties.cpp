@@ -12,7 +12,7 @@ namespace meshwright {
 namespace {
 
 // Equal for the modules that differ only in which of a list of blocks holds them. Plain layers in a row stay apart, as
-// they may well do best by taking micro-batches, such as by columns and then by rows.
+// they may well do best by alternating, such as by columns and then by rows.
 std::vector<int> layer_kinds(const std::vector<Module>& modules) {
   std::set<std::string> holders;
   for (const Module& module : modules) {

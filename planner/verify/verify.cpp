@@ -193,7 +193,7 @@ class Checker {
       if (buffer == kNoValue) continue;
       const bool accumulates = has(compute.op, Trait::kAccumulates);
       if (accumulates) {
-        at_.expect(accumulated_[buffer]++ == micro_batch_, "buffer ", buffer, " is accumulated out of micro-batch");
+        at_.expect(accumulated_[buffer]++ == micro_batch_, "buffer ", buffer, " is accumulated out of order");
         if (micro_batch_ > 0) cell(buffer).is = Is::kUnwritten;
       }
       write(buffer, accumulates && micro_batch_ < at_.plan.micro_batches - 1 ? Is::kAccumulating : Is::kReady);

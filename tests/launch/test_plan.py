@@ -1,6 +1,7 @@
 """`meshwright plan`, and the measurements that plans rest on."""
 
 import os
+import re
 from pathlib import Path
 
 import meshwright as mw
@@ -33,6 +34,17 @@ def test_a_huge_model_is_planned_for_a_described_cluster(script):
     plan = outcome.report["plans"][-1]
     assert plan["runs"] == 0
     assert 0 < plan["predicted_peak_bytes"] < 80e9
+
+
+def test_what_each_pass_leaves_is_written_in_the_order_that_the_docs_give(script, tmp_path):
+    options = "--cluster", "h100-8x8", "--nodes", 1, "--dump-passes", tmp_path / "out"
+    launch(*options, script(COMPARED_TRAINING), verb="plan").succeeded()
+    files = [path for folder in ("segment-0", "plan-0") for path in sorted((tmp_path / "out" / folder).iterdir())]
+    written = [path.stem.split("-")[1] for path in files]
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "internals" / "passes.md").read_text(), re.M)
+    assert written == ["recorded", *(name for name in listed if name != "postpone_conversions")]
+    assert "aten::tanh(" in files[0].read_text()
+    assert "\nblock 0 " in files[-1].read_text()
 
 
 SAVES = """

@@ -113,7 +113,7 @@ TEST_F(Verifier, RefusesAnOrderThatHoldsBackASendThatIsNeeded) {
 TEST_F(Verifier, RefusesAMissingMicroBatch) {
   use_pipeline();
   for (Stage& stage : plan.stages) std::erase_if(stage.passes, [](const Pass& pass) { return pass.micro_batch == 1; });
-  expect_refusal("accumulated out of micro-batch");
+  expect_refusal("accumulated out of order");
 }
 
 TEST_F(Verifier, RefusesASendWhoseEndsDisagree) {
