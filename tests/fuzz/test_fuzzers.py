@@ -52,9 +52,9 @@ def fuzzer():
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_unit, UNITS))
-    # What reads no outside input needs no instrumenting, and comes as it was built.
+    # What reads no outside input comes as it was built. Where both have a function, the instrumented one is taken.
     libraries = [path for part in ("base", "ops", "comm") for path in sorted((BUILD / part).rglob("libmeshwright_*.a"))]
-    linked = "-Wl,--start-group", *libraries, "-Wl,--end-group", "-lyaml-cpp"
+    linked = "-Wl,--allow-multiple-definition,--start-group", *libraries, "-Wl,--end-group", "-lyaml-cpp"
     subprocess.run(["clang++", *flags, *objects, *linked, "-o", "fuzzer"], cwd=folder, check=True)
     return folder / "fuzzer"
 

@@ -8,7 +8,7 @@ from jobs import BUILD, LIMIT_S, ROOT
 # Their rule is to run broadcast.
 WITHOUT_SPLITS = {"aten::arange.*", "aten::eye.*", "aten::linspace"}
 # No script records these. The random plans of tests/shim/test_device.py run them.
-PLANNERS_OWN = {"meshwright::enter_turn", "meshwright::leave_turn", "meshwright::port"}
+PLANNERS_OWN = {"meshwright::enter_micro_batch", "meshwright::leave_micro_batch", "meshwright::port"}
 
 
 def test_every_rule_agrees_with_its_op_in_every_signature():
