@@ -78,9 +78,10 @@ extern "C" [[gnu::visibility("default")]] const char* run_orders_dry(const char*
   for_each_plan(orders, [&](const Plan& plan, int rank) {
     for (const Instruction& instruction : plan.stages.at(0).instructions) {
       const auto* compute = std::get_if<Compute>(&instruction.action);
-      if (compute == nullptr || !seen.insert(kind_of(plan, compute->op)).second) continue;
+      if (compute == nullptr) continue;
       try {
-        run_on_blanks(plan, *compute, {rank, 0, plan.micro_batches}, target);
+        if (seen.insert(kind_of(plan, compute->op)).second)
+          run_on_blanks(plan, *compute, {rank, 0, plan.micro_batches}, target);
         ++count;
       } catch (const std::exception& error) {
         const std::string text = text_of(error);
