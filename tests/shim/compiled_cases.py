@@ -187,8 +187,8 @@ def test_each_replay_draws_as_eager_does(watch, twice):
 
 
 def test_a_float_that_always_changes_stops_costing_captures(watch, monkeypatch):
-    captures, plain = [], _compiled_graph.Block
-    monkeypatch.setattr(_compiled_graph, "Block", lambda *args: captures.append(1) or plain(*args))
+    captures, plain = [], _compiled_graph.Capture
+    monkeypatch.setattr(_compiled_graph, "Capture", lambda *args: captures.append(1) or plain(*args))
     compiled = torch.compile(lambda x, scale: x * scale)
     x = torch.ones(2, device="mesh", dtype=torch.float64)
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
@@ -220,7 +220,7 @@ def test_a_checkpoint_around_compiled_code_recomputes_it(watch):
     expect_op_by_op(watch, "must see each op")
 
 
-def test_a_moving_slice_replays_one_block(watch):
+def test_a_moving_slice_replays_one_capture(watch):
     data = torch.arange(400.0).view(100, 4)
     resident, compiled = data.to("mesh"), torch.compile(lambda x: x.square().sum())
     for start in range(0, 60, 3):
@@ -240,7 +240,7 @@ def test_a_read_inside_a_graph_leaves_the_modes_as_they_were(watch):
     expect_op_by_op(watch, "reads a value")
 
 
-def test_tensors_on_the_cpu_are_not_frozen_into_a_block(watch):
+def test_tensors_on_the_cpu_are_not_frozen_into_a_capture(watch):
     uploading = torch.compile(lambda x, scale: x.to("mesh") * scale + torch.arange(3, device="cpu").to("mesh"))
     for number in (1.0, 2.0):
         result = uploading(torch.full((3,), number), torch.tensor(number))
@@ -352,7 +352,7 @@ def test_a_step_may_be_compiled_with_its_optimizer():
     assert_same(train_with(torch.compile, "mesh"), train_with(lambda step: step, "cpu"))
 
 
-def test_a_block_keeps_no_model_alive():
+def test_a_capture_keeps_no_model_alive():
     model = network().to("mesh")
     twin, weight = copy.deepcopy(model), weakref.ref(model[0].weight)
     compiled = torch.compile(lambda model, x: model(x))
