@@ -56,7 +56,7 @@ const Registry& registry() {
 
 std::span<const std::string_view> aten_names() {
   static constexpr std::string_view kNames[] = {
-      // NOLINT(modernize-avoid-c-arrays)
+  // NOLINT(modernize-avoid-c-arrays)
 #include "aten_names.inc"
   };
   return kNames;

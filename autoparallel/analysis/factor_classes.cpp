@@ -57,8 +57,8 @@ class SplitNumbers {
 
 }  // namespace
 
-FactorClasses::FactorClasses(const Graph& graph, const RefinedRules& refined,
-                             const std::vector<Provenance>& provenance, int64_t wanted_rows)
+FactorClasses::FactorClasses(const Graph& graph, const RefinedRules& refined, const std::vector<Provenance>& provenance,
+                             int64_t wanted_rows)
     : loops_(graph.ops.size()) {
   SplitNumbers splits(graph.values.size());
   std::vector<std::vector<int>> ids(graph.ops.size());

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "autoparallel/solver/solver.h"
 #include <functional>
+#include "autoparallel/solver/solver.h"
 
 namespace meshwright::solver {
 

@@ -1,13 +1,13 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include <unistd.h>
+#include <cstring>
 #include "launch/cli/admin.h"
 #include "launch/provision/daemons.h"
 #include "launch/provision/links.h"
 #include "launch/provision/worker_spec.h"
 #include "launch/report/figures.h"
-#include <unistd.h>
-#include <cstring>
 
 namespace meshwright {
 namespace {

@@ -10,10 +10,10 @@
 #include <fstream>
 #include <optional>
 
-#include "base/error.h"
 #include <algorithm>
 #include <utility>
 #include <vector>
+#include "base/error.h"
 
 namespace meshwright {
 namespace {

@@ -79,8 +79,8 @@ class Boxer {
   void add_op(size_t index, const User& user) {
     const int node = analysis_.ties.node_of[index];
     const std::vector<Signature>& signatures = decisions_.strategy.signatures[node];
-    Compute compute = compute_of(graph_.ops[index], analysis_.refined.rules[index], signatures,
-                                 draft_.plan.stages[user.stage].mesh);
+    Compute compute =
+        compute_of(graph_.ops[index], analysis_.refined.rules[index], signatures, draft_.plan.stages[user.stage].mesh);
     compute.loops.micro_batch = analysis_.step.places[index].micro_batch;
     if (node_seconds_[node] < 0) {
       std::vector<const Signature*> each;

@@ -107,7 +107,8 @@ class Checker {
     const std::vector<ValueId> inputs = bind(bound.inputs, signature.inputs, shared.inputs);
     const std::vector<ValueId> outputs = bind(bound.outputs, signature.outputs, shared.outputs);
     shared.stages.push_back({mesh, {{compute_of(bound, rule, {signature}, mesh)}}, {{0, 1}}});
-    const std::string what = concat(op.name, " as ", signature.inputs, " -> ", signature.outputs, " on ", ranks, " ranks");
+    const std::string what =
+        concat(op.name, " as ", signature.inputs, " -> ", signature.outputs, " on ", ranks, " ranks");
 
     std::vector<Tensors> arguments(ranks);
     for (size_t index = 0; index < inputs.size(); ++index) {

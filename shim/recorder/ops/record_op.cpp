@@ -183,7 +183,8 @@ bool has_nan(const std::vector<at::Tensor>& results) {
 }
 
 // Null if the op fails on these operands.
-InferencePtr probed(const c10::OperatorHandle& op, Arguments arguments, ReadArguments& reading, const InferencePtr& probe) {
+InferencePtr probed(const c10::OperatorHandle& op, Arguments arguments, ReadArguments& reading,
+                    const InferencePtr& probe) {
   const Recorder::ReadingShape reading_shape;
   const at::Tensor answer = Recorder::get().record(call_of(probe), reading.operands, reading.scalars, {}).at(0).cpu();
   const std::span<const int64_t> numbers(answer.const_data_ptr<int64_t>(), answer.numel());
