@@ -194,7 +194,7 @@ def test_a_float_that_always_changes_stops_costing_captures(watch, monkeypatch):
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         results = [compiled(x, step / 7) for step in range(1, 30)]
     assert_same(results, [x * (step / 7) for step in range(1, 30)])
-    assert len(captures) == 1 + _compiled_graph.FREE_BLOCKS
+    assert len(captures) == 1 + _compiled_graph.FREE_CAPTURES
     expect_op_by_op(watch, "sizes and numbers")
 
 
