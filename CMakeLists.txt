@@ -34,8 +34,8 @@ include(cmake/cuda.cmake)
 
 include(cmake/layers.cmake)
 
-foreach(folder base ir ops comm/control comm/collectives comm/transports configs autoparallel planner kernels worker
-               daemon client launch shim)
+foreach(folder base ir ops comm/control comm/collectives comm/files comm/transports configs autoparallel planner kernels
+               worker daemon client launch shim)
   add_subdirectory(${folder})
 endforeach()
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <thread>
 
+#include <sys/resource.h>
 #include "base/descriptor.h"
 #include "base/error.h"
 
@@ -47,6 +48,15 @@ Environment current_environment() {
     if (const char* equals = std::strchr(*entry, '=')) environment[std::string(*entry, equals - *entry)] = equals + 1;
   }
   return environment;
+}
+
+void raise_descriptor_limit() {
+  // Some programs close every number below the limit when they start a child.
+  constexpr rlim_t kEnough = 1 << 16;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kEnough));
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 std::filesystem::path sibling_program(const char* name) {

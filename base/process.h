@@ -15,6 +15,8 @@ namespace meshwright {
 using Environment = std::map<std::string, std::string>;
 
 Environment current_environment();
+// A process has several descriptors for each node, and the usual soft limit is 1,024.
+void raise_descriptor_limit();
 // A program that is installed beside the running one.
 std::filesystem::path sibling_program(const char* name);
 

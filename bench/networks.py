@@ -1,6 +1,7 @@
-"""Where the benchmarks' two workers stand: on one machine, or at the two ends of a slow link."""
+"""Where the benchmarks' workers stand: on one machine, at the two ends of a slow link, or apart from the launcher."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -22,6 +23,19 @@ class Network:
 ANYWHERE = Network()
 
 
+def ip(*words: str) -> None:
+    subprocess.run(["ip", *words], check=True)
+
+
+def start_daemon(undo: contextlib.ExitStack, namespace: str, address: str, *options: str | Path) -> None:
+    words = Path(sys.executable).with_name("meshwrightd"), "--listen", f"{address}:7300", "--log-level", "warn"
+    command = "ip", "netns", "exec", namespace, *words, *options
+    daemon = undo.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+    undo.callback(daemon.terminate)
+    if daemon.stdout is None or not daemon.stdout.readline():
+        sys.exit("a daemon did not start")
+
+
 @contextlib.contextmanager
 def one_machine() -> Iterator[Network]:
     yield Network(("--devices-per-node", "2"))
@@ -30,10 +44,6 @@ def one_machine() -> Iterator[Network]:
 @contextlib.contextmanager
 def slow_link() -> Iterator[Network]:
     """It needs root."""
-
-    def ip(*words: str) -> None:
-        subprocess.run(["ip", *words], check=True)
-
     names = [f"meshwright-bench-{os.getpid()}-{side}" for side in "ab"]
     with contextlib.ExitStack() as undo:
         for name in names:
@@ -45,12 +55,45 @@ def slow_link() -> Iterator[Network]:
             for link in ("cable", "lo"):
                 ip("-n", name, "link", "set", link, "up")
             ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "cable", *SHAPING)
-            words = Path(sys.executable).with_name("meshwrightd"), "--listen", f"{address}:7300", "--log-level", "warn"
-            daemon = undo.enter_context(subprocess.Popen(["ip", "netns", "exec", name, *words], stdout=subprocess.PIPE))
-            undo.callback(daemon.terminate)
-            if daemon.stdout is None or not daemon.stdout.readline():
-                sys.exit("a daemon did not start")
+            start_daemon(undo, name, address)
         yield Network(("--nodes", ",".join(ADDRESSES)), tuple(("ip", "netns", "exec", name) for name in names), "cable")
+
+
+@dataclass(frozen=True)
+class Star:
+    options: tuple[str, ...]
+    hub: str
+
+    @property
+    def launcher(self) -> tuple[str, ...]:
+        """The words that go before its command."""
+        return "ip", "netns", "exec", self.hub
+
+    def launcher_bytes(self) -> int:
+        """In both directions. What the nodes send each other passes the switch, and is not counted."""
+        (link,) = json.loads(subprocess.check_output(["ip", "-n", self.hub, "-json", "-s", "link", "show", "switch"]))
+        return sum(link["stats64"][way]["bytes"] for way in ("rx", "tx"))
+
+
+@contextlib.contextmanager
+def star(nodes: int, *daemon_options: str | Path) -> Iterator[Star]:
+    """The launcher and each node have a network namespace, and a link to one switch. It needs root."""
+    hub, *names = (f"meshwright-bench-{os.getpid()}-{number}" for number in range(nodes + 1))
+    addresses = [f"10.214.0.{number + 1}" for number in range(nodes)]
+    with contextlib.ExitStack() as undo:
+        for name in hub, *names:
+            ip("netns", "add", name)
+            undo.callback(ip, "netns", "delete", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        ip("-n", hub, "link", "add", "switch", "up", "type", "bridge")
+        ip("-n", hub, "address", "add", "10.214.0.254/24", "dev", "switch")
+        for number, (name, address) in enumerate(zip(names, addresses, strict=True)):
+            ip("-n", hub, "link", "add", f"port{number}", "type", "veth", "peer", "name", "cable", "netns", name)
+            ip("-n", hub, "link", "set", f"port{number}", "master", "switch", "up")
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            ip("-n", name, "link", "set", "cable", "up")
+            start_daemon(undo, name, address, *daemon_options)
+        yield Star(("--nodes", ",".join(addresses), "--set", "cluster.threads_per_device=1"), hub)
 
 
 NETWORKS = {"machine": one_machine, "1gbit": slow_link}

@@ -31,7 +31,7 @@ def time_a_death(options: list[str]) -> tuple[float, dict[str, float]]:
         words = *options, *own, "--report", folder / "report", BENCH / "train.py", folder / "steps", "--steps", 24
         with subprocess.Popen(meshwright("launch", *words), stderr=subprocess.PIPE, text=True) as launcher:
             assert launcher.stderr is not None
-            while not any(folder.glob("state/*/*/1-*")):  # The first is whole by then.
+            while not any(folder.glob("state/*/*/snapshot-1-*")):  # The first is whole by then.
                 if launcher.poll() is not None:
                     sys.exit(f"the job ended before its second snapshot\n{launcher.stderr.read()}")
                 time.sleep(0.1)

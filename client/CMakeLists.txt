@@ -1,6 +1,7 @@
 meshwright_library(client
-  SOURCES dispatch/dispatcher.cpp dispatch/holdings.cpp dispatch/journal.cpp dispatch/order.cpp dispatch/pieces.cpp
-          dispatch/roster.cpp dispatch/spool.cpp dispatch/ticket.cpp dispatch/uplink.cpp recovery/history.cpp
+  SOURCES dispatch/courier.cpp dispatch/dispatcher.cpp dispatch/holdings.cpp dispatch/journal.cpp dispatch/order.cpp
+          dispatch/pieces.cpp dispatch/roster.cpp dispatch/spool.cpp dispatch/stored.cpp dispatch/ticket.cpp
+          dispatch/uplink.cpp files/checkpoint_writer.cpp files/loader_links.cpp recovery/history.cpp
           recovery/snapshot.cpp session.cpp
-  USES control ops settings
+  USES files ops settings
   PRIVATE nlohmann_json::nlohmann_json)

@@ -29,16 +29,16 @@ auto Session::use(Work work) {
   }
 }
 
-Session::Session(Ticket ticket, Combine combine)
+Session::Session(Ticket ticket, Arithmetic arithmetic)
     : ticket_(std::move(ticket)),
-      combine_(std::move(combine)),
+      arithmetic_(std::move(arithmetic)),
       ranks_(ticket_.ranks),
-      dispatcher_(uplink_, ticket_,
+      dispatcher_(uplink_, ticket_, arithmetic_,
                   {[this](const Journal::Entry& entry) {
                      if (!catching_up_) history_.record(entry);
                    },
                    [this] { return !catching_up_ && catch_up(); }}) {
-  uplink_.open(ticket_.link, [this] {
+  auto on_roster = [this] {
     recovery_.post([this] {
       try {
         const std::lock_guard lock(mutex_);
@@ -47,7 +47,12 @@ Session::Session(Ticket ticket, Combine combine)
         return;
       }
     });
-  });
+  };
+  auto on_shards_written = [this](int attempt, const Message& message) {
+    const auto& answer = *message.as<wire::ShardsWrittenT>();
+    if (const auto writer = find_writer(answer.save)) writer->hear(attempt, message.rank(), answer);
+  };
+  uplink_.open(ticket_.link, {on_roster, on_shards_written});
 }
 
 bool Session::catch_up() {
@@ -77,20 +82,18 @@ void Session::join_attempt() {
   const int generation = std::max(snapshot.roster().generation, first_generation_);
   const bool exactly = dispatcher_.has_planner() && generation == roster.generation;
   if (!has_begun) first_generation_ = roster.generation;
-  planners_ += exactly ? 0 : 1;
+  const bool has_new_lead = std::exchange(lead_, roster.ids[0]) != roster.ids[0] || dispatcher_.needs_planner();
+  planners_ += exactly && !has_new_lead ? 0 : 1;
   if (exactly && failed_run_) dispatcher_.rewind(snapshot.values(), history_.journal());
   dispatcher_.note_new_workers();
-  uplink_.attach(exactly ? -1 : dispatcher_.start_afresh());
-  if (has_begun) {
-    for (int rank = 0; exactly && rank < roster.ranks(); ++rank)
-      uplink_.send_to_rank(Message(snapshot.restore_on(rank), rank));
-    if (!exactly) restore_elsewhere();
-    uplink_.look_up("");
-  }
+  uplink_.attach(!exactly ? dispatcher_.start_afresh() : (has_new_lead ? dispatcher_.hand_over() : -1));
+  if (has_begun) restore(exactly);
   uplink_.report(wire::Milestone::Restored);
   replay(exactly);
-  // A script that skips bad batches should not replay the same steps for each.
-  if (has_begun && (!exactly || failed_run_)) history_.take_snapshot(dispatcher_.holdings());
+  // On other nodes some pieces have lost their copy. And a script that skips bad batches should not replay the same
+  // steps for each.
+  const bool has_moved = std::exchange(ids_, roster.ids) != roster.ids;
+  if (has_begun && (!exactly || has_moved || failed_run_)) history_.take_snapshot(dispatcher_.holdings());
   uplink_.await_runs(0);
   uplink_.report(wire::Milestone::Replayed);
   uplink_.settle();
@@ -101,7 +104,10 @@ void Session::retract(const wire::FailureT& failure) {
   if (failed_run_) news.uploads = std::move(failed_run_->uploads);
   for (const Journal::Entry& entry : history_.retract(failure.run)) {
     if (const auto* ran = std::get_if<Journal::Ran>(&entry)) {
-      for (const auto& [index, whole] : ran->order.uploads) news.uploads[ran->order.inputs[index]] = whole;
+      for (const auto& [index, upload] : ran->order.uploads) news.uploads[ran->order.inputs[index]] = upload;
+    } else if (const auto* saving = std::get_if<Journal::Saving>(&entry)) {
+      if (const auto writer = find_writer(saving->save))
+        writer->abandon("a step before it has failed: " + failure.text);
     } else if (const auto* released = std::get_if<Journal::Released>(&entry)) {
       for (const Handle handle : released->handles) release(handle);
     } else if (std::holds_alternative<Journal::Forgot>(entry)) {
@@ -111,24 +117,40 @@ void Session::retract(const wire::FailureT& failure) {
   failed_run_ = std::move(news);
 }
 
-void Session::restore_elsewhere() {
+void Session::restore(bool exactly) {
   const Snapshot& snapshot = history_.snapshot();
-  for (const auto& [handle, held] : snapshot.values()) {
-    const Terms terms =
-        join_pieces(held.type, held.placement, uplink_.gather(snapshot.recall(handle, uplink_.roster())));
-    dispatcher_.park(handle, held.type, held.weight, combine_(held.type, terms));
+  const Roster& roster = uplink_.roster();
+  if (exactly) {
+    for (int rank = 0; rank < roster.ranks(); ++rank)
+      uplink_.send_to_rank(Message(snapshot.restore_on(rank, roster), rank));
+  } else {
+    FillOrders orders(roster);
+    for (const auto& [handle, held] : snapshot.values()) {
+      const Stored stored = snapshot.stored(handle);
+      const Holdings::Held parked{held.type, spread_over(roster.ranks(), stored), held.weight, true};
+      orders.add(handle, parked, stored);
+      dispatcher_.note_restored(handle, parked);
+    }
+    for (auto& [node, order] : orders.by_node()) uplink_.send(node, Message(std::move(order)));
   }
+  uplink_.look_up("");
 }
 
 void Session::replay(bool exactly) {
   history_.journal().for_each([&](const Journal::Entry& entry) {
     if (const auto* saw = std::get_if<Journal::Saw>(&entry)) {
       const Terms terms = dispatcher_.read(saw->handle, exactly ? saw->value : dispatcher_.holdings().at(saw->handle));
-      require(std::ranges::equal(combine_(saw->value.type, terms).bytes, saw->bytes),
+      require(std::ranges::equal(arithmetic_.combine(saw->value.type, terms).bytes, saw->bytes),
               "the replay changed a shape that the script has already seen. Rounding has changed which elements an op "
               "such as nonzero selects. Restart from the script's own checkpoint.");
+    } else if (const auto* saving = std::get_if<Journal::Saving>(&entry)) {
+      const auto writer = find_writer(saving->save);
+      if (writer && !exactly) dispatcher_.reduce(writer->handles());
+      if (writer) writer->begin(exactly ? *saving->values : dispatcher_.holdings().of(writer->handles()));
     } else if (exactly) {
       dispatcher_.repeat(entry);
+    } else if (const auto* parked = std::get_if<Journal::Parked>(&entry)) {
+      dispatcher_.park({*parked});
     } else if (const auto* ran = std::get_if<Journal::Ran>(&entry)) {
       if (ran->order.program->segment >= 0) dispatcher_.run(ran->order);
     } else if (const auto* released = std::get_if<Journal::Released>(&entry)) {
@@ -145,9 +167,9 @@ Order Session::prepare(std::shared_ptr<const Program> program, std::vector<Input
   const std::lock_guard lock(mutex_);
   order.run = dispatcher_.next_run();
   for (Input& input : inputs) {
-    auto* whole = std::get_if<Blob>(&input);
-    if (whole != nullptr) order.uploads[order.inputs.size()] = std::move(*whole);
-    order.inputs.push_back(whole != nullptr ? next_handle_++ : std::get<Handle>(input));
+    auto* upload = std::get_if<Upload>(&input);
+    if (upload != nullptr) order.uploads[order.inputs.size()] = std::move(*upload);
+    order.inputs.push_back(upload != nullptr ? next_handle_++ : std::get<Handle>(input));
   }
   order.outputs.resize(order.program->outputs.size());
   std::iota(order.outputs.begin(), order.outputs.end(), next_handle_);
@@ -157,7 +179,10 @@ Order Session::prepare(std::shared_ptr<const Program> program, std::vector<Input
 
 Session::Ran Session::run(const Order& order, Uplink::Locate locate) try {
   if (computes()) uplink_.note_lines(order.run, std::move(locate));
-  Ran ran = use([&] { return Ran{dispatcher_.run(order), planners_}; });
+  Ran ran = use([&] {
+    history_.replace_changed_files(dispatcher_.holdings());
+    return Ran{dispatcher_.run(order), planners_};
+  });
   if (computes()) use([&] { history_.consider_snapshot(dispatcher_.holdings(), order.program->ends_step()); });
   return ran;
 } catch (const RunFailure&) {
@@ -170,7 +195,7 @@ Terms Session::read(Handle handle, bool gives_shape) {
     const Holdings::Held& held = dispatcher_.holdings().at(handle);
     Terms terms = dispatcher_.read(handle, held);
     if (!gives_shape) return terms;
-    const Blob whole = combine_(held.type, terms);
+    const Blob whole = arithmetic_.combine(held.type, terms);
     history_.record(Journal::Saw{handle, held, {whole.bytes.begin(), whole.bytes.end()}});
     return Terms{{whole}};
   });
@@ -186,15 +211,114 @@ void Session::retain(Handle handle) {
   retained_.insert(handle);
 }
 
+bool Session::has_joined() try {
+  uplink_.newest_roster();
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
 void Session::spare_script() { uplink_.tell_launcher(Message(wire::SpareT())); }
 
 void Session::synchronize() {
   use([&] { uplink_.await_runs(0); });
+  uplink_.report_traffic();
 }
 
 int64_t Session::held_bytes() {
   const std::vector<int64_t> by_rank = use([&] { return dispatcher_.holdings().bytes(ranks_); });
   return std::reduce(by_rank.begin(), by_rank.end());
+}
+
+std::optional<Handle> Session::load(DType dtype, const StoredPtr& stored) {
+  return use([&]() -> std::optional<Handle> {
+    const TensorType type{dtype, stored->type.shape};
+    for (const Stored::Part& part : stored->parts) part.file->require_unchanged();
+    history_.replace_changed_files(dispatcher_.holdings());
+    auto keeps_changing = [&](const Stored::Part& part) { return history_.has_seen_change(*part.file); };
+    if (std::ranges::any_of(stored->parts, keeps_changing) ||
+        !dispatcher_.has_room_for(piece_bytes(type, spread_over(ranks_, *stored), 0)))
+      return std::nullopt;
+    dispatcher_.park({{next_handle_++, {type}, {{}, stored}}});
+    return next_handle_ - 1;
+  });
+}
+
+std::optional<std::vector<Handle>> Session::decode(const std::vector<std::pair<Shape, Blob>>& images) {
+  return use([&]() -> std::optional<std::vector<Handle>> {
+    std::vector<Journal::Parked> values;
+    std::vector<Handle> handles;
+    std::vector<int64_t> by_rank(ranks_);
+    for (const auto& [shape, file] : images) {
+      by_rank[handles.size() % by_rank.size()] += product(shape);
+      values.push_back({handles.emplace_back(next_handle_++), {{DType::kUInt8, shape}}, {file}});
+    }
+    if (!dispatcher_.has_room_for(std::ranges::max(by_rank))) return std::nullopt;
+    dispatcher_.park(std::move(values));
+    return handles;
+  });
+}
+
+std::vector<std::string> Session::digest(const std::vector<std::shared_ptr<const UserFile>>& files) {
+  return use([&] {
+    const size_t ranks = std::min<size_t>(ranks_, files.size());
+    std::vector<wire::DigestT> orders(ranks);
+    for (size_t index = 0; index < files.size(); ++index)
+      orders[index % ranks].files.push_back(std::make_unique<wire::FileIdentityT>(files[index]->identity()));
+    for (int rank = 0; wire::DigestT & order : orders) uplink_.send_to_rank(Message(std::move(order), rank++));
+    std::vector<std::string> digests(files.size());
+    for (const Message& answer : uplink_.await_answers(ranks)) {
+      for (size_t index = answer.rank(); index < files.size(); index += ranks)
+        digests[index] = answer.as<wire::DigestedT>()->sha256.at(index / ranks);
+    }
+    return digests;
+  });
+}
+
+std::shared_ptr<CheckpointWriter> Session::save(CheckpointWriter::Request request, const std::vector<Handle>& handles) {
+  return use([&] {
+    dispatcher_.reduce(handles);
+    const Journal::Saving entry{next_save_++,
+                                std::make_shared<std::vector<Holdings::Held>>(dispatcher_.holdings().of(handles))};
+    auto writer = std::make_shared<CheckpointWriter>(entry.save, std::move(request), handles, uplink_,
+                                                     ticket_.settings.recovery.timeout);
+    {
+      const std::lock_guard lock(writers_mutex_);
+      std::erase_if(writers_, [](const auto& each) { return each.second.expired(); });
+      writers_[entry.save] = writer;
+    }
+    writer->begin(*entry.values);
+    history_.record(entry);
+    history_.keep_journal_for(writer);
+    return writer;
+  });
+}
+
+std::shared_ptr<CheckpointWriter> Session::find_writer(int64_t save) {
+  const std::lock_guard lock(writers_mutex_);
+  return writers_.contains(save) ? writers_[save].lock() : nullptr;
+}
+
+LoaderLinks& Session::loaders() {
+  const std::lock_guard lock(writers_mutex_);
+  if (loaders_) return *loaders_;
+  return loaders_.emplace(std::shared_ptr<Uplink>(shared_from_this(), &uplink_),
+                          ticket_.settings.recovery.max_restarts > 0);
+}
+
+void Session::fetch_batch(const Stored& stored, std::span<std::byte> into) {
+  const wire::RosterT terms = uplink_.newest_roster();
+  std::vector<Stored::Copy> copies = stored.parts.at(0).copies;
+  std::ranges::stable_partition(copies, [&](const auto& copy) { return std::ranges::count(terms.ids, copy.node) > 0; });
+  const std::lock_guard lock(batches_mutex_);
+  if (!batches_) batches_.emplace(Secret::from_bytes(terms.key, terms.job), terms.timeout);
+  for (const Stored::Copy& copy : copies) {
+    try {
+      return batches_->read(concat(copy.endpoint), copy.name, copy.offset, into);
+    } catch (const Error& error) {
+      require(&copy != &copies.back(), "a batch cannot be fetched: ", error.what());
+    }
+  }
 }
 
 std::shared_ptr<const KnownPlan> Session::plan_step(const StepTrace& trace) {

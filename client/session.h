@@ -4,24 +4,26 @@
 
 #include "base/task_thread.h"
 #include "client/dispatch/dispatcher.h"
+#include "client/files/checkpoint_writer.h"
+#include "client/files/loader_links.h"
 #include "client/recovery/history.h"
+#include "comm/files/remote_files.h"
 
 namespace meshwright {
 
 // A script's use of a running job. Any thread may call it. When the job gets new workers, the session brings them to
 // where the old ones were, and its callers only wait longer. Once the job has failed, every call throws an Error that
 // says how. After an op has failed, one call throws a RunFailure instead of doing its work.
-class Session {
+class Session : public std::enable_shared_from_this<Session> {
  public:
   static constexpr size_t kRunsAhead = Dispatcher::kRunsAhead;
 
-  // A value on the workers, or the whole of one that is to be sent, dense.
-  using Input = std::variant<Handle, Blob>;
+  using Input = std::variant<Handle, Upload>;
   struct Ran : Dispatcher::Outcome {
     int planner = 0;  // It changes when all plans have been made anew.
   };
 
-  Session(Ticket ticket, Combine combine);
+  Session(Ticket ticket, Arithmetic arithmetic);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { uplink_.close(); }
@@ -47,6 +49,19 @@ class Session {
   // On all ranks.
   int64_t held_bytes();
 
+  // The workers take the value from the user's files, and hold it until a plan wants it. Nothing if they have no room,
+  // or a file is one that the script keeps overwriting.
+  std::optional<Handle> load(DType dtype, const StoredPtr& stored);
+  // JPEG files, divided among the workers. Nothing if they have no room.
+  std::optional<std::vector<Handle>> decode(const std::vector<std::pair<Shape, Blob>>& images);
+  // Each file's SHA-256, or nothing for one that its worker does not see.
+  std::vector<std::string> digest(const std::vector<std::shared_ptr<const UserFile>>& files);
+  // It does not wait for the workers.
+  std::shared_ptr<CheckpointWriter> save(CheckpointWriter::Request request, const std::vector<Handle>& handles);
+  // These two never wait for another call.
+  LoaderLinks& loaders();
+  void fetch_batch(const Stored& stored, std::span<std::byte> into);
+
   std::shared_ptr<const KnownPlan> plan_step(const StepTrace& trace);
   std::optional<wire::DescriptionT> describe(int plan, bool with_page);
   // Frees their plans in every process. Runs that have been sent still finish.
@@ -56,6 +71,8 @@ class Session {
   // Tells the launcher of an op that no worker could run.
   void note_host_op(const std::string& name);
 
+  // Waits for the launcher's first word, which is a refusal if another process has the job.
+  bool has_joined();
   bool has_failed() { return uplink_.has_failed(); }
   // Asks the launcher never to stop the script.
   void spare_script();
@@ -75,16 +92,20 @@ class Session {
   bool catch_up();
   void join_attempt();
   void retract(const wire::FailureT& failure);
-  void restore_elsewhere();
+  void restore(bool exactly);
+  std::shared_ptr<CheckpointWriter> find_writer(int64_t save);
   void replay(bool exactly);
 
   const Ticket ticket_;
-  Combine combine_;
+  Arithmetic arithmetic_;
   std::atomic<int> ranks_;
 
   std::mutex release_mutex_;
   std::vector<Handle> released_;
   std::multiset<Handle> retained_;
+
+  std::mutex writers_mutex_;  // It also guards the start of the loaders.
+  std::map<int64_t, std::weak_ptr<CheckpointWriter>> writers_;
 
   std::mutex mutex_;  // Guards what follows, and is held while waiting.
   Uplink uplink_;
@@ -92,10 +113,17 @@ class Session {
   Dispatcher dispatcher_;
   Handle next_handle_ = 0;
   std::map<std::string, bool> workers_have_;
+  int64_t next_save_ = 0;
   int planners_ = 0;
+  int lead_ = -1;              // The id of the node that has the planner.
+  std::vector<int> ids_;       // Of the nodes that last caught up.
   int first_generation_ = -1;  // The one in which the journal began.
   bool catching_up_ = false;
   std::optional<RunFailure> failed_run_;  // Until it has been thrown.
+
+  std::mutex batches_mutex_;
+  std::optional<LoaderLinks> loaders_;
+  std::optional<RemoteFiles> batches_;
 
   TaskThread recovery_;  // For when the script is busy with other things.
 };

@@ -2,15 +2,15 @@
 # build fails otherwise. docs/internals/architecture.md says what each is for.
 set(layers
   base ir ops
-  comm/control comm/collectives comm/transports
+  comm/control comm/collectives comm/files comm/transports
   configs
   autoparallel/analysis autoparallel/cost autoparallel/solver autoparallel/search
   planner/graph planner/stages planner/lowering planner/memory planner/verify planner/choosing planner/explain planner
   kernels/common kernels/cpu kernels/cuda kernels/cuda/device kernels
   worker worker/cpu worker/cuda daemon
-  client/dispatch client/recovery client
+  client/dispatch client/recovery client/files client
   launch/report launch/provision launch/supervise launch/cli
-  shim/recorder/tape shim/recorder/device shim/recorder/ops shim/recorder/compile shim/recorder)
+  shim/recorder/tape shim/recorder/device shim/recorder/ops shim/recorder/compile shim/recorder/files shim/recorder)
 
 if(NOT CMAKE_SCRIPT_MODE_FILE)
   add_custom_target(layers ALL COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_LIST_FILE})

@@ -165,7 +165,7 @@ std::optional<DeviceKind> JobConfig::wanted_device() const {
 
 std::optional<int> JobConfig::ranks() const {
   if (!devices_per_node && wanted_device() != DeviceKind::kCpu) return std::nullopt;
-  return nodes * devices_per_node.value_or(1);
+  return (nodes - recovery.spare_nodes) * devices_per_node.value_or(1);
 }
 
 std::string JobConfig::place_of(const std::string& key) const {
@@ -225,6 +225,10 @@ StageLimit stage_limit(const JobConfig& config, int ranks) {
 }
 
 void validate(const JobConfig& config, std::optional<int> ranks) {
+  // A caller that gives the ranks has counted the nodes already.
+  require(ranks || config.recovery.spare_nodes < config.nodes, config.place_of("recovery.spare_nodes"),
+          "recovery.spare_nodes is ", config.recovery.spare_nodes, ", which leaves none of the ", config.nodes,
+          " in cluster.nodes to train");
   if (!ranks) ranks = config.ranks();
   if (config.pins.random_plan) validate_random_plan(config);
   // Where a host has no port, that depends on whether a daemon answers.

@@ -34,6 +34,9 @@ void each_key(auto& s, auto visit) {
   visit("memory.saved_activations", s.saved_activation_bytes, &Reading::bytes_or_auto);
   visit("plans.cached_ops", s.cached_ops, [](R& value) { return value.integer(0, INT32_MAX); });
   visit("kernels.tuned", s.tuned_kernels, &Reading::flag);
+  visit("data.on_nodes", s.loads_on_nodes, &Reading::flag);
+  visit("recovery.spare_nodes", s.recovery.spare_nodes,
+        [](R& value) { return static_cast<int>(value.integer(0, INT32_MAX)); });
   visit("recovery.timeout", s.recovery.timeout, [](R& value) { return value.duration(1); });
   visit("recovery.stall_timeout", s.recovery.stall_timeout, [](R& value) { return value.duration_or_auto(1); });
   visit("recovery.snapshot_every", s.recovery.snapshot_every, [](R& value) { return value.duration_or_auto(0.001); });

@@ -16,6 +16,7 @@ struct RecoveryConfig {
   std::optional<double> stall_timeout;
   std::optional<double> snapshot_every;
   int max_restarts = 3;
+  int spare_nodes = 0;
   int64_t journal_limit = int64_t{4} << 30;
 };
 
@@ -29,6 +30,7 @@ struct Settings {
   std::optional<int64_t> saved_activation_bytes;  // For each rank.
   bool tuned_kernels = true;
   int64_t cached_ops = 100'000;
+  bool loads_on_nodes = false;
   RecoveryConfig recovery;
 
   // From the command line.

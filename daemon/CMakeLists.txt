@@ -1,7 +1,7 @@
 meshwright_library(daemon
-  SOURCES daemon.cpp hosted_job.cpp job_log.cpp job_planner.cpp leases.cpp planning_service.cpp prober.cpp
-          snapshot_shelf.cpp worker_group.cpp
-  USES planner backends transports settings
+  SOURCES daemon.cpp fan_out.cpp hosted_job.cpp job_log.cpp job_planner.cpp leases.cpp loader.cpp planning_service.cpp
+          prober.cpp shelf.cpp worker_group.cpp
+  USES planner files backends transports settings
   PRIVATE spdlog::spdlog)
 
 add_executable(meshwrightd main.cpp)

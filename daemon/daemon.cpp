@@ -7,7 +7,7 @@
 #include <cctype>
 
 #include "base/machine.h"
-#include "comm/control/snapshot_files.h"
+#include "comm/files/shelf_files.h"
 #include "comm/transports/table.h"
 #include "kernels/backends.h"
 
@@ -60,8 +60,7 @@ void Daemon::accept(const std::shared_ptr<Channel>& channel) {
       if (peer->job().empty()) return handle(*client, message);
       HostedJob* job = find(peer->job());
       require(job != nullptr, "the job has ended");
-      job->from_guest(peer, message);
-      if (message.kind() == wire::Body::Attach) clients_.erase(client);
+      if (job->from_guest(peer, message)) clients_.erase(client);
     } catch (const std::exception& error) {
       spdlog::info("{} failed: {}", message.name(), error.what());
       peer->send(Message(failure_of(error.what())));
@@ -143,8 +142,12 @@ void Daemon::reserve(Client& client, const wire::ReserveT& request) {
   require(client.job.empty() && !jobs_.contains(request.job), "it is named twice among the job's nodes");
   const HostedJob::Services services{
       loop_, std::bind_front(&Daemon::pmix, this), planning_, disk_, listener_, options_.op_libraries, folder_.path()};
+  // A daemon that serves once has a secret that only its launcher knows.
+  const bool is_owner = options_.serves_once || (!options_.owner.empty() && request.owner == options_.owner);
+  const Permissions permissions = is_owner ? Permissions{{"/"}, true} : options_.permissions;
   const HostedJob& job =
-      *jobs_.emplace(request.job, std::make_unique<HostedJob>(services, request, client.channel)).first->second;
+      *jobs_.emplace(request.job, std::make_unique<HostedJob>(services, request, permissions, client.channel))
+           .first->second;
   client.job = request.job;
   leases_.ask(request.job, request.gpus);
   grant_leases();

@@ -10,7 +10,8 @@ namespace meshwright {
 // Accepts launchers, scripts and other daemons, and hosts a job for as long as its launcher stays connected and speaks.
 class Daemon {
  public:
-  static constexpr size_t kMostConnections = 512;
+  // Every worker of a large job may read from this node.
+  static constexpr size_t kMostConnections = 16384;
   static constexpr size_t kMostEndedJobs = 50;
 
   struct Options {
@@ -18,6 +19,8 @@ class Daemon {
     Secret secret;
     std::vector<std::string> op_libraries;
     std::filesystem::path state_dir;
+    Permissions permissions;
+    std::string owner;         // A launcher that gives it may do all that this daemon's user may.
     bool serves_once = false;  // It stops the loop when its first launcher has gone, or if none comes.
   };
 

@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "comm/control/message_parts.h"
+#include "comm/files/shelf_files.h"
 #include "comm/transports/table.h"
 #include "kernels/backends.h"
 
@@ -48,11 +49,15 @@ std::string tensor_interface(const wire::StartJobT& spec, const std::string& add
 
 }  // namespace
 
-HostedJob::HostedJob(const Services& services, const wire::ReserveT& request, std::shared_ptr<Channel> launcher)
-    : services_(services), log_(request.job), launcher_(std::move(launcher)) {
-  const Secret key = Secret::from_bytes(request.key, request.job);
-  admission_ = services.listener.admit(key);
-  shelf_ = std::make_shared<SnapshotShelf>(services.loop, services.disk, services.folder / request.job, key);
+HostedJob::HostedJob(const Services& services, const wire::ReserveT& request, Permissions permissions,
+                     std::shared_ptr<Channel> launcher)
+    : services_(services),
+      permissions_(std::move(permissions)),
+      key_(Secret::from_bytes(request.key, request.job)),
+      log_(request.job),
+      launcher_(std::move(launcher)) {
+  admission_ = services.listener.admit(key_);
+  shelf_ = std::make_shared<Shelf>(services.loop, services.disk, services.folder / request.job, key_);
   facts_.job = request.job;
   facts_.title = printable(request.title.substr(0, kLongestTitle));  // It is shown on other users' terminals.
   facts_.submitted = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -99,6 +104,10 @@ void HostedJob::start(const wire::StartJobT& spec) {
   configure.transport = spec.transport;
   configure.interface = tensor_interface(spec, launcher_->local_address());
   configure.folder = shelf_->folder();
+  configure.data_roots = permissions_.data_roots;
+  configure.job = key_.job;
+  configure.key = key_.bytes();
+  fan_out_.emplace(spec.node * spec.devices_per_node, spec.devices_per_node);
   if (spec.nodes != spec_.nodes) planner_.reset();
   spec_ = wire::StartJobT(spec);
   free_bytes_.clear();
@@ -119,7 +128,7 @@ void HostedJob::start(const wire::StartJobT& spec) {
 void HostedJob::halt(std::function<void()> done) {
   script_ = {};
   saves_.clear();
-  shelf_->stop_replicating();
+  copies_.clear();
   if (workers_) workers_->kill();
   halting_ = services_.loop.every(kBetweenReapings, [this, done = std::move(done)] {
     if (workers_ && !workers_->are_gone()) return;
@@ -132,6 +141,7 @@ void HostedJob::halt(std::function<void()> done) {
 void HostedJob::end(const std::string& state, std::function<void()> done) {
   log_.note(ending_state_ = state);
   admission_.reset();
+  loaders_.clear();
   planner_.reset();
   halt(std::move(done));
 }
@@ -141,11 +151,29 @@ void HostedJob::enter_fence(const std::string& world, Bytes part, PmixServer::Re
   workers_->enter_fence(std::move(part), std::move(release));
 }
 
-void HostedJob::from_guest(const std::shared_ptr<Channel>& channel, const Message& message) {
-  if (const auto* request = message.as<wire::AttachT>()) return attach(channel, *request);
-  const auto* place = message.as<wire::ReplicaT>();
-  require(place != nullptr, "a job's key does not allow ", message.name());
-  shelf_->store(*place, message.payload, [channel](Message answer) { channel->send(std::move(answer)); });
+bool HostedJob::from_guest(const std::shared_ptr<Channel>& channel, const Message& message) {
+  auto reply = [channel](Message answer) { channel->send(std::move(answer)); };
+  if (const auto* place = message.as<wire::ReplicaT>()) {
+    shelf_->store(*place, message.payload, reply);
+  } else if (const auto* wanted = message.as<wire::RecallT>()) {
+    shelf_->recall(*wanted, reply);
+  } else if (const auto* request = message.as<wire::AttachT>()) {
+    attach(channel, *request);
+    return true;
+  } else {
+    require(message.kind() == wire::Body::StartLoader, "a job's key does not allow ", message.name());
+    start_loader(channel);
+    return true;
+  }
+  return false;
+}
+
+void HostedJob::start_loader(const std::shared_ptr<Channel>& script) {
+  require(permissions_.allows_loaders, "its daemon runs no job's Python. Start it with --allow-loaders.");
+  require(!is_ending(), "the job has ended");
+  const auto loader = loaders_.emplace(loaders_.end());
+  loader->emplace(services_.loop, *shelf_, script, settings_.recovery.timeout,
+                  [this, loader] { loaders_.erase(loader); });
 }
 
 void HostedJob::attach(const std::shared_ptr<Channel>& script, const wire::AttachT& request) {
@@ -185,17 +213,11 @@ void HostedJob::from_script(Message message) {
     return planner_->ask(std::move(message));
   }
   if (const auto* kept = message.as<wire::KeepT>()) return shelf_->keep(kept->snapshot);
-  if (const auto* wanted = message.as<wire::RecallT>()) {
-    return shelf_->recall(*wanted, message.rank(), [this, attempt = spec_.attempt](Message answer) {
-      if (const auto* failure = answer.as<wire::FailureT>())
-        return fail_job("it cannot read its snapshot: " + failure->text);
-      if (attempt == spec_.attempt) tell_script(std::move(answer));
-    });
-  }
+  if (const auto* spent = message.as<wire::DiscardT>()) return shelf_->discard(*spent);
   // It would name libraries to load, and a folder to write to.
   require(message.kind() != wire::Body::Configure, "only the daemon configures a worker");
   if (const auto* order = message.as<wire::SaveT>()) saves_[message.rank()] = *order;
-  workers_->send(std::move(message));
+  for (Message& order : fan_out_.value().spread(std::move(message))) workers_->send(std::move(order));
 }
 
 void HostedJob::from_worker(Message message) {
@@ -216,20 +238,22 @@ void HostedJob::from_worker(Message message) {
       totals_[message.rank() % spec_.devices_per_node].add(*done);
       tell_launcher(message);
     }
-    tell_script(std::move(message));
+    if (std::optional<Message> answer = fan_out_.value().merge(std::move(message))) tell_script(std::move(*answer));
   }
 }
 
 void HostedJob::conclude_save(wire::SavedT saved, int rank) {
   const wire::SaveT order = std::exchange(saves_[rank], {});
   if (!saved.written || order.replicated_bytes <= 0) return tell_script(Message(std::move(saved), rank));
-  shelf_->replicate(order, rank, settings_.recovery.timeout,
-                    [this, saved, rank, buddy = order.buddy,
-                     start = std::chrono::steady_clock::now()](const std::string& problem) mutable {
-                      saved.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-                      if (!problem.empty()) saved.problem = concat("it cannot be copied to ", buddy, ": ", problem);
-                      tell_script(Message(saved, rank));
-                    });
+  copies_[rank] = shelf_->replicate(
+      snapshot_name(order.snapshot, rank), order.replicated_bytes, Endpoint::parse(order.buddy),
+      settings_.recovery.timeout,
+      [this, saved, rank, buddy = order.buddy,
+       start = std::chrono::steady_clock::now()](const std::string& problem) mutable {
+        saved.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        if (!problem.empty()) saved.problem = concat("it cannot be copied to ", buddy, ": ", problem);
+        tell_script(Message(saved, rank));
+      });
 }
 
 void HostedJob::tell_launcher(Message message) {

@@ -1,12 +1,22 @@
 #pragma once
 
+#include <list>
+
 #include "comm/control/metrics.h"
+#include "daemon/fan_out.h"
 #include "daemon/job_planner.h"
 #include "daemon/leases.h"
-#include "daemon/snapshot_shelf.h"
+#include "daemon/loader.h"
+#include "daemon/shelf.h"
 #include "daemon/worker_group.h"
 
 namespace meshwright {
+
+// What a job may do on a node besides computing.
+struct Permissions {
+  std::vector<std::string> data_roots;
+  bool allows_loaders = false;
+};
 
 // This node's part of one job, from its place in the queue to its end, and the traffic between its workers, the
 // launcher and the script. It lives on the event loop's thread.
@@ -23,15 +33,16 @@ class HostedJob {
     const std::filesystem::path& folder;
   };
 
-  HostedJob(const Services& services, const wire::ReserveT& request, std::shared_ptr<Channel> launcher);
+  HostedJob(const Services& services, const wire::ReserveT& request, Permissions permissions,
+            std::shared_ptr<Channel> launcher);
   HostedJob(const HostedJob&) = delete;
   HostedJob& operator=(const HostedJob&) = delete;
 
   const std::optional<Lease>& lease() const { return lease_; }
   void grant(Lease lease);
   void from_launcher(const Message& message);
-  // The first message on a connection with the job's key.
-  void from_guest(const std::shared_ptr<Channel>& channel, const Message& message);
+  // On a connection with the job's key. Returns whether the job has taken that over.
+  bool from_guest(const std::shared_ptr<Channel>& channel, const Message& message);
   void enter_fence(const std::string& world, Bytes part, PmixServer::Release release);
   void fail_job(const std::string& text);
   // `done` is called later, once the workers are gone, and may destroy the job.
@@ -46,6 +57,7 @@ class HostedJob {
   void start(const wire::StartJobT& spec);
   void halt(std::function<void()> done);
   void attach(const std::shared_ptr<Channel>& script, const wire::AttachT& request);
+  void start_loader(const std::shared_ptr<Channel>& script);
   void from_worker(Message message);
   void from_script(Message message);
   void conclude_save(wire::SavedT saved, int rank);
@@ -54,12 +66,15 @@ class HostedJob {
   bool is_running() const { return workers_ && !halting_; }
 
   Services services_;
+  Permissions permissions_;
+  Secret key_;
   wire::JobFactsT facts_;
   JobLog log_;
   std::shared_ptr<Channel> launcher_;
   Subscription admission_;
   std::optional<Lease> lease_;
-  std::shared_ptr<SnapshotShelf> shelf_;
+  std::shared_ptr<Shelf> shelf_;
+  std::list<std::optional<Loader>> loaders_;
   std::shared_ptr<JobPlanner> planner_;
   std::map<int, RankTotals> totals_;  // By device.
   std::string ending_state_;
@@ -70,7 +85,9 @@ class HostedJob {
   std::unique_ptr<WorkerGroup> workers_;
   std::vector<int64_t> free_bytes_;  // Of each worker that is ready.
   OwnedChannel script_;
-  std::map<int, wire::SaveT> saves_;  // By rank.
+  std::optional<FanOut> fan_out_;
+  std::map<int, wire::SaveT> saves_;    // By rank.
+  std::map<int, Subscription> copies_;  // Of those.
   Subscription halting_;
 };
 

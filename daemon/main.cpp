@@ -10,6 +10,7 @@
 
 #include "base/machine.h"
 #include "base/process.h"
+#include "comm/control/worker_link.h"
 #include "daemon/daemon.h"
 
 namespace meshwright {
@@ -68,6 +69,11 @@ int serve(int argc, char** argv) {
   app.add_option("--secret-file", secret_file, "Default: ~/.config/meshwright/secret, made on first use")
       ->type_name("FILE");
   app.add_option("--state-dir", options.state_dir, "For snapshots. Default: $TMPDIR, or /var/tmp")->type_name("DIR");
+  app.add_option("--data-root", options.permissions.data_roots, "Let jobs read and write under it. Repeatable")
+      ->check(CLI::ExistingDirectory.description(""))
+      ->type_name("DIR");
+  app.add_flag("--allow-loaders", options.permissions.allows_loaders,
+               "Let jobs run their DataLoader workers here, and so any Python, as this user");
   app.add_option("--metrics", metrics_address, "Serve Prometheus metrics there, to anyone who asks")
       ->type_name("ADDRESS:PORT");
   // For one launcher, which gives the secret on standard input, and whose end or silence ends the daemon.
@@ -93,6 +99,9 @@ int serve(int argc, char** argv) {
   } else {
     loop.on_signals({SIGINT, SIGTERM}, [&](int) { loop.stop(); });
   }
+  raise_descriptor_limit();
+  for (std::string& root : options.permissions.data_roots) root = std::filesystem::canonical(root);
+  if (const char* owner = std::getenv(kOwnerVariable)) options.owner = owner;
   options.op_libraries = find_op_libraries(op_libraries);
   options.endpoint = Endpoint::parse(address);
   options.serves_once = !starter.empty();

@@ -72,6 +72,45 @@ Region piece_of(const Shape& shape, const Layout& layout, const Mesh& mesh, int 
   return region;
 }
 
+int original_of(const Placement& placement, int rank) {
+  const auto& [mesh, layout] = placement;
+  int original = rank;
+  for (size_t axis = 0; axis < layout.size(); ++axis) {
+    if (layout[axis].is_broadcast()) original -= mesh.coordinate(rank, axis) * mesh.stride(axis);
+  }
+  return original;
+}
+
+std::vector<int> originals_in(const Placement& placement) {
+  std::vector<int> ranks;
+  for (int rank = placement.mesh.first; placement.mesh.contains(rank); ++rank) {
+    if (original_of(placement, rank) == rank) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Shape piece_shape(const TensorType& type, const Placement& placement, int rank) {
+  return shape_of(piece_of(type.shape, placement.layout, placement.mesh, rank));
+}
+
+int64_t piece_bytes(const TensorType& type, const Placement& placement, int rank) {
+  return product(piece_shape(type, placement, rank)) * item_size(type.dtype);
+}
+
+int term_of(const Placement& placement, int rank) {
+  int term = 0;
+  for (size_t axis = 0; axis < placement.layout.size(); ++axis) {
+    if (placement.layout[axis].is_partial())
+      term = term * placement.mesh.axes[axis] + placement.mesh.coordinate(rank, axis);
+  }
+  return term;
+}
+
+Reduction reduction_of(const Layout& layout) {
+  const auto partial = std::ranges::find_if(layout, &Sbp::is_partial);
+  return partial == layout.end() ? Reduction::kSum : partial->reduction;
+}
+
 Region micro_batch_of(const Shape& shape, const Sbp& split, int micro_batch, int micro_batches) {
   Region region = whole_region(shape);
   region[split.dim].clear();

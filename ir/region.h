@@ -16,6 +16,15 @@ using Region = std::vector<std::vector<Run>>;
 Region whole_region(const Shape& shape);
 // The elements for which `rank` holds a value, or a term of it.
 Region piece_of(const Shape& shape, const Layout& layout, const Mesh& mesh, int rank);
+Shape piece_shape(const TensorType& type, const Placement& placement, int rank);
+int64_t piece_bytes(const TensorType& type, const Placement& placement, int rank);
+// The first of the ranks that hold the same piece as this one.
+int original_of(const Placement& placement, int rank);
+// The ranks that are their own originals.
+std::vector<int> originals_in(const Placement& placement);
+// For a partial value: which of its terms the rank holds a piece of.
+int term_of(const Placement& placement, int rank);
+Reduction reduction_of(const Layout& layout);
 // The elements that `split` deals to one of `micro_batches` micro-batches: every micro-batches-th item of its factor.
 // Dealt in this way, a micro-batch is the same rows in every layout, and takes an even part of each rank's piece.
 Region micro_batch_of(const Shape& shape, const Sbp& split, int micro_batch, int micro_batches);

@@ -279,6 +279,20 @@ Plan decode_plan(std::span<const std::byte> bytes) {
           each(*flat.outputs(), bind)};
 }
 
+wire::TypeT to_wire(const TensorType& type) {
+  wire::TypeT flat;
+  flat.dtype = static_cast<uint8_t>(type.dtype);
+  flat.shape = type.shape;
+  return flat;
+}
+
+TensorType from_wire(const wire::TypeT& type) {
+  const auto dtype = static_cast<DType>(type.dtype);
+  require(is_known(dtype) && std::ranges::all_of(type.shape, [](int64_t size) { return size >= 0; }),
+          "a tensor's type is malformed");
+  return {dtype, type.shape};
+}
+
 wire::PlacementT to_wire(const Placement& placement) {
   wire::PlacementT flat;
   flat.axes = placement.mesh.axes;

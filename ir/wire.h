@@ -12,6 +12,7 @@ namespace meshwright {
 namespace wire {
 struct PlacementT;
 struct Scalar;
+struct TypeT;
 }  // namespace wire
 
 constexpr int kWireVersion = 3;
@@ -25,6 +26,8 @@ Bytes encode(const Plan& plan, size_t stage);
 Graph decode_graph(std::span<const std::byte> bytes);
 Plan decode_plan(std::span<const std::byte> bytes);
 
+wire::TypeT to_wire(const TensorType& type);
+TensorType from_wire(const wire::TypeT& type);
 wire::PlacementT to_wire(const Placement& placement);
 Placement from_wire(const wire::PlacementT& placement);
 std::vector<wire::Scalar> to_wire(const std::vector<Scalar>& scalars);

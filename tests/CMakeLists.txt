@@ -11,7 +11,8 @@ include(GoogleTest)
 
 add_executable(unit_tests
   autoparallel/refine_test.cpp autoparallel/search_test.cpp autoparallel/solver_test.cpp base/text_test.cpp
-  client/journal_test.cpp client/recovery_test.cpp comm/channel_test.cpp comm/reduce_test.cpp comm/route_test.cpp
+  client/journal_test.cpp client/recovery_test.cpp comm/channel_test.cpp comm/files_test.cpp
+  comm/reduce_test.cpp comm/route_test.cpp
   comm/shared_inputs_test.cpp comm/verbs/ports_test.cpp configs/cluster_file_test.cpp configs/hostfile_test.cpp
   configs/job_file_test.cpp daemon/leases_test.cpp ir/region_test.cpp ir/strides_test.cpp ir/wire_test.cpp
   kernels/direct_test.cpp kernels/pool_test.cpp launch/calibration_test.cpp launch/worker_spec_test.cpp
@@ -25,6 +26,9 @@ gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST)
 
 add_executable(rule_checker ops/rule_checker.cpp)
 target_link_libraries(rule_checker PRIVATE meshwright_planner meshwright_worker meshwright_client)
+
+add_executable(stand_in_worker launch/stand_in_worker.cpp)
+target_link_libraries(stand_in_worker PRIVATE meshwright_files)
 
 # tests/fuzz/test_fuzzers.py builds it again, with Clang's libFuzzer.
 add_library(fuzz_targets OBJECT fuzz/targets.cpp)

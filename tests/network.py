@@ -4,6 +4,7 @@ Each has two cables, `control` and `tensors`, to two switches. Those stand in on
 launcher can run that is on none of the hosts.
 """
 
+import json
 import os
 import secrets
 import subprocess
@@ -68,6 +69,11 @@ class Network:
     def __exit__(self, *_):
         for host in (*self.hosts, self.outside):
             subprocess.run(["ip", "netns", "delete", host.namespace], capture_output=True)
+
+    def launcher_bytes(self):
+        """That have crossed the link of `outside`, in either direction."""
+        text = subprocess.check_output(["ip", "-n", self.outside.namespace, "-json", "-s", "link", "show", "control"])
+        return sum(json.loads(text)[0]["stats64"][way]["bytes"] for way in ("rx", "tx"))
 
     def cut(self, host, *cables):
         """At the switch, so the host's packets vanish while its own link stays up."""

@@ -52,10 +52,10 @@ class Watched:
 
 
 @contextlib.contextmanager
-def watched(*args, prefix=(), **options):
+def watched(*args, prefix=(), commands=COMMANDS, **options):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        job = Watched([*prefix, COMMANDS / "meshwright", "launch", "--report", report, *args], report, **options)
+        job = Watched([*prefix, commands / "meshwright", "launch", "--report", report, *args], report, **options)
         try:
             yield job
         finally:

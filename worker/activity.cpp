@@ -129,7 +129,7 @@ wire::RankStateT Activity::state() {
     state.progress += used_nanoseconds_;
     state.text = concat("handles a message: ", wire::EnumNameBody(message_));
   } else if (saves_ > 0) {
-    state.text = "writes a snapshot";
+    state.text = "writes a snapshot or a checkpoint";
   } else {
     state.doing = wire::Doing::Idle;
     state.text = "has done all that it was given";

@@ -1,7 +1,5 @@
 #include "worker/saver.h"
 
-#include <chrono>
-
 namespace meshwright {
 namespace {
 
@@ -9,53 +7,61 @@ constexpr size_t kBytesAtOnce = size_t{32} << 20;
 
 }  // namespace
 
-void Saver::save(Open open, const std::vector<std::span<const std::byte>>& pieces, Done done) {
-  std::unique_lock lock(mutex_);
-  written_.wait(lock, [&] { return !saving_; });
+void Saver::save(std::vector<File> files, Done done) {
+  const auto save = std::make_shared<Save>(Save{std::move(files), std::move(done), backend_.queues().mark()});
+  const std::lock_guard lock(mutex_);
   saving_ = true;
-  int64_t offset = 0;
-  for (const std::span<const std::byte> memory : pieces) {
-    if (!memory.empty()) unwritten_.emplace(memory.data(), queue_.insert(queue_.end(), {memory, offset}));
-    offset += std::ssize(memory);
+  auto add = [&](size_t file, std::span<const std::byte> memory, int64_t offset) {
+    const auto piece = queue_.insert(queue_.end(), {save, file, memory, offset});
+    if (!memory.empty()) unwritten_.emplace(memory.data(), piece);
+    ++save->pieces_left;
+  };
+  add(0, {}, 0);  // So that a save without any bytes ends too.
+  for (size_t file = 0; file < save->files.size(); ++file) {
+    int64_t offset = save->files[file].start;
+    for (const std::span<const std::byte> memory : save->files[file].pieces)
+      add(file, memory, std::exchange(offset, offset + std::ssize(memory)));
   }
-  thread_.post([this, open = std::move(open), done = std::move(done), made = backend_.queues().mark()] {
-    const auto start = std::chrono::steady_clock::now();
-    std::string problem;
-    try {
-      write_all(open, made);
-    } catch (const std::exception& error) {
-      problem = error.what();
-    }
-    {
-      const std::lock_guard ending(mutex_);
-      queue_.clear();
-      unwritten_.clear();
-      saving_ = false;
-    }
-    written_.notify_all();
-    done(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), problem);
-  });
+  thread_.post([this] { write_queue(); });
 }
 
-void Saver::write_all(const Open& open, const Mark& made) {
-  const Descriptor file = open();
-  for (std::unique_lock lock(mutex_); !queue_.empty(); queue_.pop_front()) {
-    Piece piece = queue_.front();
+void Saver::write_queue() {
+  std::unique_lock lock(mutex_);
+  while (!queue_.empty()) {
+    const Piece piece = queue_.front();
     lock.unlock();
-    backend_.read_out(piece.memory, made, [&](std::span<const std::byte> part) {
-      for (size_t done = 0; done < part.size(); done += kBytesAtOnce) {
-        file.write_at(piece.offset + static_cast<int64_t>(done),
-                      part.subspan(done, std::min(kBytesAtOnce, part.size() - done)));
-        on_progress_();
-      }
-      piece.offset += std::ssize(part);
-    });
+    write(piece);
     lock.lock();
-    auto entry = unwritten_.equal_range(piece.memory.data()).first;
-    while (entry->second != queue_.begin()) ++entry;
-    unwritten_.erase(entry);
+    if (!piece.memory.empty()) {
+      auto entry = unwritten_.equal_range(piece.memory.data()).first;
+      while (entry->second != queue_.begin()) ++entry;
+      unwritten_.erase(entry);
+    }
+    queue_.pop_front();
     written_.notify_all();
+    if (--piece.save->pieces_left > 0) continue;
+    lock.unlock();
+    piece.save->done(std::move(piece.save->opened), piece.save->problem);
+    lock.lock();
   }
+  saving_ = false;
+}
+
+void Saver::write(Piece piece) try {
+  Save& save = *piece.save;
+  if (!save.problem.empty()) return;
+  while (save.opened.size() < save.files.size()) save.opened.push_back(save.files[save.opened.size()].open());
+  if (piece.memory.empty()) return;
+  backend_.read_out(piece.memory, save.made, [&](std::span<const std::byte> part) {
+    for (size_t done = 0; done < part.size(); done += kBytesAtOnce) {
+      save.opened[piece.file].write_at(piece.offset + static_cast<int64_t>(done),
+                                       part.subspan(done, std::min(kBytesAtOnce, part.size() - done)));
+      on_progress_();
+    }
+    piece.offset += std::ssize(part);
+  });
+} catch (const std::exception& error) {
+  piece.save->problem = error.what();
 }
 
 void Saver::await(const void* address) {

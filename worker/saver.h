@@ -10,29 +10,44 @@
 
 namespace meshwright {
 
-// Writes a snapshot on a thread of its own, straight from the tensors' memory, while the worker goes on. The worker
-// must `await` a piece before it overwrites, moves or frees it.
+// Writes files on a thread of its own, straight from the tensors' memory, while the worker goes on. The worker must
+// `await` a piece before it overwrites, moves or frees it.
 class Saver {
  public:
-  using Open = std::function<Descriptor()>;
-  // The problem is empty if all was written.
-  using Done = std::function<void(double seconds, const std::string& problem)>;
+  struct File {
+    std::function<Descriptor()> open;
+    int64_t start = 0;  // From there on the pieces follow each other.
+    std::vector<std::span<const std::byte>> pieces;
+  };
+  // On the saver's thread. The problem is empty if all was written.
+  using Done = std::function<void(std::vector<Descriptor> files, const std::string& problem)>;
 
   Saver(Backend& backend, std::function<void()> on_progress)
       : backend_(backend), on_progress_(std::move(on_progress)) {}
 
-  // The pieces go into the file one after another, as they are after the device's work so far.
-  void save(Open open, const std::vector<std::span<const std::byte>>& pieces, Done done);
+  // The pieces are written as they are after the device's work so far. It does not wait for an earlier save.
+  void save(std::vector<File> files, Done done);
   // Returns once nothing that begins at this address is still to be written. Such a piece goes next.
   void await(const void* address);
 
  private:
+  struct Save {
+    std::vector<File> files;
+    Done done;
+    Mark made;
+    size_t pieces_left = 0;
+    std::vector<Descriptor> opened;
+    std::string problem;
+  };
   struct Piece {
+    std::shared_ptr<Save> save;
+    size_t file = 0;
     std::span<const std::byte> memory;
     int64_t offset = 0;
   };
 
-  void write_all(const Open& open, const Mark& made);
+  void write_queue();
+  void write(Piece piece);
 
   Backend& backend_;
   std::function<void()> on_progress_;

@@ -9,7 +9,6 @@
 
 #include "comm/collectives/link_error.h"
 #include "comm/control/message_parts.h"
-#include "comm/control/snapshot_files.h"
 #include "configs/settings.h"
 #include "ops/allowed_ops.h"
 #include "worker/calibration.h"
@@ -73,10 +72,11 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
       plans_([this](std::span<const std::byte> encoded) {
         return std::make_unique<Executor>(checked(decode_plan(encoded)), rank_, backend_->target(), backend_->queues());
       }),
-      folder_(setup.folder),
       spans_left_(Settings::parse(setup.settings).traces ? kMostSpans / setup.ranks : 0),
       saver_(*backend_, [&activity] { activity.advance(); }),
       store_(*backend_, saver_),
+      reader_(setup, rank, *backend_, store_, activity),
+      writer_(setup, rank, link, saver_, store_, activity),
       shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(setup.threads);
   wire::WorkerReadyT ready;
@@ -120,9 +120,15 @@ void Worker::handle(const Message& message) {
   } else if (const auto* release = message.as<wire::ReleaseT>()) {
     for (const int64_t handle : release->handles) store_.release(handle);
   } else if (const auto* saving = message.as<wire::SaveT>()) {
-    save(*saving);
-  } else if (const auto* restoring = message.as<wire::RestoreT>()) {
-    restore(*restoring);
+    writer_.write_snapshot(*saving);
+  } else if (const auto* shards = message.as<wire::WriteShardsT>()) {
+    writer_.write_shards(*shards);
+  } else if (const auto* filling = message.as<wire::FillT>()) {
+    fill(*filling);
+  } else if (const auto* files = message.as<wire::DigestT>()) {
+    link_.send(Message(reader_.digest(*files), rank_));
+  } else if (const auto* image = message.as<wire::DecodeT>()) {
+    link_.send(Message(reader_.decode(*image, message.payload), rank_));
   } else {
     fail("a worker takes no ", message.name());
   }
@@ -138,37 +144,15 @@ Plan Worker::checked(Plan plan) {
   return plan;
 }
 
-void Worker::save(const wire::SaveT& order) {
-  std::vector<std::span<const std::byte>> pieces;
-  for (const int64_t handle : order.handles) pieces.push_back(store_.bytes_of(handle));
-  activity_.set_saving(true);
-  saver_.save(
-      [folder = folder_, id = order.snapshot, rank = rank_] { return open_snapshot(folder, id, rank, Access::kWrite); },
-      pieces,
-      [this, id = order.snapshot](double seconds, const std::string& problem) {
-        activity_.set_saving(false);
-        wire::SavedT saved;
-        saved.snapshot = id;
-        saved.seconds = seconds;
-        saved.written = problem.empty();
-        saved.problem = problem;
-        link_.send(Message(std::move(saved), rank_));
-      });
-}
-
-void Worker::restore(const wire::RestoreT& order) {
-  for (const auto& piece : order.pieces) {
-    const at::Tensor tensor = store_.allocate({static_cast<DType>(piece->dtype), piece->shape});
-    const at::Tensor staging = backend_->staging_for(tensor);
-    try {
-      open_snapshot(folder_, order.snapshot, piece->file, Access::kRead).read_at(piece->offset, blob_of(staging).bytes);
-    } catch (const Error& error) {
-      fail("it cannot read its snapshot: ", error.what());
-    }
-    if (!staging.is_same(tensor)) tensor.copy_(staging);
-    store_.put(piece->handle, tensor, piece->weight);
-    activity_.advance();
+void Worker::fill(const wire::FillT& order) {
+  wire::FilledT answer;
+  try {
+    totals_.input_bytes += reader_.fill(order);
+  } catch (const Error&) {
+    if (!order.may_refuse) throw;
+    answer.refusing_ranks = {rank_};
   }
+  if (order.may_refuse) link_.send(Message(std::move(answer), rank_));
 }
 
 void Worker::take_upload(const wire::UploadT& upload, const Blob& payload) {

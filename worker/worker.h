@@ -1,10 +1,10 @@
 #pragma once
 
-#include <filesystem>
-
 #include "comm/control/shared_inputs.h"
 #include "comm/control/worker_link.h"
 #include "worker/activity.h"
+#include "worker/file_reader.h"
+#include "worker/file_writer.h"
 #include "worker/loaded_plans.h"
 #include "worker/op_libraries.h"
 #include "worker/store.h"
@@ -27,8 +27,7 @@ class Worker {
  private:
   void take_upload(const wire::UploadT& upload, const Blob& payload);
   Plan checked(Plan plan);
-  void save(const wire::SaveT& order);
-  void restore(const wire::RestoreT& order);
+  void fill(const wire::FillT& order);
   void measure(const wire::MeasureT& order);
   void run(const wire::RunT& run, Executor& executor, bool is_first);
   void measure_scratch(const wire::MeasureScratchT& order, const Plan& plan);
@@ -41,10 +40,11 @@ class Worker {
   int ranks_;
   OpLibraries op_libraries_;
   LoadedPlans plans_;
-  std::filesystem::path folder_;
   int64_t spans_left_;  // For the trace.
   Saver saver_;
   Store store_;
+  FileReader reader_;
+  FileWriter writer_;
   SharedInputs shared_inputs_;
   // The upload that is being received, and where its bytes go first.
   at::Tensor arriving_;

@@ -3,13 +3,14 @@
 #include <algorithm>
 
 #include "comm/control/message_parts.h"
-#include "comm/control/shared_inputs.h"
 
 namespace meshwright {
 namespace {
 
 // Even the shortest plan takes about as much memory as so many moves.
 constexpr int64_t kMovesOfAnyPlan = 20;
+// Parked values leave so much of a device's memory free, for measuring it and for their own moves.
+constexpr int64_t kUnparkedShare = 8;
 
 bool shrinks(const Move& move) {
   auto total = [&](const Placement& at) {
@@ -35,6 +36,7 @@ Message Dispatcher::ask(Message request) {
   request.envelope.serial = next_serial_++;
   Uplink::Answer answer = patiently([&] { return uplink_.ask(request); });
   has_planner_ = true;
+  needs_planner_ = false;
   for (Message& load : answer.loads) {
     const int plan = load.as<wire::LoadT>()->plan;
     next_plan_ = std::max(next_plan_, plan + 1);
@@ -71,7 +73,9 @@ Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<i
   request.inputs = to_wire(placements);
   request.held_bytes = held_bytes;
   request.math = to_wire(order.math);
-  const Message reply = ask(Message(std::move(request), -1, known == plans_.end() ? program.graph : Blob()));
+  const bool sends_graph = known == plans_.end() || unsent_graphs_.contains(program.segment);
+  const Message reply = ask(Message(std::move(request), -1, sends_graph ? program.graph : Blob()));
+  unsent_graphs_.erase(program.segment);
   auto& plans = plans_[program.segment];  // The planner has the graph now, even if it has found no plan.
   if (is_rewound_) throw Uplink::Interrupted();
   return plans[placements] = take_plan(reply);
@@ -114,7 +118,7 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
     uplink_.tell_launcher(Message(news));
   }
   commit(order, plan);
-  if (plan->has_work) last_with_work_ = plan->id;
+  if (plan->has_work && plan->id >= first_plan_) last_with_work_ = plan->id;
   return {plan->id, plan->has_work, std::move(held_bytes)};
 }
 
@@ -178,6 +182,7 @@ void Dispatcher::rewind(const Holdings::Values& snapshot, const Journal& journal
   for (const auto& [handle, held] : snapshot) holdings_.put(handle, held);
   journal.for_each([&](const Journal::Entry& entry) {
     if (const auto* ran = std::get_if<Journal::Ran>(&entry)) account_for(ran->order, *ran->plan);
+    if (const auto* parked = std::get_if<Journal::Parked>(&entry)) holdings_.put(parked->handle, parked->value);
     if (const auto* released = std::get_if<Journal::Released>(&entry)) {
       for (const Handle handle : released->handles) holdings_.remove(handle);
     }
@@ -193,13 +198,21 @@ void Dispatcher::forget(std::vector<int64_t> segments) {
   std::erase_if(segments, [&](int64_t segment) { return !plans_.contains(segment); });
   if (segments.empty()) return;
   wire::ForgetT request;
-  request.segments = segments;
-  drop_plans(std::move(request));
-  for (const int64_t segment : segments) plans_.erase(segment);
+  for (const int64_t segment : segments) {
+    if (!unsent_graphs_.contains(segment)) request.segments.push_back(segment);
+    for (const auto& [placements, plan] : plans_[segment]) {
+      if (plan && plan->id < first_plan_) request.moves.push_back(plan->id);  // Those are dropped by their numbers.
+    }
+  }
+  drop_plans(std::move(request), segments);
+  for (const int64_t segment : segments) {
+    plans_.erase(segment);
+    unsent_graphs_.erase(segment);
+  }
 }
 
-void Dispatcher::drop_plans(wire::ForgetT request) {
-  Journal::Forgot forgot{request.segments};
+void Dispatcher::drop_plans(wire::ForgetT request, std::vector<int64_t> segments) {
+  Journal::Forgot forgot{std::move(segments)};
   forgot.plans = ask(Message(std::move(request))).as<wire::UnloadT>()->plans;
   for (const int plan : forgot.plans) {
     // Its graph is about as large.
@@ -226,16 +239,63 @@ std::optional<wire::DescriptionT> Dispatcher::describe(int plan, bool with_page)
   return *ask(Message(request)).as<wire::DescriptionT>();
 }
 
-Terms Dispatcher::read(Handle handle, const Holdings::Held& value) {
-  wire::FetchT fetch;
-  fetch.handle = handle;
-  std::vector<std::pair<size_t, Message>> requests;
-  for (const int rank : originals_in(value.placement)) {
-    fetch.bytes = product(piece_shape(value.type, value.placement, rank)) * item_size(value.type.dtype);
-    requests.emplace_back(uplink_.roster().node_of(rank), Message(fetch, rank));
+bool Dispatcher::has_room_for(int64_t bytes) const {
+  const int64_t held = std::ranges::max(holdings_.bytes(uplink_.roster().ranks()));
+  return held + bytes <= memory_bytes_ - memory_bytes_ / kUnparkedShare;
+}
+
+void Dispatcher::park(std::vector<Journal::Parked> values) {
+  const int ranks = uplink_.roster().ranks();
+  for (auto& [handle, value, source] : values) {
+    value.parked = true;
+    value.placement = source.stored ? spread_over(ranks, *source.stored)
+                                    : Placement{{{1}, next_decoder_ = (next_decoder_ + 1) % ranks}, {Sbp::broadcast()}};
   }
-  heap_.count(value.type.bytes());
-  return join_pieces(value.type, value.placement, uplink_.gather(std::move(requests)));
+  try {
+    send_parked(values);
+  } catch (const Error&) {
+    Journal::Released unfinished;
+    for (const Journal::Parked& parked : values) unfinished.handles.push_back(parked.handle);
+    send(unfinished);
+    throw;
+  }
+  for (const Journal::Parked& parked : values) {
+    holdings_.put(parked.handle, parked.value);
+    hooks_.record(parked);
+  }
+}
+
+void Dispatcher::send_parked(std::span<const Journal::Parked> values) {
+  std::map<Handle, size_t> images;
+  for (const auto& [handle, value, source] : values) {
+    if (source.stored) {
+      courier_.load(handle, value, *source.stored);
+      continue;
+    }
+    wire::DecodeT order;
+    order.handle = handle;
+    order.shape = value.type.shape;
+    uplink_.send_to_rank(Message(std::move(order), value.placement.mesh.first, source.whole));
+    images.emplace(handle, images.size());
+  }
+  if (images.empty()) return;
+  for (const Message& answer : uplink_.await_answers(images.size())) {
+    const wire::DecodedT& decoded = *answer.as<wire::DecodedT>();
+    require(decoded.problem.empty(), "image ", images.at(decoded.handle), " cannot be decoded: ", decoded.problem);
+  }
+}
+
+void Dispatcher::reduce(const std::vector<Handle>& handles) {
+  std::vector<Move> moves;
+  std::vector<Handle> partial;
+  for (const Handle handle : handles) {
+    const Holdings::Held& held = holdings_.at(handle);
+    if (std::ranges::none_of(held.placement.layout, &Sbp::is_partial)) continue;
+    const Stored whole{held.type, {{whole_region(held.type.shape)}}};
+    moves.push_back({held.type, held.placement, spread_over(uplink_.roster().ranks(), whole), held.weight});
+    partial.push_back(handle);
+  }
+  if (!moves.empty()) move(moves, partial);
 }
 
 void Dispatcher::apply(const Journal::Entry& entry) {
@@ -255,29 +315,31 @@ void Dispatcher::send(const Journal::Entry& entry) {
   } else if (const auto* released = std::get_if<Journal::Released>(&entry)) {
     wire::ReleaseT release;
     release.handles = released->handles;
-    uplink_.send_to_ranks(Message(std::move(release)));
+    uplink_.send_to_nodes(Message(std::move(release)));
+  } else if (const auto* parked = std::get_if<Journal::Parked>(&entry)) {
+    send_parked({parked, 1});
   } else if (const auto* forgot = std::get_if<Journal::Forgot>(&entry)) {
     wire::UnloadT unload;
     unload.plans = forgot->plans;
     for (const int plan : unload.plans) loaded_.erase(plan);
-    uplink_.send_to_ranks(Message(std::move(unload)));
+    uplink_.send_to_nodes(Message(std::move(unload)));
   }
 }
 
 void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   const Program& program = *order.program;
   if (loaded_.insert(plan.id).second) {
-    for (Message load : plan.loads) {
-      for (int left = load.as<wire::LoadT>()->ranks; left > 0; --left, ++load.envelope.rank) uplink_.send_to_rank(load);
+    for (const Message& load : plan.loads) {
+      const size_t last = uplink_.roster().node_of(load.rank() + load.as<wire::LoadT>()->ranks - 1);
+      for (size_t node = uplink_.roster().node_of(load.rank()); node <= last; ++node) uplink_.send(node, load);
     }
   }
   std::vector<Blob> lent;
-  for (const auto& [index, whole] : order.uploads) {
+  for (const auto& [index, upload] : order.uploads) {
     const Program::Port& port = program.inputs[index];
-    upload(order.inputs[index], port.type, plan.inputs[index], whole, port.weight, lent);
+    courier_.upload(order.inputs[index], {port.type, plan.inputs[index], port.weight}, upload, lent);
   }
-  // What is read at every step fits the holes of the step before, which would only have to be faulted in again.
-  if (program.segment >= 0) heap_.reset();
+  if (program.segment >= 0) courier_.note_step();
   wire::RunT run;
   run.run = order.run;
   run.plan = plan.id;
@@ -287,32 +349,12 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   run.math = to_wire(order.math);
   run.ends_step = program.ends_step();
   uplink_.note_run(order.run, program.segment >= 0, std::move(lent));
-  uplink_.send_to_ranks(Message(std::move(run)));
-}
-
-void Dispatcher::upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole,
-                        bool of_model, std::vector<Blob>& lent) {
-  wire::UploadT upload;
-  upload.handle = handle;
-  upload.dtype = static_cast<uint8_t>(type.dtype);
-  for (int rank = placement.mesh.first; placement.mesh.contains(rank); ++rank) {
-    const Blob piece = cut_piece(type, placement, rank, whole);
-    upload.shape = piece_shape(type, placement, rank);
-    const std::optional<wire::SharedPlace> place = find_shared(piece.bytes);
-    upload.shared = place ? std::make_unique<wire::SharedPlace>(*place) : nullptr;
-    if (place) lent.push_back(piece);
-    const int64_t bytes = place ? 0 : std::ssize(piece.bytes);
-    for (upload.offset = 0; upload.offset < std::max<int64_t>(bytes, 1); upload.offset += kTensorPartBytes) {
-      const int64_t part = std::min(bytes - upload.offset, kTensorPartBytes);
-      uplink_.send_to_rank(Message(upload, rank, piece.part(upload.offset, part)));
-      uplink_.pace(rank, part, of_model);
-    }
-  }
-  if (of_model) heap_.count(type.bytes());
+  uplink_.send_to_nodes(Message(std::move(run)));
 }
 
 int Dispatcher::start_afresh() {
-  has_planner_ = is_rewound_ = false;
+  has_planner_ = needs_planner_ = is_rewound_ = false;
+  unsent_graphs_.clear();
   holdings_ = {};
   plans_.clear();
   move_plans_.clear();
@@ -322,15 +364,11 @@ int Dispatcher::start_afresh() {
   return first_plan_ = next_plan_;
 }
 
-void Dispatcher::park(Handle handle, const TensorType& type, bool weight, const Blob& whole) {
-  const int ranks = uplink_.roster().ranks();
-  Placement placement{{{ranks}}, {Sbp::broadcast()}};
-  const auto dim = std::ranges::find_if(type.shape, [&](int64_t extent) { return extent >= ranks; });
-  if (ranks > 1 && dim != type.shape.end() && type.elements() > 0)
-    placement.layout[0] = Sbp::split(static_cast<int>(dim - type.shape.begin()), 1, *dim);
-  std::vector<Blob> none;
-  upload(handle, type, placement, whole, true, none);
-  holdings_.put(handle, {type, std::move(placement), weight, true});
+int Dispatcher::hand_over() {
+  needs_planner_ = true;
+  for (const auto& entry : plans_) unsent_graphs_.insert(entry.first);
+  last_with_work_.reset();
+  return first_plan_ = next_plan_;
 }
 
 }  // namespace meshwright

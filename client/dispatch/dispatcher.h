@@ -1,8 +1,7 @@
 #pragma once
 
-#include "client/dispatch/heap.h"
+#include "client/dispatch/courier.h"
 #include "client/dispatch/journal.h"
-#include "client/dispatch/pieces.h"
 #include "client/dispatch/run_failure.h"
 #include "client/dispatch/ticket.h"
 #include "client/dispatch/uplink.h"
@@ -30,8 +29,10 @@ class Dispatcher {
     std::vector<int64_t> held_bytes;  // By rank: what the script held there besides the inputs.
   };
 
-  Dispatcher(Uplink& uplink, const Ticket& ticket, Hooks hooks)
+  Dispatcher(Uplink& uplink, const Ticket& ticket, const Arithmetic& arithmetic, Hooks hooks)
       : uplink_(uplink),
+        courier_(uplink, arithmetic),
+        memory_bytes_(ticket.memory_bytes),
         computes_(ticket.settings.computes()),
         most_moves_(ticket.settings.cached_ops / 4),
         hooks_(std::move(hooks)) {}
@@ -43,7 +44,14 @@ class Dispatcher {
   Outcome run(const Order& order);
   void release(std::vector<Handle> handles);
   void forget(std::vector<int64_t> segments);
-  Terms read(Handle handle, const Holdings::Held& value);
+  Terms read(Handle handle, const Holdings::Held& value) { return courier_.read(handle, value); }
+  // Whether each rank has room for its piece of so many bytes more, and for moving it later.
+  bool has_room_for(int64_t bytes) const;
+  // Gives values to the workers before a plan says where: from the user's files spread over all ranks, and images each
+  // whole on one. Throws if one cannot be read, and then none is parked.
+  void park(std::vector<Journal::Parked> values);
+  // Adds up the terms of those that are partial.
+  void reduce(const std::vector<Handle>& handles);
   // The first segment's new plan, if planning them together has given them new ones. The trace may be of an earlier
   // planner, and then gives none.
   std::shared_ptr<const KnownPlan> plan_step(const StepTrace& trace);
@@ -59,8 +67,11 @@ class Dispatcher {
   void resume() { is_rewound_ = false; }
   // Forgets all plans and values. Returns the number of the new planner's first plan.
   int start_afresh();
-  // Spreads the value over all ranks, until a plan wants it.
-  void park(Handle handle, const TensorType& type, bool weight, const Blob& whole);
+  // The lead has been replaced. The plans stay, but a new planner will know none of them. Returns its first's number.
+  int hand_over();
+  bool needs_planner() const { return needs_planner_; }
+  // For a value of a snapshot that has been restored on other nodes.
+  void note_restored(Handle handle, Holdings::Held value) { holdings_.put(handle, std::move(value)); }
 
  private:
   using PlanPtr = std::shared_ptr<const KnownPlan>;
@@ -77,25 +88,28 @@ class Dispatcher {
   MovePlan plan_for(const std::vector<Move>& moves);
   // Returns the predicted peak.
   int64_t move(const std::vector<Move>& moves, const std::vector<Handle>& handles);
-  void drop_plans(wire::ForgetT request);
+  void drop_plans(wire::ForgetT request, std::vector<int64_t> segments = {});
   void commit(const Order& order, const PlanPtr& plan);
   void account_for(const Order& order, const KnownPlan& plan);
   void apply(const Journal::Entry& entry);
   void send(const Journal::Entry& entry);
   void send_run(const Order& order, const KnownPlan& plan);
-  void upload(Handle handle, const TensorType& type, const Placement& placement, const Blob& whole, bool of_model,
-              std::vector<Blob>& lent);
+  void send_parked(std::span<const Journal::Parked> values);
 
   Uplink& uplink_;
+  Courier courier_;
+  int64_t memory_bytes_;
   bool computes_;
   int64_t most_moves_;
   Hooks hooks_;
-  HeapTrimmer heap_;
   int64_t next_run_ = 0;
   int64_t next_serial_ = 0;
   int first_plan_ = 0;
   int next_plan_ = 0;
   bool has_planner_ = false;
+  bool needs_planner_ = false;
+  std::set<int64_t> unsent_graphs_;  // Of the segments whose plans were all made by earlier planners.
+  int next_decoder_ = 0;
   bool is_rewound_ = false;
   Holdings holdings_;
   std::map<int64_t, std::map<std::vector<Placement>, PlanPtr>> plans_;  // By segment, and by where the inputs lie.

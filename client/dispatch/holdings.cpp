@@ -4,6 +4,12 @@
 
 namespace meshwright {
 
+std::vector<Holdings::Held> Holdings::of(std::span<const Handle> handles) const {
+  std::vector<Held> values;
+  for (const Handle handle : handles) values.push_back(at(handle));
+  return values;
+}
+
 void Holdings::put(Handle handle, Held held) {
   remove(handle);
   const auto& [mesh, layout] = held.placement;

@@ -25,6 +25,7 @@ class Holdings {
 
   const Values& values() const { return values_; }
   const Held& at(Handle handle) const { return values_.at(handle); }
+  std::vector<Held> of(std::span<const Handle> handles) const;
   void put(Handle handle, Held held);
   // It has been an input of a plan, where it lies.
   void note_use(Handle handle, bool weight);

@@ -5,12 +5,14 @@
 #include <cstring>
 #include <set>
 
+#include <list>
 #include "client/dispatch/spool.h"
 
 namespace meshwright {
 namespace {
 
 constexpr int64_t kCrowded = int64_t{96} << 20;
+constexpr size_t kMostOpenFiles = 4096;
 
 template <class Field>
 concept Plain = std::is_trivially_copyable_v<Field>;
@@ -78,17 +80,24 @@ class FieldReader {
 class Journal::Volume {
  public:
   Spool& spool() { return spool_; }
-  int64_t bytes() const { return spool_.size() - start_ + forgotten_bytes_; }
+  int64_t bytes() const { return spool_.size() - start_ + forgotten_bytes_ + batch_bytes_; }
+  const std::set<std::shared_ptr<const UserFile>>& files() const { return files_; }
   int64_t forgotten_bytes() const { return forgotten_bytes_; }
-  void start_at(int64_t offset) { start_ = offset; }
+  void start_at(int64_t offset) {
+    start_ = offset;
+    files_.clear();
+    batch_bytes_ = 0;
+    stored_.erase(stored_.begin(), stored_.lower_bound(offset));
+    for (const auto& entry : stored_) count(*entry.second);
+  }
 
   void append(const Ran& ran) {
     const Order& order = ran.order;
     std::vector<UploadPlace> uploads;
-    for (const auto& [input, whole] : order.uploads) uploads.push_back({input, std::ssize(whole.bytes)});
+    for (const auto& [input, upload] : order.uploads) uploads.push_back(place_of(upload, input));
     write(Kind::kRan, &*jobs_.emplace(order.program, ran.plan).first, order.run, order.inputs, order.outputs,
           order.scalars, order.math, uploads);
-    for (const auto& upload : order.uploads) spool_.append(upload.second);
+    for (const auto& upload : order.uploads) spool_.append(upload.second.whole);
   }
   void append(const Released& released) { write(Kind::kReleased, released.handles); }
   void append(const Forgot& forgot) {
@@ -98,6 +107,12 @@ class Journal::Volume {
   void append(const Saw& saw) {
     write(Kind::kSaw, &*places_.emplace(saw.value.type, saw.value.placement).first, saw.handle, saw.bytes);
   }
+  void append(const Parked& parked) {
+    write(Kind::kParked, &*places_.emplace(parked.value.type, parked.value.placement).first, parked.handle,
+          place_of(parked.source));
+    spool_.append(parked.source.whole);
+  }
+  void append(const Saving& saving) { write(Kind::kSaving, &savings_.emplace_back(saving)); }
 
   void for_each(const std::function<void(const Entry&)>& visit) const {
     for (int64_t offset = skip_gaps(start_); offset < spool_.size(); offset = skip_gaps(offset)) visit(read(offset));
@@ -118,13 +133,27 @@ class Journal::Volume {
   }
 
  private:
-  enum class Kind : uint8_t { kRan, kReleased, kForgot, kSaw };
+  enum class Kind : uint8_t { kRan, kReleased, kForgot, kSaw, kParked, kSaving };
   struct UploadPlace {
     size_t input;
     int64_t bytes;
+    const StoredPtr* stored;
   };
   using Job = std::pair<std::shared_ptr<const Program>, std::shared_ptr<const KnownPlan>>;
   using Place = std::pair<TensorType, Placement>;
+
+  void count(const Stored& stored) {
+    for (const Stored::Part& part : stored.parts) {
+      if (part.file) files_.insert(part.file);
+    }
+    batch_bytes_ += stored.lease ? stored.type.bytes() : 0;
+  }
+
+  UploadPlace place_of(const Upload& upload, size_t input = 0) {
+    if (!upload.stored) return {input, std::ssize(upload.whole.bytes), nullptr};
+    count(*upload.stored);
+    return {input, 0, &stored_.emplace(spool_.size(), upload.stored)->second};
+  }
 
   template <class... Fields>
   void write(const Fields&... fields) {
@@ -139,6 +168,9 @@ class Journal::Volume {
   // Moves the offset to the next entry.
   Entry read(int64_t& offset) const {
     auto next = [&](int64_t bytes) { return spool_.read(std::exchange(offset, offset + bytes), bytes); };
+    auto next_upload = [&](const UploadPlace& place) {
+      return place.stored != nullptr ? Upload{{}, *place.stored} : Upload{next(place.bytes)};
+    };
     int64_t length = 0;
     FieldReader(next(sizeof length)).read(length);
     FieldReader fields(next(length));
@@ -150,7 +182,7 @@ class Journal::Volume {
       std::vector<UploadPlace> uploads;
       fields.read(job, order.run, order.inputs, order.outputs, order.scalars, order.math, uploads);
       order.program = job->first;
-      for (const UploadPlace& upload : uploads) order.uploads[upload.input] = next(upload.bytes);
+      for (const UploadPlace& upload : uploads) order.uploads[upload.input] = next_upload(upload);
       return Ran{std::move(order), job->second};
     }
     if (kind == Kind::kReleased) {
@@ -163,7 +195,18 @@ class Journal::Volume {
       fields.read(forgot.segments, forgot.plans);
       return forgot;
     }
+    if (kind == Kind::kSaving) {
+      const Saving* saving = nullptr;
+      fields.read(saving);
+      return *saving;
+    }
     const Place* place = nullptr;
+    if (kind == Kind::kParked) {
+      Handle handle = 0;
+      UploadPlace source{};
+      fields.read(place, handle, source);
+      return Parked{handle, {.type = place->first, .placement = place->second, .parked = true}, next_upload(source)};
+    }
     Saw saw;
     fields.read(place, saw.handle, saw.bytes);
     saw.value = {place->first, place->second};
@@ -177,6 +220,10 @@ class Journal::Volume {
   // What many entries share stays in memory, and they point to it.
   std::set<Job> jobs_;
   std::set<Place> places_;
+  std::list<Saving> savings_;
+  std::multimap<int64_t, StoredPtr> stored_;  // By their entries' offsets.
+  std::set<std::shared_ptr<const UserFile>> files_;
+  int64_t batch_bytes_ = 0;
 };
 
 Journal::Journal() : latest_(std::make_unique<Volume>()) {}
@@ -200,8 +247,15 @@ std::vector<Journal::Entry> Journal::retract(int64_t run) {
 
 int64_t Journal::bytes() const { return latest_->bytes() + (earlier_ ? earlier_->bytes() : 0); }
 
+std::vector<std::shared_ptr<const UserFile>> Journal::files() const {
+  std::vector all(latest_->files().begin(), latest_->files().end());
+  if (earlier_) all.insert(all.end(), earlier_->files().begin(), earlier_->files().end());
+  return all;
+}
+
 bool Journal::is_crowded() const {
-  return latest_->forgotten_bytes() + (earlier_ ? earlier_->forgotten_bytes() : 0) > kCrowded;
+  return latest_->forgotten_bytes() + (earlier_ ? earlier_->forgotten_bytes() : 0) > kCrowded ||
+         latest_->files().size() > kMostOpenFiles;
 }
 
 std::optional<std::string> Journal::await_disk() { return latest_->spool().await_disk(); }

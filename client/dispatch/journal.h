@@ -6,7 +6,8 @@
 
 namespace meshwright {
 
-// What the workers have been told since the last snapshot. It lies on disk, but for the plans that it names.
+// What the workers have been told since the last snapshot. It lies on disk, but for the plans and the stored values
+// that it names.
 class Journal {
  public:
   struct Ran {
@@ -27,7 +28,18 @@ class Journal {
     Holdings::Held value;
     Bytes bytes;
   };
-  using Entry = std::variant<Ran, Released, Forgot, Saw>;
+  // A value that the workers have taken from the user's files, or have decoded from the JPEG file in `source.whole`.
+  struct Parked {
+    Handle handle = 0;
+    Holdings::Held value;
+    Upload source;
+  };
+  // A checkpoint begins. `values` say where its tensors lay then.
+  struct Saving {
+    int64_t save = 0;
+    std::shared_ptr<const std::vector<Holdings::Held>> values;
+  };
+  using Entry = std::variant<Ran, Released, Forgot, Saw, Parked, Saving>;
 
   Journal();
   Journal(const Journal&) = delete;
@@ -38,9 +50,11 @@ class Journal {
   void for_each(const std::function<void(const Entry&)>& visit) const;
   // Takes out the run and all that came after it, and returns those entries.
   std::vector<Entry> retract(int64_t run);
-  // In memory and on disk. None if it has no entries.
+  // In memory and on disk, with the batches that the nodes keep for it. None if it has no entries.
   int64_t bytes() const;
-  // It keeps as many forgotten plans in memory as it should.
+  // Those that a replay would read.
+  std::vector<std::shared_ptr<const UserFile>> files() const;
+  // It keeps as many forgotten plans in memory, or as many files open, as it should.
   bool is_crowded() const;
   // Waits while the disk is far behind. Returns why it cannot be written to.
   std::optional<std::string> await_disk();

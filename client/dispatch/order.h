@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/dispatch/holdings.h"
+#include "client/dispatch/stored.h"
 #include "comm/control/message.h"
 #include "ir/math_mode.h"
 
@@ -28,7 +28,7 @@ struct Order {
   int64_t run = 0;
   std::shared_ptr<const Program> program;
   std::vector<Handle> inputs;
-  std::map<size_t, Blob> uploads;  // The whole of each input that is not yet on the workers.
+  std::map<size_t, Upload> uploads;  // By input.
   std::vector<Handle> outputs;
   std::vector<Scalar> scalars;
   MathMode math;

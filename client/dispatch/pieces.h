@@ -4,6 +4,7 @@
 #include <map>
 
 #include "comm/control/message.h"
+#include "ir/region.h"
 
 // Whole values in the script's process, and their pieces on ranks.
 namespace meshwright {
@@ -14,13 +15,12 @@ struct Terms {
   Reduction reduction = Reduction::kSum;
 };
 // The client library has no arithmetic of its own.
-using Combine = std::function<Blob(const TensorType&, const Terms&)>;
+struct Arithmetic {
+  std::function<Blob(const TensorType&, const Terms&)> combine;
+  std::function<Blob(const Blob&, DType from, DType to)> cast;
+};
 
-// The first of the ranks that hold the same piece as this one.
-int original_of(const Placement& placement, int rank);
-// The ranks that are their own originals.
-std::vector<int> originals_in(const Placement& placement);
-Shape piece_shape(const TensorType& type, const Placement& placement, int rank);
+Slice slice_on(const TensorType& type, const Placement& placement, int rank);
 Blob cut_piece(const TensorType& type, const Placement& placement, int rank, const Blob& whole);
 // From the piece of each original.
 Terms join_pieces(const TensorType& type, const Placement& placement, const std::map<int, Blob>& pieces);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "client/dispatch/holdings.h"
+#include "client/dispatch/stored.h"
 #include "comm/control/message.h"
 
 namespace meshwright {
@@ -20,7 +20,7 @@ class RunFailure : public Error {
   wire::ErrorKind kind = wire::ErrorKind::Memory;
   int64_t run = -1;
   int origin = -1;
-  std::map<Handle, Blob> uploads;  // Those that went with the runs that are void now.
+  std::map<Handle, Upload> uploads;  // Those that went with the runs that are void now.
 };
 
 }  // namespace meshwright

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "comm/control/snapshot_files.h"
+#include "comm/files/shelf_files.h"
 
 namespace meshwright {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include "base/process.h"
 
 namespace meshwright {
 namespace {
@@ -15,8 +16,10 @@ Message reached(int attempt, wire::Milestone milestone) {
 
 }  // namespace
 
-void Uplink::open(const std::string& link, std::function<void()> on_roster) {
-  on_roster_ = std::move(on_roster);
+void Uplink::open(const std::string& link, Listeners listeners) {
+  listeners_ = std::move(listeners);
+  raise_descriptor_limit();
+  ticks_ = loop_.every(std::chrono::seconds(1), [this] { report_traffic(); });
   launcher_ = OwnedChannel(connect_locally(loop_, link));
   launcher_->start([this](const Message& message) { from_launcher(message); },
                    [this](const std::string&) {
@@ -38,10 +41,10 @@ void Uplink::from_launcher(const Message& message) {
   const std::lock_guard lock(mutex_);
   if (const auto* failure = message.as<wire::FailureT>()) take_failure(*failure);
   if (const auto* roster = message.as<wire::RosterT>()) {
-    offered_ = *roster;
+    newest_ = offered_ = *roster;
     settled_ = false;
     changed_.notify_all();
-    on_roster_();
+    listeners_.on_roster();
   }
 }
 
@@ -52,10 +55,17 @@ const Roster& Uplink::take_roster() {
   terms_ = *std::exchange(offered_, std::nullopt);
   roster_ = from_wire(terms_);
   attempt_ = roster_.attempt;
-  ranks_ = roster_.ranks();
+  nodes_ = roster_.nodes.size();
   inbox_ = {};
   has_advanced_ = false;
   return roster_;
+}
+
+wire::RosterT Uplink::newest_roster() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return failure_ || newest_; });
+  if (failure_) fail(*failure_);
+  return newest_.value();
 }
 
 void Uplink::attach(int first_plan) {
@@ -119,8 +129,23 @@ void Uplink::send_to_rank(Message message) {
   send(node, std::move(message));
 }
 
-void Uplink::send_to_ranks(Message message) {
-  for (message.envelope.rank = 0; message.rank() < roster_.ranks(); ++message.envelope.rank) send_to_rank(message);
+void Uplink::send_to_nodes(Message message) {
+  loop_.post([this, held = std::make_shared<const Message>(std::move(message))] {
+    for (const OwnedChannel& channel : channels_) {
+      if (channel) channel->send(*held);
+    }
+  });
+}
+
+void Uplink::report_traffic() {
+  loop_.post([this] {
+    if (process_traffic.sent + process_traffic.received == reported_bytes_) return;
+    wire::TrafficT totals;
+    totals.sent_bytes = process_traffic.sent;
+    totals.received_bytes = process_traffic.received;
+    launcher_->send(Message(totals));
+    reported_bytes_ = process_traffic.sent + process_traffic.received;
+  });
 }
 
 void Uplink::tell_launcher(Message message) {
@@ -141,18 +166,19 @@ void Uplink::record_failure(const std::string& text) {
 }
 
 void Uplink::from_node(int attempt, Message message) {
+  using enum wire::Body;
+  const wire::Body kind = message.kind();
+  if (kind == ShardsWritten) return listeners_.on_shards_written(attempt, message);
   const std::lock_guard lock(mutex_);
   if (attempt != attempt_) return;
   if (const auto* done = message.as<wire::DoneT>()) {
     finish_run(done->run, message.rank());
   } else if (const auto* issued = message.as<wire::IssuedT>()) {
     inbox_.running.at(issued->run).issued.insert(message.rank());
-  } else if (message.kind() == wire::Body::Load) {
+  } else if (kind == Load) {
     inbox_.loads.push_back(std::move(message));
-  } else if (message.kind() == wire::Body::Piece) {
-    inbox_.pieces[message.rank()] = std::move(message.payload);
-  } else if (const auto* found = message.as<wire::FoundT>()) {
-    inbox_.found.push_back(found->found);
+  } else if (kind == Piece || kind == Found || kind == Filled || kind == Digested || kind == Decoded) {
+    inbox_.answers.push_back(std::move(message));
   } else if (const auto* saved = message.as<wire::SavedT>()) {
     inbox_.saved[message.rank()] = *saved;
   } else {
@@ -192,7 +218,7 @@ bool Uplink::has_failed() {
 void Uplink::finish_run(int64_t run, int rank) {
   Running& running = inbox_.running.at(run);
   running.issued.insert(rank);
-  if (--running.ranks_left > 0) return;
+  if (--running.nodes_left > 0) return;
   if (running.advances && run > newest_finished_) {
     newest_finished_ = run;
     if (!std::exchange(has_advanced_, true)) launcher_->send(reached(attempt_, wire::Milestone::Advanced));
@@ -214,33 +240,31 @@ Uplink::Answer Uplink::ask(const Message& request) {
   return {*std::exchange(inbox_.reply, std::nullopt), std::exchange(inbox_.loads, {})};
 }
 
-std::map<int, Blob> Uplink::gather(std::vector<std::pair<size_t, Message>> requests) {
+std::vector<Message> Uplink::await_answers(size_t count) {
+  std::unique_lock lock(mutex_);
+  // A GPU may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
+  wait(lock, [&] { return inbox_.answers.size() == count && all_issued(); });
+  return std::exchange(inbox_.answers, {});
+}
+
+std::map<int, Blob> Uplink::fetch(int64_t handle, std::map<int, int64_t> sizes) {
   std::map<int, Blob> pieces;
-  for (int64_t done = 0; !requests.empty(); done += kTensorPartBytes) {
-    std::map<int, int64_t> sizes;  // Of the whole pieces.
-    for (auto [node, request] : requests) {
-      auto narrow = [&, rank = request.rank()](auto& wanted) {
-        sizes[rank] = wanted.bytes;
-        wanted.offset += done;
-        wanted.bytes = std::min(wanted.bytes - done, kTensorPartBytes);
-      };
-      wire::BodyUnion& body = request.envelope.body;
-      body.AsFetch() != nullptr ? narrow(*body.AsFetch()) : narrow(*body.AsRecall());
-      send(node, std::move(request));
+  wire::FetchT wanted;
+  wanted.handle = handle;
+  for (; !sizes.empty(); wanted.offset += kTensorPartBytes) {
+    for (const auto& [rank, size] : sizes) {
+      wanted.bytes = std::min(size - wanted.offset, kTensorPartBytes);
+      send_to_rank(Message(wanted, rank));
     }
-    std::unique_lock lock(mutex_);
-    // A GPU may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
-    wait(lock, [&] { return inbox_.pieces.size() == requests.size() && all_issued(); });
-    const std::map<int, Blob> parts = std::exchange(inbox_.pieces, {});
-    lock.unlock();
-    for (const auto& [rank, part] : parts) {
+    for (const Message& answer : await_answers(sizes.size())) {
+      const int rank = answer.rank();
       const int64_t size = sizes.at(rank);
-      require(std::ssize(part.bytes) == std::min(size - done, kTensorPartBytes), "rank ", rank,
+      require(std::ssize(answer.payload.bytes) == std::min(size - wanted.offset, kTensorPartBytes), "rank ", rank,
               " sent a piece of the wrong size");
-      if (done == 0) pieces[rank] = size <= kTensorPartBytes ? part : Blob::allocate(size);
-      if (size > kTensorPartBytes) std::ranges::copy(part.bytes, pieces[rank].bytes.begin() + done);
+      if (wanted.offset == 0) pieces[rank] = size <= kTensorPartBytes ? answer.payload : Blob::allocate(size);
+      if (size > kTensorPartBytes) std::ranges::copy(answer.payload.bytes, pieces[rank].bytes.begin() + wanted.offset);
     }
-    std::erase_if(requests, [&](const auto& each) { return sizes.at(each.second.rank()) <= done + kTensorPartBytes; });
+    std::erase_if(sizes, [&](const auto& entry) { return entry.second <= wanted.offset + kTensorPartBytes; });
   }
   return pieces;
 }
@@ -248,17 +272,16 @@ std::map<int, Blob> Uplink::gather(std::vector<std::pair<size_t, Message>> reque
 bool Uplink::look_up(const std::string& op) {
   wire::LookupT lookup;
   lookup.op = op;
-  send_to_ranks(Message(std::move(lookup)));
-  std::unique_lock lock(mutex_);
-  wait(lock, [&] { return std::ssize(inbox_.found) == ranks_; });
-  return std::ranges::count(std::exchange(inbox_.found, {}), false) == 0;
+  send_to_nodes(Message(std::move(lookup)));
+  return std::ranges::all_of(await_answers(roster_.nodes.size()),
+                             [](const Message& answer) { return answer.as<wire::FoundT>()->found; });
 }
 
-void Uplink::pace(int rank, int64_t bytes, bool of_model) {
+void Uplink::pace(size_t node, int64_t bytes, bool of_model) {
   constexpr int64_t kMostModelBytes = int64_t{128} << 20;
   constexpr int64_t kMostBytesOnNode = int64_t{96} << 20;
   unconfirmed_model_bytes_ += of_model ? bytes : 0;
-  const int64_t on_node = unconfirmed_bytes_[roster_.node_of(rank)] += bytes;
+  const int64_t on_node = unconfirmed_bytes_[node] += bytes;
   if (unconfirmed_model_bytes_ < kMostModelBytes && on_node < kMostBytesOnNode) return;
   unconfirmed_model_bytes_ = 0;
   unconfirmed_bytes_.clear();
@@ -271,7 +294,7 @@ void Uplink::pace(int rank, int64_t bytes, bool of_model) {
 void Uplink::note_run(int64_t run, bool advances, std::vector<Blob> lent) {
   unconfirmed_bytes_.clear();  // Only so many runs are ever ahead.
   const std::lock_guard lock(mutex_);
-  inbox_.running[run] = {ranks_, advances, {}, std::move(lent)};
+  inbox_.running[run] = {nodes_, advances, {}, std::move(lent)};
 }
 
 void Uplink::note_lines(int64_t run, Locate locate) {
@@ -318,7 +341,7 @@ bool Uplink::wait_at_most(std::chrono::milliseconds patience, const std::functio
 }
 
 bool Uplink::all_issued() const {
-  return std::ranges::all_of(inbox_.running, [&](const auto& run) { return std::ssize(run.second.issued) == ranks_; });
+  return std::ranges::all_of(inbox_.running, [&](const auto& run) { return run.second.issued.size() == nodes_; });
 }
 
 bool Uplink::has_at_most(size_t unfinished_runs, std::chrono::milliseconds patience) {

@@ -26,13 +26,18 @@ class Uplink {
     std::vector<Message> loads;
   };
 
+  // They are called on the uplink's thread.
+  struct Listeners {
+    std::function<void()> on_roster;
+    std::function<void(int attempt, const Message&)> on_shards_written;
+  };
+
   Uplink() = default;
   Uplink(const Uplink&) = delete;
   Uplink& operator=(const Uplink&) = delete;
   ~Uplink() { close(); }
 
-  // `on_roster` is called on the uplink's thread.
-  void open(const std::string& link, std::function<void()> on_roster);
+  void open(const std::string& link, Listeners listeners);
   void close();
 
   // Leaves the old workers, and takes the newest roster.
@@ -44,24 +49,32 @@ class Uplink {
   bool is_settled();
   const Roster& roster() const { return roster_; }
 
+  // Any thread may call it. The launcher's latest, which may not have been taken yet.
+  wire::RosterT newest_roster();
+
+  // Any thread may call these.
   void send(size_t node, Message message);
-  void send_to_rank(Message message);
-  void send_to_ranks(Message message);
+  void send_to_nodes(Message message);
   void tell_launcher(Message message);
+
+  void send_to_rank(Message message);
+  void report_traffic();
   void report(wire::Milestone milestone);
   // Ends the job.
   void fail_job(const std::string& text);
 
   Answer ask(const Message& request);
-  // Each is a Fetch or a Recall for a node, and has a rank of its own. It also waits until every run has been issued,
-  // so that a read never succeeds after an error that it should have shown.
-  std::map<int, Blob> gather(std::vector<std::pair<size_t, Message>> requests);
+  // Those to the questions that have been sent, in any order. It also waits until every run has been issued, so that a
+  // read never succeeds after an error that it should have shown.
+  std::vector<Message> await_answers(size_t count);
+  // The pieces of so many bytes, by rank.
+  std::map<int, Blob> fetch(int64_t handle, std::map<int, int64_t> sizes);
   // Whether every worker has the op. They have then done all that they were sent before.
   bool look_up(const std::string& op);
   // Counts bytes that have just been sent. A daemon keeps them until its worker is free, and a model's pieces may be
   // copies, which are cut faster than they travel. So now and then this waits until the workers have them all. A lost
   // worker ends the wait, and is left to the next.
-  void pace(int rank, int64_t bytes, bool of_model);
+  void pace(size_t node, int64_t bytes, bool of_model);
   // `lent` is held until the run is done. `advances` is for a run of the script's own.
   void note_run(int64_t run, bool advances, std::vector<Blob> lent);
   void note_lines(int64_t run, Locate locate);
@@ -83,9 +96,9 @@ class Uplink {
 
  private:
   struct Running {
-    int ranks_left = 0;
+    size_t nodes_left = 0;
     bool advances = false;
-    std::set<int> issued;  // Ranks.
+    std::set<int> issued;  // The nodes, by their first ranks.
     std::vector<Blob> lent;
     bool precedes_save = false;
   };
@@ -95,8 +108,7 @@ class Uplink {
     std::map<int64_t, Running> running;
     std::vector<Message> loads;
     std::optional<Message> reply;
-    std::map<int, Blob> pieces;
-    std::vector<bool> found;
+    std::vector<Message> answers;
     std::map<int, wire::SavedT> saved;
   };
 
@@ -112,7 +124,7 @@ class Uplink {
 
   Roster roster_;
   wire::RosterT terms_;
-  std::function<void()> on_roster_;
+  Listeners listeners_;
   int64_t unconfirmed_model_bytes_ = 0;
   std::map<size_t, int64_t> unconfirmed_bytes_;  // By node, for the next run.
 
@@ -120,12 +132,15 @@ class Uplink {
   OwnedChannel launcher_;
   std::vector<OwnedChannel> channels_;
   int dialled_attempt_ = -1;
+  Subscription ticks_;
+  int64_t reported_bytes_ = 0;
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable changed_;
   std::optional<wire::RosterT> offered_;  // It has not been taken yet.
+  std::optional<wire::RosterT> newest_;
   int attempt_ = -1;
-  int ranks_ = 0;
+  size_t nodes_ = 0;
   bool settled_ = false;
   Inbox inbox_;
   std::map<int64_t, Locate> lines_;  // Of the runs that no attempt has finished.

@@ -1,5 +1,7 @@
 #include "client/recovery/history.h"
 
+#include <algorithm>
+
 namespace meshwright {
 namespace {
 
@@ -32,13 +34,27 @@ void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
 void History::take_snapshot(const Holdings& holdings) {
   recording_ = true;
   journal_.mark();
+  std::erase_if(savings_, [](const auto& saving) { return saving.expired(); });
+  savings_before_pending_ = savings_.size();
   uplink_.note_save();
   pending_.emplace(next_id_++, uplink_.roster(), holdings.values());
   for (const auto& [rank, order] : pending_->orders()) uplink_.send_to_rank(Message(order, rank));
 }
 
+void History::replace_changed_files(const Holdings& holdings) {
+  bool found = false;
+  for (const auto& file : journal_.files()) {
+    if (!has_seen_change(*file) && file->has_changed()) found = changed_files_.insert(file->identity().inode).second;
+  }
+  if (!found) return;
+  collect(true);
+  if (!pending_) take_snapshot(holdings);
+  collect(true);
+}
+
 void History::collect(bool waits) {
-  if (!pending_) return;
+  auto is_over = [](const auto& saving) { return saving.expired(); };
+  if (!pending_ || !std::ranges::all_of(std::span(savings_).first(savings_before_pending_), is_over)) return;
   const auto answers = uplink_.take_saved(pending_->orders().size(), waits);
   if (!answers) return;
   Snapshot taken = *std::exchange(pending_, std::nullopt);
@@ -73,7 +89,7 @@ void History::collect(bool waits) {
   if (recording_) gap_.reset();
   wire::KeepT keep;
   keep.snapshot = snapshot_.id();
-  for (size_t node = 0; node < uplink_.roster().nodes.size(); ++node) uplink_.send(node, Message(keep));
+  uplink_.send_to_nodes(Message(keep));
 }
 
 // Training matters more than its insurance.

@@ -21,6 +21,12 @@ class History {
   // After each run. It waits only if the journal is at its limit.
   void consider_snapshot(const Holdings& holdings, bool ends_step);
   void take_snapshot(const Holdings& holdings);
+  // Before each run. If a file that the journal names has been overwritten, it waits for a snapshot to stand in for it.
+  void replace_changed_files(const Holdings& holdings);
+  // Whether it has had to do so for this file, which is then better copied than named.
+  bool has_seen_change(const UserFile& file) const { return changed_files_.contains(file.identity().inode); }
+  // The journal so far is kept for as long as that lives, so that a recovery can begin its checkpoint again.
+  void keep_journal_for(std::weak_ptr<const void> saving) { savings_.push_back(std::move(saving)); }
   // The workers have gone. Takes their snapshot if they had finished it, and throws if there is no way back.
   void close_attempt();
 
@@ -42,6 +48,9 @@ class History {
   Journal journal_;
   Snapshot snapshot_;
   std::optional<Snapshot> pending_;
+  std::vector<std::weak_ptr<const void>> savings_;
+  size_t savings_before_pending_ = 0;
+  std::set<uint64_t> changed_files_;  // By inode.
   int64_t next_id_ = 0;
   Clock::time_point last_ = Clock::now();
   double cost_seconds_ = 0;

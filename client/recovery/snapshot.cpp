@@ -2,9 +2,14 @@
 
 #include <algorithm>
 
-#include "client/dispatch/pieces.h"
+#include "comm/files/shelf_files.h"
 
 namespace meshwright {
+namespace {
+
+constexpr const char* kWhat = "the last snapshot";
+
+}  // namespace
 
 Snapshot::Snapshot(int64_t id, Roster roster, Holdings::Values values)
     : id_(id), roster_(std::move(roster)), values_(std::move(values)) {
@@ -13,7 +18,7 @@ Snapshot::Snapshot(int64_t id, Roster roster, Holdings::Values values)
     for (int rank = held.placement.mesh.first; held.placement.mesh.contains(rank); ++rank)
       holders[{original_of(held.placement, rank), roster_.node_of(rank)}].push_back(rank);
     for (const auto& [key, ranks] : holders) {
-      const int64_t bytes = product(piece_shape(held.type, held.placement, key.first)) * item_size(held.type.dtype);
+      const int64_t bytes = piece_bytes(held.type, held.placement, key.first);
       places_[{handle, key.first}].push_back({ranks[handle % std::ssize(ranks)], 0, bytes});
     }
   }
@@ -35,49 +40,39 @@ Snapshot::Snapshot(int64_t id, Roster roster, Holdings::Values values)
   for (auto& [file, order] : orders_) order.buddy = concat(roster_.nodes[buddy_of(file)]);
 }
 
-wire::RestoreT Snapshot::restore_on(int rank) const {
-  wire::RestoreT order;
-  order.snapshot = id_;
-  for (const auto& [handle, held] : values_) {
-    if (!held.placement.mesh.contains(rank)) continue;
-    const Place& place =
-        *std::ranges::find(places_.at({handle, original_of(held.placement, rank)}), roster_.node_of(rank),
-                           [&](const Place& each) { return roster_.node_of(each.file); });
-    wire::SavedPieceT& piece = *order.pieces.emplace_back(std::make_unique<wire::SavedPieceT>());
-    piece.handle = handle;
-    piece.dtype = static_cast<uint8_t>(held.type.dtype);
-    piece.shape = piece_shape(held.type, held.placement, rank);
-    piece.weight = held.weight;
-    piece.file = place.file;
-    piece.offset = place.offset;
+std::vector<Stored::Copy> Snapshot::copies_of(Handle handle, int original) const {
+  std::vector<Stored::Copy> copies;
+  for (const Place& place : places_.at({handle, original})) {
+    auto add = [&](size_t node) {
+      copies.push_back({roster_.ids[node], roster_.nodes[node], snapshot_name(id_, place.file), place.offset});
+    };
+    add(roster_.node_of(place.file));
+    if (place.offset < orders_.at(place.file).replicated_bytes) add(buddy_of(place.file));
   }
-  return order;
+  return copies;
 }
 
-std::vector<std::pair<size_t, Message>> Snapshot::recall(Handle handle, const Roster& now) const {
-  std::vector<std::pair<size_t, Message>> requests;
-  for (const int original : originals_in(values_.at(handle).placement)) {
-    std::vector<std::pair<size_t, const Place*>> sources;
-    for (const Place& place : places_.at({handle, original})) {
-      sources.emplace_back(roster_.node_of(place.file), &place);
-      if (place.bytes == 0) sources.emplace_back(roster_.find(now.ids[0]).value(), &place);
-      if (place.offset < orders_.at(place.file).replicated_bytes) sources.emplace_back(buddy_of(place.file), &place);
-    }
-    std::vector<Endpoint> gone;
-    auto survives = [&](const auto& source) {
-      gone.push_back(roster_.nodes[source.first]);
-      return now.find(roster_.ids[source.first]).has_value();
-    };
-    const auto source = std::ranges::find_if(sources, survives);
-    require(source != sources.end(), "a part of the last snapshot lay only on ", join(gone, " and "));
-    wire::RecallT wanted;
-    wanted.snapshot = id_;
-    wanted.file = source->second->file;
-    wanted.offset = source->second->offset;
-    wanted.bytes = source->second->bytes;
-    requests.emplace_back(*now.find(roster_.ids[source->first]), Message(wanted, original));
+// Each piece counts as a value of its own, so that the terms of a partial one stay apart.
+wire::FillT Snapshot::restore_on(int rank, const Roster& now) const {
+  FillOrders orders(now);
+  for (const auto& [handle, held] : values_) {
+    if (!held.placement.mesh.contains(rank)) continue;
+    const TensorType type{held.type.dtype, piece_shape(held.type, held.placement, rank)};
+    const Stored::Part part{whole_region(type.shape), nullptr, 0, copies_of(handle, original_of(held.placement, rank))};
+    orders.add(handle, {type, {{{1}, rank}, {Sbp::broadcast()}}, held.weight},
+               {.type = type, .parts = {part}, .what = kWhat});
   }
-  return requests;
+  return std::move(orders.by_node()[now.node_of(rank)]);
+}
+
+Stored Snapshot::stored(Handle handle) const {
+  const auto& [type, placement, weight, parked] = values_.at(handle);
+  Stored whole{type, {}, reduction_of(placement.layout), kWhat};
+  for (const int rank : originals_in(placement)) {
+    whole.parts.push_back({piece_of(type.shape, placement.layout, placement.mesh, rank), nullptr, 0,
+                           copies_of(handle, rank), term_of(placement, rank)});
+  }
+  return whole;
 }
 
 }  // namespace meshwright

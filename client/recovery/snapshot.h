@@ -1,7 +1,6 @@
 #pragma once
 
-#include "client/dispatch/holdings.h"
-#include "client/dispatch/roster.h"
+#include "client/dispatch/stored.h"
 
 namespace meshwright {
 
@@ -24,10 +23,9 @@ class Snapshot {
   const std::map<int, wire::SaveT>& orders() const { return orders_; }
   void note_uncopied(int file) { orders_.at(file).replicated_bytes = 0; }
 
-  // For the same rank of the same nodes.
-  wire::RestoreT restore_on(int rank) const;
-  // A Recall of each original's piece, from a node of `now`. Throws if one was only on nodes that have gone.
-  std::vector<std::pair<size_t, Message>> recall(Handle handle, const Roster& now) const;
+  // These throw if a piece was only on nodes that have gone. The first is for a roster with as many ranks.
+  wire::FillT restore_on(int rank, const Roster& now) const;
+  Stored stored(Handle handle) const;
 
  private:
   struct Place {
@@ -36,6 +34,7 @@ class Snapshot {
     int64_t bytes = 0;
   };
 
+  std::vector<Stored::Copy> copies_of(Handle handle, int original) const;
   size_t buddy_of(int file) const { return (roster_.node_of(file) + 1) % roster_.nodes.size(); }
 
   int64_t id_ = -1;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include <atomic>
 #include "base/descriptor.h"
 #include "base/event_loop.h"
 #include "comm/control/endpoint.h"
@@ -54,6 +55,13 @@ class OwnedChannel {
  private:
   std::shared_ptr<Channel> channel_;
 };
+
+// The bytes of all the messages that this process has sent and received.
+struct Traffic {
+  std::atomic<int64_t> sent = 0;
+  std::atomic<int64_t> received = 0;
+};
+inline Traffic process_traffic;
 
 // For a socket shared with a child process, which needs no TLS.
 std::shared_ptr<Channel> adopt_socket(EventLoop& loop, Descriptor socket);

@@ -28,6 +28,7 @@ class FramedChannel : public Channel, public std::enable_shared_from_this<Framed
   void send(Message message) override {
     if (closed_) return;
     outbox_.push_back({encode_head(message), std::move(message.payload)});
+    process_traffic.sent += std::ssize(outbox_.back().head) + std::ssize(outbox_.back().payload.bytes);
     if (outbox_.size() == 1) write_next();
   }
 
@@ -78,6 +79,7 @@ class FramedChannel : public Channel, public std::enable_shared_from_this<Framed
   }
 
   void deliver() {
+    process_traffic.received += static_cast<int64_t>(sizeof header_ + envelope_.size() + payload_.bytes.size());
     Message message;
     message.envelope = decode_envelope(envelope_);
     message.payload = std::move(payload_);

@@ -8,6 +8,12 @@
 // The types of ir/ as they stand in messages.
 namespace meshwright {
 
+// For a field that is a table.
+template <class Value>
+auto wire_field(const Value& value) {
+  return std::make_unique<decltype(to_wire(value))>(to_wire(value));
+}
+
 using WirePlacements = std::vector<std::unique_ptr<wire::PlacementT>>;
 WirePlacements to_wire(const std::vector<Placement>& placements);
 std::vector<Placement> from_wire(const WirePlacements& placements);

@@ -16,6 +16,11 @@ constexpr int kFenceDescriptor = 101;
 // The folders of PyTorch's libraries, which the commands find for the workers.
 constexpr const char* kLibraryPathVariable = "MESHWRIGHT_LIBRARY_PATH";
 
+// The Python that runs the script, and on a node its loaders.
+constexpr const char* kPythonVariable = "MESHWRIGHT_PYTHON";
+// For a daemon on the launcher's machine: what that launcher gives as the `owner` of its Reserve.
+constexpr const char* kOwnerVariable = "MESHWRIGHT_OWNER";
+
 // Whether a variable of a job's `env` reaches the workers too.
 bool is_tuning_variable(std::string_view name);
 

@@ -206,6 +206,8 @@ int run(const Words& words) {
       ->type_name("DIR");
   planning.add_option("--trace", request.trace_file, "As for launch. Nothing runs, so it stays empty")
       ->type_name("FILE");
+  // For the help alone. The command's Python runs it, before it hands over to this program.
+  app.add_subcommand("export", "Write a checkpoint's model as a folder that from_pretrained opens");
   AdminCommands admin(app);
 
   const bool plans = !words.empty() && words[0] == "plan";
@@ -235,7 +237,8 @@ int run(const Words& words) {
     config.dumps_passes = !request.dump_folder.empty();
     if (plans && command.count("--cluster") > 0) {
       Hardware& cluster = request.cluster.emplace(read_cluster_file(find_cluster_file(cluster_file)));
-      if (command.count("--nodes") + command.count("--hostfile") > 0) cluster.nodes = config.nodes;
+      if (command.count("--nodes") + command.count("--hostfile") > 0)
+        cluster.nodes = std::max(config.nodes - config.recovery.spare_nodes, 1);
       if (command.count("--devices-per-node") > 0)
         cluster.devices_per_node = config.devices_per_node.value_or(cluster.devices_per_node);
       require(cluster.ranks() <= kMostDescribedRanks, "the described cluster has ", cluster.ranks(),

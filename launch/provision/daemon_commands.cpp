@@ -20,8 +20,10 @@ std::string remote_text(const JobConfig& config, const char* starter) {
   std::string text = config.daemon_command.value_or("exec " + shell_word(sibling_program("meshwrightd")));
   if (const auto visible = config.env.find("CUDA_VISIBLE_DEVICES"); visible != config.env.end())
     text = concat("export ", visible->first, '=', shell_word(visible->second), "; ", text);
-  if (const char* libraries = std::getenv(kLibraryPathVariable); libraries != nullptr && !config.daemon_command)
-    text = concat("export ", kLibraryPathVariable, '=', shell_word(libraries), "; ", text);
+  for (const char* name : {kLibraryPathVariable, kPythonVariable}) {
+    if (const char* value = std::getenv(name); value != nullptr && !config.daemon_command)
+      text = concat("export ", name, '=', shell_word(value), "; ", text);
+  }
   text += concat(" --started-by ", starter);
   for (const std::string& word : daemon_options(config)) text += ' ' + shell_word(word);
   return text;

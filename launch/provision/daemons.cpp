@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "comm/control/worker_link.h"
 #include "launch/provision/daemon_commands.h"
 
 namespace meshwright {
@@ -22,26 +23,40 @@ bool has_port(const std::string& host) {
 }  // namespace
 
 Daemons::Daemons(EventLoop& loop, const JobConfig& config, const std::filesystem::path& secret_file) : loop_(loop) {
-  const std::string own_secret = random_hex(32);
   if (!config.slurm_hosts.empty()) {
-    nodes_.resize(config.nodes, {{}, Secret::of(own_secret, "memory")});
+    nodes_.resize(config.nodes, {{}, Secret::of(own_secret_, "memory")});
     for (size_t node = 0; node < nodes_.size(); ++node) {
       const std::string& host = config.slurm_hosts[node % config.slurm_hosts.size()];
-      start(node, concat("the daemon on ", host, " by srun"), srun_command(config, host), own_secret);
+      start(node, concat("the daemon on ", host, " by srun"), srun_command(config, host), own_secret_);
     }
   } else {
     const std::filesystem::path file = secret_file.empty() ? default_secret_file() : secret_file;
     // A bad file is reported here once, and not by each daemon.
     nodes_.resize(config.nodes, {{}, Secret::read(file)});
     local_ = config.hosts.empty();
-    for (size_t node = 0; local_ && node < nodes_.size(); ++node)
-      start(node, "a local daemon", local_command(config, file), "");
-    if (!local_) use_hosts(config, own_secret);
+    Command command = local_command(config, file);
+    command.environment[kOwnerVariable] = owner_;
+    for (size_t node = 0; local_ && node < nodes_.size(); ++node) start(node, "a local daemon", command, "");
+    if (!local_) use_hosts(config);
   }
   await_announcements();
+  for (Started& daemon : started_) daemon.is_offered = true;
 }
 
-void Daemons::use_hosts(const JobConfig& config, const std::string& own_secret) {
+std::optional<NodeAccess> Daemons::find_again(size_t node) {
+  const auto daemon = std::ranges::find(started_, node, &Started::node);
+  if (daemon == started_.end()) return nodes_[node];
+  if (local_) return std::nullopt;
+  if (!daemon->process->poll()) {
+    if (daemon->is_offered) daemon->process->signal(SIGTERM);
+    return daemon->listens && !std::exchange(daemon->is_offered, true) ? std::optional(nodes_[node]) : std::nullopt;
+  }
+  start(node, daemon->what, daemon->command, own_secret_);
+  started_.erase(daemon);
+  return std::nullopt;
+}
+
+void Daemons::use_hosts(const JobConfig& config) {
   std::vector<size_t> portless;
   for (size_t node = 0; node < nodes_.size(); ++node) {
     const std::string& host = config.hosts[node];
@@ -52,8 +67,8 @@ void Daemons::use_hosts(const JobConfig& config, const std::string& own_secret) 
   for (size_t index = 0; index < portless.size(); ++index) {
     if (refusals[index].answered) continue;
     const std::string& host = config.hosts[portless[index]];
-    nodes_[portless[index]].secret = Secret::of(own_secret, "memory");
-    start(portless[index], concat("the daemon on ", host, " over ssh"), ssh_command(config, host), own_secret);
+    nodes_[portless[index]].secret = Secret::of(own_secret_, "memory");
+    start(portless[index], concat("the daemon on ", host, " over ssh"), ssh_command(config, host), own_secret_);
   }
   require(config.op_libraries.empty() || started_.size() == nodes_.size(), config.place_of("cluster.op_libraries"),
           "cluster.op_libraries is for daemons that the launcher starts. Give running ones --op-library.");
@@ -85,7 +100,8 @@ void Daemons::start(size_t node, std::string what, Command command, const std::s
   command.orphan_signal = SIGTERM;
   command.detached = true;  // Without a terminal, nothing can prompt.
   auto process = std::make_unique<Process>(command);
-  Started& daemon = started_.emplace_back(Started{std::move(what), node, std::move(process), std::move(input)});
+  Started& daemon =
+      started_.emplace_back(Started{std::move(what), node, std::move(command), std::move(process), std::move(input)});
   daemon.reading_output =
       loop_.read(std::move(output), [this, &daemon](std::string_view text) { hear_output(daemon, text); });
   daemon.reading_errors =

@@ -21,17 +21,24 @@ class Daemons {
   const std::vector<NodeAccess>& nodes() const { return nodes_; }
   // They are all children of this process.
   bool are_local() const { return local_; }
+  // What proves to those that they may act as this user.
+  const std::string& owner() const { return owner_; }
+  // For a lost node: where a daemon may now be listening. It never waits, and starts one over ssh or by Slurm if need
+  // be.
+  std::optional<NodeAccess> find_again(size_t node);
 
  private:
   struct Started {
     std::string what;  // "the daemon on b over ssh"
     size_t node = 0;
+    Command command;
     std::unique_ptr<Process> process;
     Descriptor input;
     std::string output;
     std::string errors;
     bool listens = false;
     bool ended = false;
+    bool is_offered = false;  // For the job to connect to.
     Subscription reading_output;
     Subscription reading_errors;
   };
@@ -41,13 +48,15 @@ class Daemons {
   void hear_output(Started& daemon, std::string_view text);
   static void hear_errors(Started& daemon, std::string_view text);
   std::vector<Refusal> knock(const std::vector<size_t>& nodes);
-  void use_hosts(const JobConfig& config, const std::string& own_secret);
+  void use_hosts(const JobConfig& config);
   void await_announcements();
 
   EventLoop& loop_;
   std::vector<NodeAccess> nodes_;
   std::list<Started> started_;
   bool local_ = false;
+  std::string own_secret_ = random_hex(32);  // Of those that are started elsewhere.
+  std::string owner_ = random_hex(16);
 };
 
 }  // namespace meshwright

@@ -26,7 +26,7 @@ NodeConnections::NodeConnections(EventLoop& loop, const std::vector<NodeAccess>&
             [&, node](std::shared_ptr<Channel> channel, const Refusal& refusal) {
               ++answered;
               if (!channel) return refuse(node, concat("cannot connect to ", name(node), ": ", refusal.text));
-              adopt(node, std::move(channel));
+              adopt(node, OwnedChannel(std::move(channel)));
             });
   }
   loop.run_until([&] { return answered == nodes.size(); });
@@ -42,7 +42,14 @@ NodeConnections::NodeConnections(EventLoop& loop, const std::vector<NodeAccess>&
   ticks_ = loop.every(kTick, [this] { tick(); });
 }
 
-void NodeConnections::adopt(int node, std::shared_ptr<Channel> channel) {
+int NodeConnections::add(const Endpoint& endpoint, OwnedChannel channel, const wire::WelcomeT& facts) {
+  const auto node = static_cast<int>(nodes_.size());
+  nodes_.push_back({endpoint, {}, facts});
+  adopt(node, std::move(channel));
+  return node;
+}
+
+void NodeConnections::adopt(int node, OwnedChannel channel) {
   const std::string address = channel->local_address();
   nodes_[node].on_loopback = address.starts_with("127.") || address == "::1";
   channel->set_patience(2 * timeouts_.of_nodes);
@@ -56,7 +63,7 @@ void NodeConnections::adopt(int node, std::shared_ptr<Channel> channel) {
   channel->start(hear, [this, node](const std::string& reason) {
     lose(node, concat("lost the connection to ", name(node), ": ", reason));
   });
-  nodes_[node].channel = OwnedChannel(std::move(channel));
+  nodes_[node].channel = std::move(channel);
 }
 
 void NodeConnections::lose(int node, const std::string& text) {

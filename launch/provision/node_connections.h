@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include <deque>
 #include "comm/control/channel.h"
 
 namespace meshwright {
@@ -11,7 +12,8 @@ struct NodeAccess {
   Secret secret;
 };
 
-// Connections to daemons, with their heartbeats. A node's id is its place in the list that was given.
+// Connections to daemons, with their heartbeats. A node's id is its place in the list that was given, and one that
+// is added later gets the next.
 class NodeConnections {
  public:
   using Abandon = std::function<bool()>;
@@ -51,6 +53,8 @@ class NodeConnections {
                                  const Abandon& abandon = {});
   // Asks for the facts again. Returns the nodes that did not answer.
   std::vector<int> greet();
+  // The daemon has been greeted.
+  int add(const Endpoint& endpoint, OwnedChannel channel, const wire::WelcomeT& facts);
   // Its daemon then ends its part of the job, at once or when it next can.
   void drop(int node) { nodes_.at(node).channel = {}; }
 
@@ -65,13 +69,13 @@ class NodeConnections {
     std::optional<Message> answer;
   };
 
-  void adopt(int node, std::shared_ptr<Channel> channel);
+  void adopt(int node, OwnedChannel channel);
   void lose(int node, const std::string& text);
   void tick();
 
   EventLoop& loop_;
   Timeouts timeouts_;
-  std::vector<Node> nodes_;
+  std::deque<Node> nodes_;
   std::map<int, std::string> refusals_;
   Listeners listeners_;
   Subscription ticks_;

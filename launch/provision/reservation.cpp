@@ -29,20 +29,25 @@ int gpus_wanted(const NodeConnections& connections, const JobConfig& config, int
 
 }  // namespace
 
-void reserve_devices(NodeConnections& connections, const JobConfig& config, const Secret& key, const std::string& title,
-                     const NodeConnections::Abandon& abandon) {
+std::vector<wire::ReserveT> reserve_devices(NodeConnections& connections, const JobConfig& config, const Secret& key,
+                                            const std::string& title, const std::string& owner,
+                                            const NodeConnections::Abandon& abandon) {
   std::vector<int> nodes = connections.alive();
   std::ranges::sort(nodes, {}, [&](int node) { return connections.facts(node).daemon; });
   wire::ReserveT request;
   request.job = key.job;
   request.key = key.bytes();
   request.title = concat(submitter(), ' ', title);
+  request.owner = owner;
+  std::vector requests(nodes.size(), request);
+  for (const int node : nodes) requests.at(node).gpus = gpus_wanted(connections, config, node);
   for (const int node : nodes) {
-    request.gpus = gpus_wanted(connections, config, node);
-    if (connections.ask({{node, Message(request)}}, wire::Body::Granted, std::chrono::milliseconds::max(), abandon)
+    if (connections
+            .ask({{node, Message(requests[node])}}, wire::Body::Granted, std::chrono::milliseconds::max(), abandon)
             .empty())
-      return;
+      break;
   }
+  return requests;
 }
 
 }  // namespace meshwright

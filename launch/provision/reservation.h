@@ -7,7 +7,9 @@ namespace meshwright {
 
 // Waits in each node's queue until the job holds its devices there, or until `abandon`. Every launcher takes the
 // daemons in the same order, so no two jobs can each hold what the other waits for.
-void reserve_devices(NodeConnections& connections, const JobConfig& config, const Secret& key, const std::string& title,
-                     const NodeConnections::Abandon& abandon);
+// Returns what it has asked of each.
+std::vector<wire::ReserveT> reserve_devices(NodeConnections& connections, const JobConfig& config, const Secret& key,
+                                            const std::string& title, const std::string& owner,
+                                            const NodeConnections::Abandon& abandon);
 
 }  // namespace meshwright

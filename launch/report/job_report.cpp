@@ -80,6 +80,8 @@ void JobReport::record(const Message& message) {
         (op->name.starts_with("aten::") ? "" : " If it is compiled code, name its library in cluster.op_libraries."));
   } else if (const auto* news = message.as<wire::NoticeT>()) {
     notice(news->text);
+  } else if (const auto* traffic = message.as<wire::TrafficT>()) {
+    script_traffic_ = *traffic;
   } else if (const auto* taken = message.as<wire::SnapshottedT>()) {
     snapshots_ = {snapshots_.count + 1, snapshots_.seconds + taken->seconds, taken->bytes,
                   std::max(snapshots_.most_journal_bytes, taken->journal_bytes)};
@@ -179,8 +181,10 @@ void JobReport::write_report(const std::filesystem::path& file) const {
                           {"seconds", snapshots_.seconds},
                           {"bytes", snapshots_.bytes},
                           {"most_journal_bytes", snapshots_.most_journal_bytes}};
+  const Json script = {{"sent_bytes", script_traffic_.sent_bytes}, {"received_bytes", script_traffic_.received_bytes}};
   const Json report = {{"version", kReportVersion},
                        {"ranks", ranks},
+                       {"script", script},
                        {"transport", transport_},
                        {"plans", plans},
                        {"unlisted_plans", unlisted_plans_},

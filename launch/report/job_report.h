@@ -98,6 +98,7 @@ class JobReport {
   std::vector<RankEntry> ranks_;
   std::vector<Recovery> recoveries_;
   Snapshots snapshots_;
+  wire::TrafficT script_traffic_;
   double longest_run_ = 0;
   std::map<int, PlanEntry> plans_;
   std::deque<int> unloaded_;  // Those of them that no longer run, oldest first.

@@ -15,13 +15,14 @@ constexpr std::chrono::seconds kLongestBetweenLines{30};
 constexpr std::chrono::milliseconds kUnremarkablePlanning{500};
 constexpr int64_t kHungrySteps = 10;
 constexpr double kHungrySeconds = 3;
+constexpr double kNotableInputBytes = 16 << 10;  // A step. Smaller tensors pass through the script in any case.
 
 std::string share(double part, double whole) { return concat(std::lround(100 * part / std::max(whole, 1e-9)), '%'); }
 
 }  // namespace
 
-Progress::Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal)
-    : job_report_(job_report), terminal_(terminal) {
+Progress::Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal, bool loads_on_nodes)
+    : job_report_(job_report), terminal_(terminal), loads_on_nodes_(loads_on_nodes) {
   if (terminal != nullptr) ticks_ = loop.every(kTick, [this] { tick(); });
 }
 
@@ -57,11 +58,13 @@ void Progress::note_hunger(int rank, const wire::DoneT& done) {
     bytes += static_cast<double>(hunger_[other].input_bytes - hunger_[other].input_bytes_before);
   }
   told_of_hunger_ = true;
+  const bool could_load_on_nodes = !loads_on_nodes_ && bytes >= kNotableInputBytes * static_cast<double>(own.steps);
   job_report_.notice(
       concat("the script is the bottleneck: the workers wait for it at least ", share(own.idle, own.idle + own.running),
              " of the time, and get ", bytes_text(bytes / static_cast<double>(own.steps)),
              " of input a step. More devices will not help. Load batches in DataLoader workers, send them in a "
-             "narrow type, or keep the data on the device."));
+             "narrow type, or keep the data on the device.",
+             could_load_on_nodes ? " With data.on_nodes: true, those workers run on the nodes." : ""));
 }
 
 void Progress::tick() {

@@ -12,7 +12,7 @@ namespace meshwright {
 // else it only gives the notice that the script is the bottleneck.
 class Progress {
  public:
-  Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal);
+  Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal, bool loads_on_nodes);
 
   void hear(const Message& message);
 
@@ -35,6 +35,7 @@ class Progress {
 
   JobReport& job_report_;
   std::ostream* terminal_;
+  bool loads_on_nodes_;
   std::optional<Clock::time_point> planning_since_;
   bool told_of_planning_ = false;
   Clock::time_point next_line_ = Clock::now();

@@ -9,6 +9,7 @@
 #include "comm/control/worker_link.h"
 #include "launch/provision/links.h"
 #include "launch/provision/reservation.h"
+#include "launch/supervise/lineup.h"
 
 namespace meshwright {
 namespace {
@@ -30,14 +31,15 @@ NodeConnections::Timeouts timeouts_of(const JobConfig& config, const Daemons& da
 
 }  // namespace
 
-Job::Job(EventLoop& loop, const LaunchRequest& request, const Daemons& daemons, JobReport& job_report,
-         Overhear overhear)
+Job::Job(EventLoop& loop, const LaunchRequest& request, Daemons& daemons, JobReport& job_report, Overhear overhear)
     : config_(request.config),
       request_(request),
       job_report_(job_report),
       overhear_(std::move(overhear)),
       connections_(loop, daemons.nodes(), timeouts_of(config_, daemons)),
-      link_(loop, [this](const Message& message) { from_script(message); }) {
+      link_(loop, [this](const Message& message) { from_script(message); }),
+      places_(connections_.alive()),
+      comebacks_(loop, daemons, connections_, config_.recovery.timeout, std::bind_front(&Job::take_back, this)) {
   if (!config_.computes()) config_.recovery.max_restarts = 0;
   connections_.require_all();
   for (const int node : connections_.alive()) {
@@ -45,12 +47,11 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const Daemons& daemons, 
     require(build == build_name(), connections_.name(node), " runs ", build, ", but this is ", build_name());
   }
   connections_.listen({[this](int node, Message message) { from_node(node, std::move(message)); },
-                       [this](int node, const std::string& text) {
-                         note_setback({node, text});
-                       }});
+                       [this](int node, const std::string& text) { lose_node(node, text); }});
   auto has_failed = [this] { return !problems_.empty(); };
   auto require_no_problem = [&] { require(!has_failed(), has_failed() ? problems_.front().text : ""); };
-  reserve_devices(connections_, config_, key_, request.title(), has_failed);
+  reservations_ = reserve_devices(connections_, config_, key_, request.title(),
+                                  daemons.are_local() ? daemons.owner() : "", has_failed);
   require_no_problem();
   // What is free now, and which GPUs are the job's.
   for (const int node : connections_.greet()) fail(connections_.name(node), " does not answer");
@@ -64,11 +65,10 @@ Job::Job(EventLoop& loop, const LaunchRequest& request, const Daemons& daemons, 
 
 void Job::choose_worker_spec() {
   std::vector<Host> hosts;
-  for (const int node : connections_.alive()) {
-    hosts.push_back({connections_.name(node), connections_.facts(node)});
-    first_roster_.nodes.push_back(connections_.endpoint(node));
-  }
+  for (const int node : connections_.alive()) hosts.push_back({connections_.name(node), connections_.facts(node)});
   first_roster_.ids = connections_.alive();
+  if (!request_.cluster) first_roster_.ids.resize(hosts.size() - config_.recovery.spare_nodes);
+  for (const int node : first_roster_.ids) first_roster_.nodes.push_back(connections_.endpoint(node));
   hardware_ = request_.cluster;
   if (request_.cluster) return;
   worker_spec_ = meshwright::choose_worker_spec(config_, hosts);
@@ -104,9 +104,10 @@ wire::StartJobT Job::describe(const Roster& roster, size_t place) const {
   spec.devices_per_node = worker_spec_.devices_per_node;
   spec.transport = worker_spec_.transport->name;
   spec.settings = config_.text();
-  if (worker_spec_.has_gpus()) spec.gpus = worker_spec_.gpus[node];
-  const auto fair_share =
-      static_cast<int>(connections_.facts(node).cores / ranks_beside(connections_, first_roster_, node));
+  if (worker_spec_.has_gpus()) spec.gpus = worker_spec_.gpus[places_[node]];
+  const int64_t sharing =
+      std::max(ranks_beside(connections_, first_roster_, node), ranks_beside(connections_, roster, node));
+  const auto fair_share = static_cast<int>(connections_.facts(node).cores / sharing);
   spec.threads = config_.threads_per_device.value_or(std::max(fair_share, 1));
   spec.interface = config_.interface.value_or("");
   spec.loopback = connections_.is_all_on_loopback();
@@ -118,7 +119,7 @@ wire::StartJobT Job::describe(const Roster& roster, size_t place) const {
   }
   if (hardware_) spec.hardware = std::make_unique<wire::HardwareT>(to_wire(*hardware_));
   spec.described = request_.cluster.has_value();
-  spec.frees_stages = roster.generation > 0;
+  spec.frees_stages = roster.ids.size() < first_roster_.ids.size();
   return spec;
 }
 
@@ -139,15 +140,14 @@ Attempt::Cluster Job::cluster_of(const Roster& roster) const {
 }
 
 void Job::start_workers(const NodeConnections::Abandon& abandon) {
-  const std::vector<int> alive = connections_.alive();
-  roster_ = {roster_.attempt + 1,
-             roster_.generation + (alive == roster_.ids ? 0 : 1),
-             {},
-             alive,
-             worker_spec_.devices_per_node};
+  const std::vector<int> alive = lineup();
+  const bool keeps_size = alive.size() == roster_.ids.size();
+  roster_ = {roster_.attempt + 1, roster_.generation + (keeps_size ? 0 : 1), {}, alive, worker_spec_.devices_per_node};
   for (const int node : alive) roster_.nodes.push_back(connections_.endpoint(node));
-  if (roster_.generation > 0) relax_pins(roster_.ranks());
+  config_.pins = request_.config.pins;
+  if (alive.size() < first_roster_.ids.size()) relax_pins(roster_.ranks());
   if (roster_.generation > 0 && hardware_) hardware_->nodes = static_cast<int>(alive.size());
+  slow_nodes_.emplace(roster_, config_.recovery.timeout);
   attempt_.emplace(connections_, roster_, cluster_of(roster_), [this](const Hardware& hardware, double seconds) {
     hardware_ = hardware;
     job_report_.note_calibration(seconds);
@@ -191,7 +191,7 @@ void Job::relax_pins(int ranks) {
 
 void Job::recover(const NodeConnections::Abandon& abandon) {
   const Setback cause = setback_.value();
-  if (!cause.only_an_op && restarts_in_a_row_++ == config_.recovery.max_restarts) {
+  if (!cause.only_an_op && !cause.is_planned && restarts_in_a_row_++ == config_.recovery.max_restarts) {
     return note_problem({concat(cause.text, "\nmeshwright: the job has had new workers ", config_.recovery.max_restarts,
                                 " times in a row without getting further, which is recovery.max_restarts")});
   }
@@ -272,8 +272,50 @@ void Job::from_node(int node, Message message) {
   } else {
     job_report_.record(message);
     overhear_(message);
+    if (const auto* done = message.as<wire::DoneT>(); done != nullptr && attempt_) {
+      if (const auto finding = slow_nodes_.value().hear(message.rank(), *done)) note_slow(*finding);
+    }
     if (attempt_ && !ending_) attempt_->receive(node, std::move(message));
   }
+}
+
+void Job::lose_node(int node, const std::string& text) {
+  if (ending_) return;
+  if (roster_.attempt < 0 || roster_.find(node)) {
+    note_setback({node, text});
+  } else {
+    job_report_.notice(text + ". It was a spare.");
+  }
+  if (roster_.attempt >= 0) comebacks_.expect(places_[node], reservations_[places_[node]], connections_.facts(node));
+}
+
+void Job::take_back(int place, int node) {
+  places_.push_back(place);
+  const bool is_needed = roster_.ids.size() < first_roster_.ids.size();
+  job_report_.notice(concat(connections_.name(node), " is back, ",
+                            is_needed ? "and rejoins at the next snapshot." : "and waits as a spare."));
+}
+
+void Job::note_slow(const SlowNodes::Finding& finding) {
+  if (!slow_.insert(finding.node).second) return;
+  const bool has_spare = config_.recovery.max_restarts > 0 && std::ranges::count(lineup(), finding.node) == 0;
+  job_report_.notice(concat(
+      connections_.name(finding.node), " is slow: it takes ", std::round(10 * finding.factor) / 10,
+      " times as long as the others to compute its share, and they wait for it. ",
+      has_spare ? "A spare takes its place at the next snapshot." : "With recovery.spare_nodes it would be replaced."));
+}
+
+std::vector<int> Job::lineup() const {
+  return choose_lineup(roster_.ids, connections_.alive(), slow_, first_roster_.ids.size());
+}
+
+void Job::improve_lineup() {
+  if (!attempt_ || setback_) return;
+  std::vector<std::string> names;
+  for (const int node : lineup()) {
+    if (!roster_.find(node)) names.push_back(connections_.name(node));
+  }
+  if (!names.empty()) note_setback({.text = "the job takes in " + join(names), .is_planned = true});
 }
 
 void Job::from_script(const Message& message) {
@@ -292,6 +334,7 @@ void Job::from_script(const Message& message) {
     note_problem({failure->text});
   } else {
     job_report_.record(message);
+    if (message.kind() == wire::Body::Snapshotted) improve_lineup();
   }
 }
 

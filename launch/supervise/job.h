@@ -1,11 +1,12 @@
 #pragma once
 
-#include "launch/provision/daemons.h"
+#include "launch/provision/comebacks.h"
 #include "launch/provision/worker_spec.h"
 #include "launch/report/job_report.h"
 #include "launch/supervise/attempt.h"
 #include "launch/supervise/launch.h"
 #include "launch/supervise/script_link.h"
+#include "launch/supervise/slow_nodes.h"
 #include "launch/supervise/stall_watch.h"
 
 namespace meshwright {
@@ -21,7 +22,7 @@ class Job {
   using Overhear = std::function<void(const Message&)>;
 
   // Returns once every node has started its workers, which then take a moment to become ready.
-  Job(EventLoop& loop, const LaunchRequest& request, const Daemons& daemons, JobReport& job_report, Overhear overhear);
+  Job(EventLoop& loop, const LaunchRequest& request, Daemons& daemons, JobReport& job_report, Overhear overhear);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -44,6 +45,7 @@ class Job {
     std::string text;
     bool suspects_links = false;
     bool only_an_op = false;  // Nothing is wrong with the cluster.
+    bool is_planned = false;  // Other nodes would serve better.
   };
 
   void choose_worker_spec();
@@ -55,6 +57,12 @@ class Job {
   void shed_unreachable(const NodeConnections::Abandon& abandon);
   void relax_pins(int ranks);
   void from_node(int node, Message message);
+  void lose_node(int node, const std::string& text);
+  void take_back(int place, int node);
+  void note_slow(const SlowNodes::Finding& finding);
+  std::vector<int> lineup() const;
+  // Right after a snapshot, when it costs the least.
+  void improve_lineup();
   void from_script(const Message& message);
   void tick();
   void note_failed_op(wire::FailureT failure);
@@ -70,6 +78,11 @@ class Job {
   ScriptLink link_;
   Ticket ticket_;
   WorkerSpec worker_spec_;
+  std::vector<wire::ReserveT> reservations_;  // By place in cluster.nodes.
+  std::vector<int> places_;                   // By node.
+  Comebacks comebacks_;
+  std::set<int> slow_;
+  std::optional<SlowNodes> slow_nodes_;
   Roster first_roster_;
   Roster roster_;
   std::optional<Hardware> hardware_;

@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "base/text.h"
+#include "comm/control/worker_link.h"
 #include "launch/report/progress.h"
 #include "launch/report/trace_file.h"
 #include "launch/supervise/embedded_launcher.h"
@@ -17,7 +18,7 @@ namespace meshwright {
 namespace {
 
 KeptScript start_script(const LaunchRequest& request, Environment environment) {
-  const auto python = environment.extract("MESHWRIGHT_PYTHON");
+  const auto python = environment.extract(kPythonVariable);
   // The script is run by plain Python. PyTorch loads the device when it is imported, through an entry point.
   environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "1";
   const bool plans_only = !request.config.computes();
@@ -61,7 +62,8 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
 int run_job(EventLoop& loop, const LaunchRequest& request, JobReport& job_report) {
   std::optional<TraceFile> trace;
   if (!request.trace_file.empty()) trace.emplace(request.trace_file, job_report);
-  Progress progress(loop, job_report, isatty(STDERR_FILENO) != 0 && !request.held ? &std::cerr : nullptr);
+  Progress progress(loop, job_report, isatty(STDERR_FILENO) != 0 && !request.held ? &std::cerr : nullptr,
+                    request.config.loads_on_nodes);
   Subscription metrics;
   if (std::optional<Endpoint> endpoint = request.metrics) {
     metrics = serve_metrics(loop, *endpoint, [&](Metrics& figures) { job_report.publish(figures); });
@@ -72,7 +74,7 @@ int run_job(EventLoop& loop, const LaunchRequest& request, JobReport& job_report
     config.hosts.clear();
     config.nodes = 1;
   }
-  const Daemons daemons(loop, config, request.secret_file);
+  Daemons daemons(loop, config, request.secret_file);
   Job job(loop, request, daemons, job_report, [&](const Message& message) {
     progress.hear(message);
     if (trace) trace->hear(message);
@@ -83,6 +85,7 @@ int run_job(EventLoop& loop, const LaunchRequest& request, JobReport& job_report
 }  // namespace
 
 int launch(const LaunchRequest& request) {
+  raise_descriptor_limit();
   JobReport job_report(std::cerr, request.show_plan);
   auto report = [&] {
     if (!request.report_file.empty()) job_report.write_report(request.report_file);

@@ -9,7 +9,7 @@ from meshwright._pin import Broadcast, Split, pin
 from meshwright._plan import Plan, last_plan
 
 # PyTorch imports this package from within its own import, so nothing here may import PyTorch.
-from meshwright.checkpoint._checkpoint import load, save
+from meshwright.checkpoint._checkpoint import Saving, load, save
 from meshwright.checkpoint._manifest import CheckpointError
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "CheckpointError",
     "ModuleOptions",
     "Plan",
+    "Saving",
     "Split",
     "init",
     "last_plan",

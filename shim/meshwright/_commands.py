@@ -17,6 +17,7 @@ def _become(name: str) -> NoReturn:
     if notice := _platform.untested_notice():
         print(f"{name}: {notice}", file=sys.stderr, flush=True)
     os.environ["MESHWRIGHT_LIBRARY_PATH"] = os.pathsep.join(map(str, _platform.library_folders()))
+    os.environ["MESHWRIGHT_PYTHON"] = sys.executable
     program = Path(__file__).parent / "bin" / name
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -24,7 +25,10 @@ def _become(name: str) -> NoReturn:
 
 
 def launcher() -> NoReturn:
-    os.environ["MESHWRIGHT_PYTHON"] = sys.executable
+    if sys.argv[1:2] == ["export"]:
+        from meshwright.checkpoint._export import main
+
+        sys.exit(main(sys.argv[2:]))
     _become("meshwright")
 
 

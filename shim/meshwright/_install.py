@@ -42,6 +42,8 @@ def install(ticket: str) -> None:
         _data_parallel,
         _flop_counts,
         _fused_optimizers,
+        _jpeg,
+        _mapped_files,
         _raw_pointers,
         _safetensors,
         _saving,
@@ -94,8 +96,12 @@ def install(ticket: str) -> None:
     register_optimizer_step_post_hook(_outside_graphs(end_step))
     atexit.register(finish)
     _print_from_host()
-    for part in (_saving, _moving, _safetensors, _compile):
+    for part in (_saving, _moving, _mapped_files, _safetensors, _jpeg, _compile):
         part.install()
+    if _recorder.loads_on_nodes() and _recorder.computes():
+        from meshwright.data import _workers
+
+        _workers.install()
     for part in (_cuda_tensors, _cuda_names, _cuda_module, _data_parallel, _fused_optimizers, _raw_pointers):
         part.install()
     _cuda.follow_switch()

@@ -101,6 +101,13 @@ PATCHES = (
     Patch("torch.serialization", "_get_restore_location", '`map_location` takes "cuda" for the device', "map_location"),
     Patch("torch._weights_only_unpickler", "Unpickler.load", _FILES, "self"),
     Patch("torch", "UntypedStorage._write_file UntypedStorage._set_from_file", "they would take a storage's address"),
+    Patch("torch", "UntypedStorage.from_file", "the workers read a mapped file's tensors themselves"),
+    Patch(
+        "torch.utils.data.dataloader",
+        "_MultiProcessingDataLoaderIter.__init__ _SingleProcessDataLoaderIter.__init__",
+        "with `data.on_nodes`, a loader's workers run on the nodes",
+        "self loader",
+    ),
     Patch("torch.storage", "_to", "`storage.cuda()` moves to the device", "self device"),
     Patch("torch.distributed.checkpoint.filesystem", "_get_available_device_type", "it must find the device's tensors"),
     # The CUDA stand-in

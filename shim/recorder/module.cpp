@@ -11,6 +11,7 @@
 #include "shim/recorder/device/scope.h"
 #include "shim/recorder/device/storage.h"
 #include "shim/recorder/device/windows.h"
+#include "shim/recorder/files/bindings.h"
 #include "shim/recorder/ops/registration.h"
 
 namespace py = pybind11;
@@ -103,6 +104,7 @@ PYBIND11_MODULE(_recorder, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("install", meshwright::install);
   meshwright::define_captures(module);
+  meshwright::define_files(module);
   module.def("enter_module", [](std::string_view path, int stage, std::string_view pin, uint8_t recompute) {
     meshwright::enter_module(meshwright::intern(meshwright::Module{
         meshwright::printable(path), stage, meshwright::printable(pin), meshwright::Recompute{recompute}}));

@@ -28,7 +28,7 @@ class JournalTest : public ::testing::Test {
       journal.append(Journal::Ran{{.run = run,
                                    .program = program,
                                    .inputs = {run, run + 1},
-                                   .uploads = {{1, noise(upload_size(run), run)}},
+                                   .uploads = {{1, {noise(upload_size(run), run)}}},
                                    .outputs = {run + 2},
                                    .scalars = {true, int64_t{run}, 0.5 * run},
                                    .math = {.deterministic = run % 2 == 0}},
@@ -45,7 +45,7 @@ class JournalTest : public ::testing::Test {
       EXPECT_THAT(order.outputs, ElementsAre(run + 2));
       EXPECT_EQ(order.scalars, (std::vector<Scalar>{true, int64_t{run}, 0.5 * run}));
       EXPECT_EQ(order.math.deterministic, run % 2 == 0);
-      EXPECT_TRUE(std::ranges::equal(order.uploads.at(1).bytes, noise(upload_size(run), run).bytes)) << run;
+      EXPECT_TRUE(std::ranges::equal(order.uploads.at(1).whole.bytes, noise(upload_size(run), run).bytes)) << run;
       ++run;
     });
     EXPECT_EQ(run, end);

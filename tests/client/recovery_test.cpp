@@ -1,5 +1,7 @@
 #include "client/recovery/snapshot.h"
 #include "launch/provision/links.h"
+#include "launch/supervise/lineup.h"
+#include "launch/supervise/slow_nodes.h"
 #include "launch/supervise/stall_watch.h"
 #include "tests/support.h"
 
@@ -32,14 +34,55 @@ TEST(Snapshot, EachNodeWritesAPieceOnceAndCopiesOnlyWhatNoOtherHas) {
   EXPECT_EQ(std::pair(everywhere.bytes(), copied_bytes(everywhere)), std::pair(int64_t{3} * 48, int64_t{0}));
   const Snapshot by_node = snapshot_of({split, Sbp::broadcast()});
   EXPECT_EQ(std::pair(by_node.bytes(), copied_bytes(by_node)), std::pair(int64_t{48}, int64_t{48}));
-  EXPECT_EQ(by_node.restore_on(2).pieces.at(0)->file, by_node.restore_on(3).pieces.at(0)->file);
+  const Roster& same = by_node.roster();
+  EXPECT_EQ(by_node.restore_on(2, same).sources.at(0)->name, by_node.restore_on(3, same).sources.at(0)->name);
+  EXPECT_EQ(by_node.restore_on(2, same).sources.at(0)->node, "");
+  EXPECT_EQ(by_node.restore_on(2, roster_of({0, 3, 2}, 2)).sources.at(0)->node, "n2:7300");
 }
 
 TEST(Snapshot, SurvivesAnyOneNodeAndNamesTheTwoThatItCannot) {
   const Snapshot snapshot = snapshot_of({Sbp::split(0, 1, 12), Sbp::partial()});
-  for (const std::vector<int>& left : {std::vector{0, 1}, {0, 2}, {1, 2}})
-    EXPECT_EQ(snapshot.recall(7, roster_of(left, 2)).size(), 6);
-  EXPECT_THAT([&] { snapshot.recall(7, roster_of({2}, 2)); }, fails_with("lay only on n0:7300 and n1:7300"));
+  auto restore_on = [&](const std::vector<int>& left) {
+    const Roster roster = roster_of(left, 2);
+    const Stored stored = snapshot.stored(7);
+    FillOrders orders(roster);
+    orders.add(7, {stored.type, spread_over(roster.ranks(), stored)}, stored);
+    return orders.by_node().at(0).values.at(0)->parts.size();
+  };
+  // The first of two nodes needs two of the three pieces, of each of two terms.
+  for (const std::vector<int>& left : {std::vector{0, 1}, {0, 2}, {1, 2}}) EXPECT_EQ(restore_on(left), 4);
+  EXPECT_THAT([&] { restore_on({2}); }, fails_with("lay only on n0:7300 and n1:7300"));
+}
+
+TEST(Lineup, ASpareTakesThePlaceOfALostNodeBeforeThatOfASlowOne) {
+  EXPECT_THAT(choose_lineup({}, {0, 1, 2}, {}, 2), ElementsAre(0, 1));
+  EXPECT_THAT(choose_lineup({0, 1}, {1, 2}, {}, 2), ElementsAre(2, 1));
+  EXPECT_THAT(choose_lineup({0, 1}, {0, 1, 2}, {0}, 2), ElementsAre(2, 1));
+  EXPECT_THAT(choose_lineup({0, 1}, {0, 2}, {0}, 2), ElementsAre(0, 2));
+  EXPECT_THAT(choose_lineup({2, 1}, {0, 1}, {0}, 2), ElementsAre(0, 1));
+  EXPECT_THAT(choose_lineup({0, 1, 2}, {0, 2}, {}, 3), ElementsAre(0, 2));
+  EXPECT_THAT(choose_lineup({0, 2}, {0, 2, 3}, {}, 3), ElementsAre(0, 2, 3));
+}
+
+TEST(SlowNodes, OnlyANodeThatStaysSlowForTheSameWorkIsNamed) {
+  auto find = [](double seconds, int64_t flops, int slow_steps) {
+    SlowNodes watch(roster_of({4, 5, 6}, 1), 10);
+    for (int64_t step = 1; step <= 50; ++step) {
+      for (const int rank : {2, 1, 0}) {
+        wire::DoneT done;
+        done.ends_step = true;
+        done.seconds = 2;
+        done.waiting_seconds = 2 - (rank == 1 && step <= slow_steps ? seconds : 1);
+        done.flops = step * (rank == 1 ? flops : 100);
+        if (const auto finding = watch.hear(rank, done)) return finding->node;
+      }
+    }
+    return -1;
+  };
+  EXPECT_EQ(find(2, 100, 50), 5);
+  EXPECT_EQ(find(2, 100, 9), -1);
+  EXPECT_EQ(find(2, 200, 50), -1);
+  EXPECT_EQ(find(1, 10, 50), -1);
 }
 
 TEST(Links, TheNodeWithMostBrokenLinksIsShedAndTheLeadIsKeptOnATie) {

@@ -172,6 +172,12 @@ def test_batches_reach_local_workers_through_shared_memory(script, taps):
     assert (taps["commands"] / "0.orders").stat().st_size < 1 << 20
 
 
+@pytest.mark.parametrize("name", ["stored", *["loaders"] * THOROUGH])
+def test_gpu_workers_take_values_from_files_and_loaders_and_write_checkpoints(name):
+    tests = HERE.parent / "client" / f"{name}_on_device.py"
+    run_on_device([*pinned("tensor=2"), "--set=data.on_nodes=true"], tests, **on(2)).succeeded()
+
+
 def test_gradients_and_maxima_need_one_communicator_and_no_messages(script, tmp_path):
     text = COMPARED_TRAINING + "print(torch.randn(33, 40).cuda().mm(torch.ones(40, 5).cuda()).amax().item())"
     log = tmp_path / "nccl.log"

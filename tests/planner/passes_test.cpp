@@ -2,6 +2,7 @@
 // pass must leave. With MESHWRIGHT_REWRITE_TEXTS=1 the tests write that text instead, for a person to review.
 #include "planner/choosing/passes.h"
 
+#include <filesystem>
 #include <fstream>
 #include <random>
 #include <regex>

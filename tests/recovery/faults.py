@@ -10,6 +10,7 @@ import torch
 from jobs import launch
 
 TRAINEE = Path(__file__).with_name("trainee.py")
+BULK_TRAINEE = TRAINEE.with_name("bulk_trainee.py")
 
 # Stops one thread of a process, as a debugger does, until the process dies.
 WEDGE = """
@@ -46,10 +47,10 @@ def settings(**keys):
     return [f"--set={key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
-def assert_as_undisturbed(result, options, exactly, prefix=()):
+def assert_as_undisturbed(result, options, exactly, prefix=(), trainee=TRAINEE):
     disturbed = torch.load(result)
     reference = result.with_name("undisturbed.pt")
-    calm = launch(*options, "--set=recovery.max_restarts=0", TRAINEE, reference, disturbed["steps"], prefix=prefix)
+    calm = launch(*options, "--set=recovery.max_restarts=0", trainee, reference, disturbed["steps"], prefix=prefix)
     calm.succeeded()
     undisturbed = torch.load(reference)
     assert disturbed["tally"] == undisturbed["tally"]

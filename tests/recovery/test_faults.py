@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from faults import TRAINEE, assert_as_undisturbed, settings, wedge, workers_of
+from faults import BULK_TRAINEE, TRAINEE, assert_as_undisturbed, settings, wedge, workers_of
 from jobs import LONG
 from watching import eventually, watched
 
@@ -80,8 +80,12 @@ class Saboteur:
         return f"node {self.lose_node()} is left out, as tensors do not pass"
 
 
-@pytest.mark.parametrize("seed", range(12 if LONG else 4))
-def test_no_fault_hangs_the_job_or_changes_its_result(seed, network, daemon, tmp_path):
+EVERY_CASE = [(seed, trainee) for trainee in (TRAINEE, BULK_TRAINEE) for seed in range(12)]
+SOME_CASES = [(0, TRAINEE), (1, BULK_TRAINEE), (2, TRAINEE), (3, TRAINEE)]
+
+
+@pytest.mark.parametrize(("seed", "trainee"), EVERY_CASE if LONG else SOME_CASES, ids=lambda v: getattr(v, "stem", v))
+def test_no_fault_hangs_the_job_or_changes_its_result(seed, trainee, network, daemon, tmp_path):
     chance, faults, doomed = scenario(seed)
     wires = network(3)
     options = ["--nodes", ",".join(host.address for host in wires.hosts), *settings(cluster__interface="tensors")]
@@ -91,10 +95,15 @@ def test_no_fault_hangs_the_job_or_changes_its_result(seed, network, daemon, tmp
     patience = settings(recovery__timeout="3s", recovery__stall_timeout="4s", recovery__snapshot_every=every)
     result = tmp_path / "result.pt"
 
-    daemons = [daemon(listen=f"{host.address}:7300", prefix=host.prefix) for host in wires.hosts]
+    # The last node may not use the checkpoints' folder, so its pieces pass through the script.
+    rights = [("--allow-loaders", "--data-root", tmp_path)] * 2 + [("--allow-loaders",)]
+    daemons = [
+        daemon(*own, listen=f"{host.address}:7300", prefix=host.prefix)
+        for host, own in zip(wires.hosts, rights, strict=True)
+    ]
     saboteur = Saboteur(wires, daemons, chance, doomed)
     fired = 0
-    with watched(*options, *patience, TRAINEE, result, prefix=wires.outside.prefix) as job:
+    with watched(*options, *patience, "--set=data.on_nodes=true", trainee, result, prefix=wires.outside.prefix) as job:
         for fault in faults:
             job.await_text(job.out, "step", len(job.out.text))
             time.sleep(chance.uniform(0, 0.5))
@@ -117,6 +126,6 @@ def test_no_fault_hangs_the_job_or_changes_its_result(seed, network, daemon, tmp
     assert [rank["node"] for rank in outcome.report["ranks"]] == [each.address for each in saboteur.alive]
     same_nodes = len(saboteur.alive) == 3
     if same_nodes:
-        assert_as_undisturbed(result, options, exactly=True, prefix=wires.outside.prefix)
+        assert_as_undisturbed(result, options, exactly=True, prefix=wires.outside.prefix, trainee=trainee)
     else:
-        assert_as_undisturbed(result, [], exactly=False)
+        assert_as_undisturbed(result, [], exactly=False, trainee=trainee)

@@ -9,10 +9,10 @@ import sys
 import meshwright as mw
 import numpy as np
 import pytest
-import safetensors
+import safetensors.torch
 import torch
 from jobs import ROOT, launch
-from meshwright.checkpoint import _fitting, _shards
+from meshwright.checkpoint import _export, _fitting, _reading, _writing
 from torch import optim
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 
@@ -54,12 +54,14 @@ def test_training_resumes_under_another_layout_and_plain_pytorch_reads_it(script
     subprocess.run([sys.executable, path, straight, "0", "6"], check=True)
     tensors = read_as_documented(resumed)
     torch.testing.assert_close(tensors, read_as_documented(straight), rtol=0, atol=1e-12)
-    assert tensors["model.3.weight"] is tensors["model.0.weight"]
+    entries = json.loads((resumed / "manifest.json").read_text())["tensors"]
+    assert entries["model.3.weight"] == entries["model.0.weight"]
+    assert any("parts" in entry for entry in entries.values())
 
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(_shards, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(_writing, "SHARD_BYTES", 1000)
     mw.save({"weights": [torch.full((200,), float(index)) for index in range(6)], "step": 7}, tmp_path)
     return tmp_path
 
@@ -128,8 +130,8 @@ def test_a_state_that_does_not_fit_is_named_and_nothing_is_loaded(saved):
 def test_a_manifest_of_another_version_or_with_a_path_is_refused(saved):
     file = saved / "manifest.json"
     manifest = json.loads(file.read_text())
-    file.write_text(json.dumps(manifest | {"version": 2}))
-    assert_refused(blank(), saved, "has version 2, and this Meshwright reads 1")
+    file.write_text(json.dumps(manifest | {"version": 3}))
+    assert_refused(blank(), saved, "has version 3, and this Meshwright reads 1 and 2")
     with pytest.raises(mw.CheckpointError, match="will not replace it"):
         mw.save({}, saved)
     manifest["shards"][0]["file"] = "../elsewhere"
@@ -139,14 +141,14 @@ def test_a_manifest_of_another_version_or_with_a_path_is_refused(saved):
 
 INTERRUPTED = """
 import os, resource, signal, sys, torch, meshwright as mw
-from meshwright.checkpoint import _shards
-write = _shards._write_shard
+from meshwright.checkpoint import _writing
+write = _writing._write_shard
 if sys.argv[2] == "killed":
-    def die(path, tensors):
-        write(path, tensors)
+    def die(path, *rest):
+        write(path, *rest)
         path.with_name(".tmp012345").touch()  # As safetensors leaves behind.
         os.kill(os.getpid(), signal.SIGKILL)
-    _shards._write_shard = die
+    _writing._write_shard = die
 else:
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 mw.save({"weights": torch.zeros(9999)}, sys.argv[1])
@@ -178,12 +180,12 @@ def test_a_signal_handler_that_saves_runs_after_the_save_that_it_interrupts(tmp_
     def interrupted(*args):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGUSR1)
-        return _shards._on_host(*args)
+        return _writing._on_host(*args)
 
     def on_warning(*_):
         mw.save({"from": "handler"}, tmp_path)
 
-    monkeypatch.setattr(_shards, "_on_host", interrupted)
+    monkeypatch.setattr(_writing, "_on_host", interrupted)
     earlier = signal.signal(signal.SIGUSR1, on_warning)
     try:
         mw.save({"from": "loop", "one": torch.ones(1)}, tmp_path)
@@ -249,11 +251,49 @@ def test_each_of_pytorchs_optimizers_takes_its_own_state(tmp_path, kind):
     torch.testing.assert_close(mw.load(new, tmp_path).state_dict()["state"], trained.state_dict()["state"])
 
 
-def test_a_load_reads_each_shards_list_of_tensors_only_twice(tmp_path, monkeypatch):
+def test_a_load_reads_each_shards_list_of_tensors_only_once(tmp_path, monkeypatch):
     model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(2) for _ in range(100)))
     mw.save(model, tmp_path)
     opened = []
-    monkeypatch.setattr(_shards, "safe_open", lambda *args: opened.append(args) or safetensors.safe_open(*args))
+    monkeypatch.setattr(_reading, "safe_open", lambda *args: opened.append(args) or safetensors.safe_open(*args))
     model[99].weight.data.zero_()
     assert mw.load(model, tmp_path)[99].weight.tolist() == [1, 1]
-    assert len(opened) == 2
+    assert len(opened) == 1
+
+
+@pytest.mark.parametrize("region", [[[[0, 100]]], [[[100, 201]]], [[[200, 100]]], [[[100, 200]], [[0, 1]]], [[100]]])
+def test_parts_that_do_not_make_up_their_tensor_are_refused(saved, region):
+    manifest = json.loads((saved / "manifest.json").read_text())
+    entry = manifest["tensors"]["weights.0"]
+    entry["parts"] = [{"file": entry["file"], "region": each} for each in ([[[0, 100]]], region)]
+    (saved / "manifest.json").write_text(json.dumps(manifest))
+    assert_refused(blank(), saved, "manifest.json is damaged")
+
+
+def test_a_save_works_in_an_exit_handler_and_the_exit_waits_for_one_in_the_background(tmp_path):
+    text = """
+import atexit, sys, torch, meshwright as mw
+atexit.register(mw.save, {"late": torch.ones(2)}, sys.argv[1] + "/late", wait=False)
+mw.save({"early": torch.ones(1 << 22)}, sys.argv[1] + "/early", wait=False)
+"""
+    subprocess.run([sys.executable, "-c", text, tmp_path], check=True)
+    assert [mw.load({}, tmp_path / name)[name].sum() for name in ("late", "early")] == [2, 1 << 22]
+
+
+def test_an_export_is_written_in_chunks_and_replaces_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(_export, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(_export, "SHARD_BYTES", 1000)
+    weights = {"wide": torch.randn(2, 3, 70), "count": torch.tensor(3), "tall": torch.randn(90, 2), "no": torch.ones(0)}
+    mw.save({"run": {"ema": weights | {"tied": weights["wide"]}}}, tmp_path / "saved")
+    words = [str(tmp_path / "saved"), str(tmp_path / "out"), "--entry", "run.ema", "--dtype", "float16"]
+    assert _export.main(words[:2]) == 1
+    assert "no model under 'model'. Those that --entry can name are: run.ema" in capsys.readouterr().err
+    assert _export.main(words) == 0
+    assert "no config.json" in capsys.readouterr().out
+    places = json.loads((tmp_path / "out" / _export.INDEX).read_text())["weight_map"]
+    written = {name: safetensors.torch.load_file(tmp_path / "out" / file)[name] for name, file in places.items()}
+    expected = {name: value.half() if value.is_floating_point() else value for name, value in weights.items()}
+    torch.testing.assert_close(written, expected, rtol=0, atol=0)
+    assert len(set(places.values())) == 2
+    assert _export.main(words) == 1
+    assert "has weights already" in capsys.readouterr().err

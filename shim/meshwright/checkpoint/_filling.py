@@ -1,6 +1,7 @@
 """Puts a checkpoint into a script's state. All that can go wrong is found before the first change."""
 
 import contextlib
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from meshwright.checkpoint import _fitting
 from meshwright.checkpoint._manifest import MAPPINGS, CheckpointError
-from meshwright.checkpoint._shards import Reader
+from meshwright.checkpoint._reading import Reader
 from meshwright.checkpoint._state_tree import Path, dtype_named, is_stateful, shown, tag_of, unflatten
 
 
@@ -35,17 +36,20 @@ class Filling:
         self._reader = reader
         self._changes: list[Callable[[], object]] = []
         # An object of unknown habits may still refuse its state, so those go first.
-        self._uncertain: list[tuple[Path, Callable[[], object], Callable[[Any], object], object]] = []
+        self._uncertain: list[tuple[Path, Callable[[], object], Callable[[Any], object], Callable[[], object]]] = []
+        self._uses_device = False
         if not isinstance(state, MutableMapping | list) and not _holds_places(state):
             raise TypeError(f"mw.load fills a dict, a list, a tensor or an object with a state_dict, not {type(state)}")
         self._plan(state, reader.manifest.state, ())
 
     def apply(self) -> None:
+        self._reader.verify(on_workers=self._uses_device)
         with torch.no_grad():
             with contextlib.ExitStack() as undoing:
-                for path, get_state, set_state, saved in self._uncertain:
+                for path, get_state, set_state, get_saved in self._uncertain:
                     # It may have taken half of the state by the time that it refuses.
                     undoing.callback(set_state, tree_map_only(torch.Tensor, torch.clone, get_state()))
+                    saved = get_saved()
                     try:
                         set_state(saved)
                     except Exception as error:
@@ -57,9 +61,12 @@ class Filling:
     def _refuse(self, path: Path, problem: str) -> CheckpointError:
         return CheckpointError(f"nothing was loaded from {self._reader.folder}, as {shown(path)} {problem}")
 
-    def _value(self, node: object, path: Path) -> Any:  # noqa: ANN401
+    def _value(self, node: object, path: Path, fetch_tensor: Callable[[str], object] | None = None) -> Any:  # noqa: ANN401
+        def fetch(tag: str, name: str) -> object:
+            return self._reader.fetch(name).numpy() if tag == "array" else (fetch_tensor or self._reader.fetch)(name)
+
         try:
-            return unflatten(node, self._reader.fetch)
+            return unflatten(node, fetch)
         except (ValueError, TypeError, RuntimeError) as error:
             raise self._refuse(path, f"is damaged: {error}") from None
 
@@ -69,11 +76,15 @@ class Filling:
             stored = self._reader.manifest.tensors[node[tag]]
             if problem := _fitting.of_tensor(target, stored.shape, dtype_named(stored.dtype)):
                 raise self._refuse(path, problem)
-            self._changes.append(lambda: target.copy_(self._reader.fetch(node[tag])))
+            if target.device.type == "mesh":
+                self._uses_device = True
+                self._changes.append(lambda: target.copy_(self._reader.fetch_to_device(node[tag], target.dtype)))
+            else:
+                self._changes.append(lambda: target.copy_(self._reader.fetch(node[tag])))
         elif isinstance(target, torch.nn.Module) and tag in MAPPINGS:
             self._plan_module(target, node, path)
         elif is_stateful(target):
-            self._plan_stateful(target, self._value(node, path), path)
+            self._plan_stateful(target, node, path)
         elif isinstance(target, MutableMapping) and tag in MAPPINGS:
             self._plan_items(target, {self._value(key, path): item for key, item in node[tag]}, path)
         elif isinstance(target, list | tuple) and tag in ("list", "tuple"):
@@ -90,18 +101,23 @@ class Filling:
         for name, part in module.named_modules():
             key = f"{name}._extra_state".lstrip(".")
             if key in saved:
-                extra = self._value(saved[key], (*path, key))
+                extra = functools.partial(self._value, saved[key], (*path, key))
                 self._uncertain.append(((*path, key), part.get_extra_state, part.set_extra_state, extra))
         # Hooks need the call, though the tensors have their values by then. It visits every key for each child.
         if not all(map(_loads_plainly, module.modules())):
             self._changes.append(lambda: module.load_state_dict(own))
 
-    def _plan_stateful(self, target: Any, saved: Any, path: Path) -> None:  # noqa: ANN401
-        for place, problem in _fitting.misfits(target, saved):
+    def _plan_stateful(self, target: Any, node: object, path: Path) -> None:  # noqa: ANN401
+        for place, problem in _fitting.misfits(target, self._value(node, path, self._reader.describe)):
             raise self._refuse((*path, *place), problem)
-        # A copy of an optimizer's state could be too large, and PyTorch's refuse nothing that fits.
-        if isinstance(target, torch.optim.Optimizer) and type(target).__module__.startswith("torch.optim."):
-            self._changes.append(lambda: target.load_state_dict(saved))
+        is_optimizer = isinstance(target, torch.optim.Optimizer)
+        weights = [weight for group in target.param_groups for weight in group["params"]] if is_optimizer else []
+        on_device = bool(weights) and all(weight.device.type == "mesh" for weight in weights)
+        self._uses_device |= on_device
+        saved = functools.partial(self._value, node, path, self._reader.fetch_to_device if on_device else None)
+        # A copy of an optimizer's state could be too large, and PyTorch's own loading refuses nothing that fits.
+        if is_optimizer and type(target).__module__.startswith("torch.optim."):
+            self._changes += [target.state.clear, lambda: target.load_state_dict(saved())]
         else:
             self._uncertain.append((path, target.state_dict, target.load_state_dict, saved))
 

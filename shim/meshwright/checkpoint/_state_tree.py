@@ -1,10 +1,12 @@
 """Turns a script's nested state into a manifest's tree and named tensors, and back. Nothing is pickled."""
 
 import base64
+import json
 import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +14,14 @@ import torch
 from meshwright.checkpoint._manifest import DEEPEST, MAPPINGS, SEQUENCES, TENSORS
 
 Path = tuple[object, ...]
+
+
+@dataclass
+class Contents:
+    """What a state holds besides its nesting, by dotted path."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 def name_of(path: Path) -> str:
@@ -34,17 +44,17 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def flatten(value: Any, tensors: dict[str, torch.Tensor], path: Path = ()) -> Any:  # noqa: ANN401
-    """Returns the tree, and adds to `tensors`."""
+def flatten(value: Any, contents: Contents, path: Path = ()) -> Any:  # noqa: ANN401
+    """Returns the tree, and adds to `contents`."""
     numpy = sys.modules.get("numpy")
     if len(path) > DEEPEST:
         raise ValueError(f"mw.save: {shown(path[:4])} is nested more than {DEEPEST} deep, or holds itself")
     if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
-        return {"array": _add(torch.from_numpy(value.copy()), tensors, path)}
+        return {"array": _add(torch.from_numpy(value.copy()), contents.tensors, path)}
     if numpy and isinstance(value, numpy.generic):
         value = value.item()
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-        return {"tensor": _add(value, tensors, path)}
+        return {"tensor": _add(value, contents.tensors, path)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -54,17 +64,36 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: Path = ()) -> An
     if isinstance(value, torch.dtype | torch.device):
         return {"dtype" if isinstance(value, torch.dtype) else "device": str(value).removeprefix("torch.")}
     if is_stateful(value):
-        return flatten(value.state_dict(), tensors, path)
+        if files := _configuration_of(value):
+            contents.files[name_of(path)] = files
+        return flatten(value.state_dict(), contents, path)
     if isinstance(value, Mapping):
-        pairs = [[flatten(key, tensors, (*path, "key")), flatten(value[key], tensors, (*path, key))] for key in value]
+        pairs = [[flatten(key, contents, (*path, "key")), flatten(value[key], contents, (*path, key))] for key in value]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     for kind in (list, tuple, set):
         if isinstance(value, kind):
-            return {kind.__name__: [flatten(item, tensors, (*path, index)) for index, item in enumerate(value)]}
+            return {kind.__name__: [flatten(item, contents, (*path, index)) for index, item in enumerate(value)]}
     raise TypeError(
         f"mw.save cannot store {shown(path)}, which is a {type(value).__name__}. It stores dense tensors, NumPy "
         "arrays, numbers, strings, bytes, dicts, lists, tuples, sets, and objects that have a state_dict."
     )
+
+
+def _configuration_of(value: object) -> dict[str, str]:
+    """What `from_pretrained` needs besides the weights of a Hugging Face model, which may be compiled or wrapped."""
+    models = sys.modules.get("transformers.modeling_utils")
+    model = getattr(value, "_orig_mod", value)
+    model = model.module if isinstance(model, torch.nn.DataParallel) else model
+    if models is None or not isinstance(model, models.PreTrainedModel):
+        return {}
+    try:
+        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        generation = (
+            {"generation_config.json": model.generation_config.to_json_string()} if model.can_generate() else {}
+        )
+    except (AttributeError, TypeError, ValueError):  # The script has put something there that is no JSON.
+        return {}
+    return {"config.json": json.dumps(config, indent=2)} | generation
 
 
 def _add(tensor: torch.Tensor, tensors: dict[str, torch.Tensor], path: Path) -> str:
@@ -79,13 +108,14 @@ def tag_of(node: object) -> str | None:
     return next(iter(node)) if isinstance(node, dict) else None
 
 
-def unflatten(node: Any, fetch: Callable[[str], torch.Tensor]) -> Any:  # noqa: ANN401
+def unflatten(node: Any, fetch: Callable[[str, str], object]) -> Any:  # noqa: ANN401
+    """`fetch` gets the tag and the name of each tensor and array."""
     tag = tag_of(node)
     if tag is None:
         return node
     content = node[tag]
     if tag in TENSORS:
-        return fetch(content) if tag == "tensor" else fetch(content).numpy()
+        return fetch(tag, content)
     if tag in MAPPINGS:
         pairs = {unflatten(key, fetch): unflatten(item, fetch) for key, item in content}
         return Counter(pairs) if tag == "counter" else pairs

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import UntypedStorage, serialization
 
+from meshwright import _recorder
 from meshwright._patches import assign, wrap
 from meshwright._signals import handlers_deferred
 from meshwright.compat import _picklers
@@ -89,7 +90,9 @@ def _load_zip(
 ) -> object:
     has_record = zip_file.has_record(RECORD)  # type: ignore[attr-defined]
     was_on_device = _read_record(zip_file.get_record(RECORD)).__contains__ if has_record else None
-    with _picklers.restoring(pickle_module, was_on_device) as restoring:
+    with _picklers.restoring(pickle_module, was_on_device) as restoring, contextlib.ExitStack() as cleanup:
+        _recorder.begin_borrowing()
+        cleanup.callback(_recorder.end_borrowing)
         return plain(zip_file, map_location, restoring, *args, **options)
 
 

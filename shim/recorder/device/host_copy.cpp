@@ -37,16 +37,27 @@ std::span<std::byte> whole_pages(std::span<std::byte> bytes) {
   return bytes.first(bytes.size() / page * page);
 }
 
+// The kernel's entries for the pages that the bytes touch. None without /proc.
+std::vector<uint64_t> page_entries(std::span<const std::byte> bytes) {
+  const size_t page = page_bytes();
+  const auto start = reinterpret_cast<uintptr_t>(bytes.data());
+  std::vector<uint64_t> entries((start + bytes.size() + page - 1) / page - start / page);
+  const Descriptor table(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+  const auto wanted = static_cast<ssize_t>(entries.size() * sizeof(uint64_t));
+  if (pread(table.get(), entries.data(), wanted, static_cast<off_t>(start / page * sizeof(uint64_t))) != wanted)
+    entries.clear();
+  return entries;
+}
+
+bool is_of_file(uint64_t entry) { return (entry >> 61 & 1) != 0; }
+bool is_present_or_swapped(uint64_t entry) { return entry >> 62 != 0; }
+
 // Unmaps the pages that only mirror a file, and so come back unchanged if they are used again. A page of a private
 // mapping that has been written to is no longer among them. Without /proc they all stay, which only costs memory.
 void release_file_pages(std::span<std::byte> bytes) {
   const std::span<std::byte> pages = whole_pages(bytes);
   const size_t page = page_bytes();
-  std::vector<uint64_t> entries(pages.size() / page);
-  const Descriptor table(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
-  const auto place = static_cast<off_t>(reinterpret_cast<uintptr_t>(pages.data()) / page * sizeof(uint64_t));
-  if (pread(table.get(), entries.data(), entries.size() * sizeof(uint64_t), place) < 0) return;
-  auto is_of_file = [](uint64_t entry) { return (entry >> 61 & 1) != 0; };
+  const std::vector<uint64_t> entries = page_entries(pages);
   for (auto end = entries.begin(); end != entries.end();) {
     const auto start = std::find_if(end, entries.end(), is_of_file);
     end = std::find_if_not(start, entries.end(), is_of_file);
@@ -105,6 +116,17 @@ Blob copy_from_host(const at::Tensor& host, at::ScalarType dtype, bool shares) {
     delete storage;
   };
   return {std::shared_ptr<const c10::Storage>(new c10::Storage(kept.storage()), release), bytes_of(kept)};
+}
+
+std::optional<Blob> borrow_from_host(const at::Tensor& host) {
+  if (!is_plain_memory(host) || host.nbytes() != host.storage().nbytes()) return std::nullopt;
+  return Blob{std::make_shared<const c10::Storage>(host.storage()), bytes_of(host)};
+}
+
+bool mirrors_file(std::span<const std::byte> bytes) {
+  const std::vector<uint64_t> entries = page_entries(bytes);
+  auto is_untouched = [](uint64_t entry) { return is_of_file(entry) || !is_present_or_swapped(entry); };
+  return !entries.empty() && std::ranges::all_of(entries, is_untouched);
 }
 
 TORCH_LIBRARY_FRAGMENT(meshwright, library) {

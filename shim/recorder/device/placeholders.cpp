@@ -78,7 +78,7 @@ Guesses guess(const Call& call, c10::ArrayRef<at::Tensor> operands, bool by_elem
 at::Tensor placeholder_for(const Value& value) {
   const Geometry& geometry = *value.geometry;
   const at::ScalarType dtype = scalar_type_of(geometry);
-  const std::optional<Blob>& known = value.upload ? value.upload : value.guess;
+  const std::optional<Blob> known = value.upload ? value.upload->whole : value.guess;
   const bool is_whole = known && std::ssize(known->bytes) == value.bytes();
   if (!is_whole && !(known && std::ssize(known->bytes) == item_size(geometry.dtype))) {
     // A loss is finite and no cause for alarm. A question about large inputs gets a yes.

@@ -44,10 +44,18 @@ Blob combine(const TensorType& type, const Terms& value) {
   return value.terms[0];
 }
 
+Blob cast(const Blob& elements, DType from, DType to) {
+  const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
+  const int64_t count = std::ssize(elements.bytes) / item_size(from);
+  Blob converted = Blob::allocate(count * item_size(to));
+  tensor_over(converted, {to, {count}}).copy_(tensor_over(elements, {from, {count}}));
+  return converted;
+}
+
 }  // namespace
 
 Recorder::Recorder(Ticket ticket)
-    : runner_(std::move(ticket), combine),
+    : runner_(std::move(ticket), {combine, cast}),
       tape_([this](Cut cut) { return runner_.run(std::move(cut)); },
             [this](int64_t wanted_bytes, bool under_autograd) {
               return runner_.activation_budget(wanted_bytes, under_autograd);
@@ -243,8 +251,13 @@ at::Tensor Recorder::read(const Cell& cell) {
     }
     value->check_sound();
     const TensorType type = value->geometry->type();
-    if (value->upload) return tensor_over(*value->upload, type);
+    if (value->upload && !value->upload->stored) return tensor_over(value->upload->whole, type);
     Session& session = runner_.session();
+    if (value->upload) {
+      const Blob batch = Blob::allocate(type.bytes());
+      session.fetch_batch(*value->upload->stored, batch.bytes);
+      return tensor_over(batch, type);
+    }
     if (!computes()) {
       runner_.note_placeholder(*value);
       const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
@@ -258,6 +271,62 @@ at::Tensor Recorder::read(const Cell& cell) {
 
 Recorder::ReadingShape::ReadingShape() { ++shape_readings; }
 Recorder::ReadingShape::~ReadingShape() { --shape_readings; }
+
+// A spawned process runs the script's first lines again, and may load a model that it will never use.
+Session* Recorder::find_session() {
+  if (!computes() || CaptureWriter::current() != nullptr) return nullptr;
+  const std::lock_guard lock(mutex_);
+  Session& session = runner_.session();
+  if (!has_job_) has_job_ = session.has_joined();
+  return *has_job_ ? &session : nullptr;
+}
+
+template <class Work>
+std::invoke_result_t<Work, Session&> Recorder::when_idle(Work work) {
+  Session* session = find_session();
+  if (session == nullptr) return {};
+  std::unique_lock lock(mutex_);
+  return guarded(lock, [&] {
+    await_runs(lock, 0);
+    return work(*session);
+  });
+}
+
+ValuePtr Recorder::load(DType dtype, const StoredPtr& stored) {
+  return when_idle([&](Session& session) {
+    const std::optional<Handle> handle = session.load(dtype, stored);
+    return handle ? runner_.adopt({dtype, stored->type.shape}, *handle) : nullptr;
+  });
+}
+
+std::vector<ValuePtr> Recorder::decode(const std::vector<std::pair<Shape, Blob>>& images) {
+  return when_idle([&](Session& session) {
+    std::vector<ValuePtr> values;
+    for (const Handle handle : session.decode(images).value_or(std::vector<Handle>()))
+      values.push_back(runner_.adopt({DType::kUInt8, images[values.size()].first}, handle));
+    return values;
+  });
+}
+
+std::vector<std::string> Recorder::digest(const std::vector<std::shared_ptr<const UserFile>>& files) {
+  return when_idle([&](Session& session) { return session.digest(files); });
+}
+
+std::shared_ptr<CheckpointWriter> Recorder::save(CheckpointWriter::Request request,
+                                                 const std::vector<const Cell*>& cells) {
+  std::unique_lock lock(mutex_);
+  return guarded(lock, [&] {
+    if (std::ranges::any_of(cells, [](const Cell* cell) { return cell->value()->producer != nullptr; }))
+      await_runs(lock, Session::kRunsAhead - 1);
+    for (const Cell* cell : cells) tape_.compute(cell->value());
+    std::vector<Handle> handles;
+    for (const Cell* cell : cells) {
+      cell->value()->check_sound();
+      handles.push_back(cell->value()->resident.value().handle);
+    }
+    return runner_.session().save(request, handles);
+  });
+}
 
 void Recorder::note_host_op(const std::string& name) {
   const std::lock_guard lock(mutex_);

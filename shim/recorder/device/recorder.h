@@ -43,11 +43,21 @@ class Recorder {
     ReadingShape& operator=(const ReadingShape&) = delete;
     ~ReadingShape();
   };
+  // As the session's. These give nothing if it declines, if nothing is computed, or if another process has the job.
+  ValuePtr load(DType dtype, const StoredPtr& stored);
+  std::vector<ValuePtr> decode(const std::vector<std::pair<Shape, Blob>>& images);
+  std::vector<std::string> digest(const std::vector<std::shared_ptr<const UserFile>>& files);
+  // Of the storages' values as they are now. None may be an upload.
+  std::shared_ptr<CheckpointWriter> save(CheckpointWriter::Request request, const std::vector<const Cell*>& cells);
+  // For the calls that need no lock. Null in the same cases.
+  Session* find_session();
+
   void note_host_op(const std::string& name);
   // Whether the job computes at all, and every worker has the op.
   bool workers_have(const std::string& name);
   bool computes() const { return runner_.computes(); }
   bool has_gpus() const { return !runner_.ticket().gpu_name.empty(); }
+  const Settings& settings() const { return runner_.ticket().settings; }
   bool shares_inputs() const { return runner_.ticket().shares_inputs; }
 
   std::optional<wire::DescriptionT> describe_last_plan();
@@ -83,11 +93,15 @@ class Recorder {
   bool await(std::unique_lock<std::mutex>& lock, c10::function_ref<bool(Session&, std::chrono::milliseconds)> wait);
   // Until at most so many runs are unfinished.
   bool await_runs(std::unique_lock<std::mutex>& lock, size_t unfinished);
+  // Calls `work` with the session once the workers have no run left, and so answer at once.
+  template <class Work>
+  std::invoke_result_t<Work, Session&> when_idle(Work work);
   Site attribute(const std::optional<Site>& forward_site);
 
   std::mutex mutex_;
   Runner runner_;
   Tape tape_;
+  std::optional<bool> has_job_;
   bool in_backward_ = false;
   std::atomic<bool> updating_ = false;
   std::vector<std::pair<uint64_t, Site>> forward_sites_{size_t{1} << 16, {UINT64_MAX, {}}};  // A ring.

@@ -5,6 +5,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include "shim/recorder/device/host_copy.h"
+#include "shim/recorder/device/mapped_files.h"
 #include "shim/recorder/device/memory_use.h"
 #include "shim/recorder/device/python.h"
 #include "shim/recorder/device/recorder.h"
@@ -52,13 +53,13 @@ Geometry flat_geometry(DType dtype, size_t bytes) {
 
 void hold_upload(Cell& cell, Blob row_major, const Geometry& base) {
   const auto value = std::make_shared<Value>(intern(base));
-  value->upload = std::move(row_major);
+  value->upload = {std::move(row_major)};
   cell.assign(value, value->geometry);
 }
 
 // torch.load sends bare bytes. Giving them the type of their first reader lets them be split like any other upload.
 void give_type(Cell& cell, const at::Tensor& reader) {
-  Blob bytes = cell.value()->upload.value();
+  Blob bytes = cell.value()->upload.value().whole;
   if (!covers_storage(reader)) {
     const Geometry flat = flat_geometry(dtype_of(reader.scalar_type()), bytes.bytes.size());
     if (flat.dtype != DType::kUInt8) hold_upload(cell, std::move(bytes), flat);
@@ -69,6 +70,28 @@ void give_type(Cell& cell, const at::Tensor& reader) {
     bytes = copy_from_host(at::from_blob(bytes.bytes.data(), reader.sizes(), reader.strides(), dtype), dtype);
   }
   hold_upload(cell, std::move(bytes), geometry_of(reader));
+}
+
+thread_local int borrowings = 0;
+thread_local std::map<const Value*, std::weak_ptr<Value>> borrowed;
+
+// Null unless the workers have taken the bytes from their file.
+ValuePtr load_from_file(const Blob& bytes, const TensorType& stored_type, DType dtype) {
+  const StoredPtr stored = find_in_file(bytes.bytes, stored_type);
+  if (!stored) return nullptr;
+  if (Recorder::get().computes()) return Recorder::get().load(dtype, stored);
+  // Under `meshwright plan` no file changes, and the model may be far larger than this machine's memory.
+  const auto value = std::make_shared<Value>(intern(Geometry::row_major({dtype, stored_type.shape})));
+  value->upload = {dtype == stored_type.dtype ? bytes : Blob()};
+  return value;
+}
+
+bool is_bare_bytes(const at::Tensor& tensor) { return tensor.scalar_type() == at::kByte && tensor.dim() == 1; }
+
+void copy_borrowed(Value& value) {
+  if (!value.upload) return;
+  const std::span<std::byte> bytes = value.upload->whole.bytes;
+  value.upload = {copy_from_host(at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte), at::kByte)};
 }
 
 }  // namespace
@@ -146,9 +169,48 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 
 at::Tensor upload(const at::Tensor& host, at::ScalarType dtype) {
   const Geometry geometry = Geometry::row_major({dtype_of(dtype), host.sizes().vec()});
+  const TensorType host_type{static_cast<DType>(host.scalar_type()), geometry.sizes};
+  const std::optional<Blob> bytes = is_known(host_type.dtype) ? borrow_from_host(host) : std::nullopt;
+  if (const ValuePtr value =
+          bytes && !is_bare_bytes(host) ? load_from_file(*bytes, host_type, geometry.dtype) : nullptr)
+    return tensor_of(value);
   at::Tensor tensor = new_tensor(geometry);
-  hold_upload(cell_of(tensor), copy_from_host(host, dtype, Recorder::get().shares_inputs()), geometry);
+  Cell& cell = cell_of(tensor);
+  const bool borrows = borrowings > 0 && bytes && is_bare_bytes(host) && dtype == at::kByte &&
+                       find_in_file(bytes->bytes, host_type) != nullptr;
+  hold_upload(cell, borrows ? *bytes : copy_from_host(host, dtype, Recorder::get().shares_inputs()), geometry);
+  if (borrows) borrowed[cell.value().get()] = cell.value();
   return tensor;
+}
+
+at::Tensor tensor_of(const ValuePtr& value) {
+  at::Tensor tensor = new_tensor(*value->geometry);
+  cell_of(tensor).assign(value, value->geometry);
+  return tensor;
+}
+
+void begin_borrowing() { ++borrowings; }
+
+void end_borrowing() {
+  --borrowings;
+  for (const auto& entry : std::exchange(borrowed, {})) {
+    if (const ValuePtr value = entry.second.lock()) copy_borrowed(*value);
+  }
+}
+
+void type_borrowed(const at::Tensor& tensor) {
+  if (borrowed.empty()) return;
+  Cell& cell = cell_of(tensor);
+  const auto entry = borrowed.extract(cell.value().get());
+  const ValuePtr bare = entry ? entry.mapped().lock() : nullptr;
+  if (!bare || !bare->upload) return;
+  const Blob bytes = bare->upload->whole;
+  const Geometry base =
+      covers_storage(tensor) ? geometry_of(tensor) : flat_geometry(dtype_of(tensor.scalar_type()), bytes.bytes.size());
+  const bool is_row_major = !covers_storage(tensor) || tensor.is_contiguous();
+  const ValuePtr value = is_row_major ? load_from_file(bytes, base.type(), base.dtype) : nullptr;
+  if (value) cell.assign(value, intern(base));
+  if (!value || bare->holders > 0) copy_borrowed(*bare);
 }
 
 void note_parameter(const at::Tensor& tensor) {
@@ -163,8 +225,8 @@ Cell& prepare_to_read(const at::Tensor& tensor) {
         covers_storage(tensor) ? geometry_of(tensor) : flat_geometry(dtype_of(tensor.scalar_type()), bytes);
     if (bytes == 0) hold_upload(cell, Blob::allocate(0), base);
     tensor_over(tensor.storage(), base).zero_();
-  } else if (cell.value()->upload && cell.base()->dtype == DType::kUInt8 && cell.base()->sizes.size() == 1 &&
-             tensor.scalar_type() != at::kByte) {
+  } else if (cell.value()->upload && !cell.value()->upload->stored && cell.base()->dtype == DType::kUInt8 &&
+             cell.base()->sizes.size() == 1 && tensor.scalar_type() != at::kByte) {
     give_type(cell, tensor);
   }
   note_parameter(tensor);

@@ -34,6 +34,14 @@ void resize_storage(const c10::Storage& storage, size_t bytes);
 
 // A mesh tensor with the present contents of a CPU tensor.
 at::Tensor upload(const at::Tensor& host, at::ScalarType dtype);
+// A row-major tensor for a value that is new.
+at::Tensor tensor_of(const ValuePtr& value);
+// torch.load moves bare bytes, and gives them a type afterwards. Between these two calls, bytes of a mapped file that
+// this thread uploads are only borrowed, so that the workers can take them from the file once `type_borrowed` has
+// heard of their first tensor. The others are copied at the end.
+void begin_borrowing();
+void end_borrowing();
+void type_borrowed(const at::Tensor& tensor);
 // Marks the storage as a weight if the tensor is a parameter.
 void note_parameter(const at::Tensor& tensor);
 // Makes sure that the tensor's storage has a value that can be read through it, and returns its cell.

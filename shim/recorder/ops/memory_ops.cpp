@@ -82,6 +82,7 @@ Tensor& set_storage(Tensor& self, at::Storage storage, int64_t offset, IntArrayR
     self.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride);
   }
   grow_to_fit(self);
+  type_borrowed(self);
   return self;
 }
 

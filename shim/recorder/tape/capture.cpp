@@ -13,9 +13,9 @@ constexpr const char* kStrayTensor = "it uses a tensor that is not among its inp
 
 void Capture::replay(Tape& tape, std::vector<ValuePtr>& values, const std::vector<int64_t>& keys, const Site& caller,
                      bool differentiable) const {
-  for (const auto& [constant, blob] : uploads) {
+  for (const auto& [constant, upload] : uploads) {
     values[constant.slot] = std::make_shared<Value>(constant.geometry);
-    values[constant.slot]->upload = blob;
+    values[constant.slot]->upload = upload;
   }
   std::vector<ValuePtr> outputs;
   for (const Step& step : steps) {

@@ -32,7 +32,7 @@ struct Capture {
   void replay(Tape& tape, std::vector<ValuePtr>& values, const std::vector<int64_t>& keys, const Site& caller,
               bool differentiable) const;
 
-  std::vector<std::pair<Output, Blob>> uploads;  // Constants that the graph made on the CPU.
+  std::vector<std::pair<Output, Upload>> uploads;  // Constants that the graph made on the CPU.
   std::vector<Step> steps;
   int slot_count = 0;
   size_t key_count = 0;

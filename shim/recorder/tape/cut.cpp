@@ -38,7 +38,8 @@ void describe_inputs(Cut& cut) {
   std::unordered_map<int64_t, int> by_storage;
   for (int index = 0; index < std::ssize(cut.outputs); ++index) by_storage[cut.outputs[index]->written_to] = index;
   for (const ValuePtr& value : cut.inputs) {
-    Segment::Input input{value->geometry, value->resident ? GraphInput::Source::kResident : GraphInput::Source::kUpload,
+    const bool is_placed = value->resident && !value->parked;
+    Segment::Input input{value->geometry, is_placed ? GraphInput::Source::kResident : GraphInput::Source::kUpload,
                          value->weight, value.use_count() > 1};
     const auto next = by_storage.extract(value->replaced_in);
     if (next && cut.outputs[next.mapped()]->geometry->type() == value->geometry->type())

@@ -41,13 +41,20 @@ Session& Runner::session() {
   if (failure_) fail(*failure_);
   if (session_) return *session_;
   if (!computes()) std::ignore = access(kSealingPath, F_OK);
-  session_ = std::make_shared<Session>(ticket_, combine_);
+  session_ = std::make_shared<Session>(ticket_, arithmetic_);
   if (spares_script_) session_->spare_script();
   return *session_;
 }
 
 void Runner::spare_script() {
   if (!std::exchange(spares_script_, true) && session_) session_->spare_script();
+}
+
+ValuePtr Runner::adopt(const TensorType& type, Handle handle) {
+  auto value = std::make_shared<Value>(intern(Geometry::row_major(type)));
+  value->resident = {session_, handle};
+  value->parked = true;
+  return value;
 }
 
 void Runner::synchronize() {
@@ -80,7 +87,7 @@ int64_t Runner::run(Cut cut) try {
 
   std::vector<Session::Input> inputs;
   for (const ValuePtr& input : sent.unsent) {
-    inputs.push_back(input->resident ? Session::Input(input->resident->handle) : input->upload.value_or(Blob()));
+    inputs.push_back(input->resident ? Session::Input(input->resident->handle) : input->upload.value_or(Upload()));
   }
   const Order order = job.prepare(entry.program, std::move(inputs), std::move(cut.scalars), cut.math);
   sent.run = order.run;
@@ -90,8 +97,9 @@ int64_t Runner::run(Cut cut) try {
   std::vector<StepTrace::Port> sources;
   for (int index = 0; const ValuePtr& input : std::exchange(sent.unsent, {})) {
     if (!computes() && input->upload && !input->weight && product(input->geometry->sizes) <= Value::kMostGuessed)
-      input->guess = input->upload;
+      input->guess = input->upload->whole;
     input->upload.reset();
+    input->parked = false;
     input->resident = {session_, order.inputs[index]};
     if (!segment.inputs[index].kept) input->resident.reset();
     sources.push_back(std::exchange(input->last_seen, {entry.id, index++}));

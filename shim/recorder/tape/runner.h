@@ -11,8 +11,8 @@ namespace meshwright {
 // Runs cuts on the job. A segment's graph is built and sent only if it has no plans in the cache.
 class Runner {
  public:
-  Runner(Ticket ticket, Combine combine)
-      : ticket_(std::move(ticket)), combine_(std::move(combine)), cache_(ticket_.settings.cached_ops) {}
+  Runner(Ticket ticket, Arithmetic arithmetic)
+      : ticket_(std::move(ticket)), arithmetic_(std::move(arithmetic)), cache_(ticket_.settings.cached_ops) {}
 
   // A Tape::Run. Returns without waiting for the workers, with the cut's outputs and kept inputs resident.
   int64_t run(Cut cut);
@@ -24,6 +24,8 @@ class Runner {
   bool has_failed() const { return session_ && session_->has_failed(); }
   const Ticket& ticket() const { return ticket_; }
   bool computes() const { return ticket_.settings.computes(); }
+  // For a value that has been given to the session outside any run.
+  ValuePtr adopt(const TensorType& type, Handle handle);
   void synchronize();
   // The launcher is then to let the script end by itself, whatever happens to its job.
   void spare_script();
@@ -56,7 +58,7 @@ class Runner {
   void trim_cache();
 
   Ticket ticket_;
-  Combine combine_;
+  Arithmetic arithmetic_;
   std::shared_ptr<Session> session_;
   PlanCache cache_;
   std::deque<Sent> sent_;  // The runs that may still fail.

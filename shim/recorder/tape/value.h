@@ -96,7 +96,7 @@ struct Value {
   }
 
   GeometryPtr geometry;  // For its type. Each storage that holds it has strides of its own.
-  std::optional<Blob> upload;
+  std::optional<Upload> upload;
   std::shared_ptr<Node> producer;
   Id id;
   std::optional<Resident> resident;
@@ -110,6 +110,7 @@ struct Value {
   int64_t replaced_in = -1;      // The storage in which another value followed it.
   bool weight = false;
   bool tainted = false;   // It descends from a weight or a random draw.
+  bool parked = false;    // It came straight from a file, and is planned for as an upload until its first run.
   bool on_tape = false;   // For an upload: an op that uses it has been recorded.
   bool deferred = false;  // It was computed once and not kept, for want of memory.
   bool shelved = false;   // It was pending when a run failed, and is computed only if something needs it.

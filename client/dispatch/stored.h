@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+
+#include "client/dispatch/holdings.h"
+#include "client/dispatch/roster.h"
+#include "comm/files/user_file.h"
+#include "ir/region.h"
+
+namespace meshwright {
+
+// A value whose bytes lie in files, so that they need not pass through the script's process.
+struct Stored {
+  // On a node's shelf.
+  struct Copy {
+    int node = 0;  // Its id.
+    Endpoint endpoint;
+    std::string name;
+    int64_t offset = 0;
+  };
+  // It lies in a user's file from `offset` on, or else in each of the copies.
+  struct Part {
+    Region region;
+    std::shared_ptr<const UserFile> file;
+    int64_t offset = 0;
+    std::vector<Copy> copies;
+    int term = 0;  // Of a partial value.
+  };
+
+  TensorType type;
+  std::vector<Part> parts;
+  Reduction reduction = Reduction::kSum;
+  const char* what = "a batch";       // For messages.
+  std::shared_ptr<const void> lease;  // The nodes keep the copies for as long as it is held.
+
+  // The one that the reader's node has, or else any on the roster. Throws if all have gone.
+  const Copy& copy_for(const Part& part, const Roster& roster, size_t node) const;
+};
+using StoredPtr = std::shared_ptr<const Stored>;
+
+// An input that is not yet on the workers: all its bytes, dense, unless it is stored.
+struct Upload {
+  Blob whole;
+  StoredPtr stored;
+};
+
+// For a value that no plan has placed yet: an even share on every rank.
+Placement spread_over(int ranks, const Stored& stored);
+
+// The Fill for each node by which its workers read their pieces of some values.
+class FillOrders {
+ public:
+  explicit FillOrders(const Roster& roster) : roster_(roster) {}
+
+  // The value's type may differ from the stored one's, but not its shape.
+  void add(Handle handle, const Holdings::Held& value, const Stored& stored);
+  // By node. Each node of a value's mesh has one.
+  std::map<size_t, wire::FillT>& by_node() { return orders_; }
+
+ private:
+  wire::PartT describe(const Stored& stored, const Stored::Part& part, size_t node);
+
+  const Roster& roster_;
+  std::map<size_t, wire::FillT> orders_;
+  std::map<std::tuple<size_t, const UserFile*, int, std::string>, int> sources_;
+};
+
+}  // namespace meshwright

@@ -1,0 +1,1 @@
+"""`data.on_nodes`: a DataLoader's workers on the nodes."""

@@ -1,0 +1,71 @@
+#include "shim/recorder/device/mapped_files.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "shim/recorder/device/host_copy.h"
+
+namespace meshwright {
+
+namespace {
+
+// A smaller tensor is sent sooner than the workers could be asked.
+constexpr size_t kFewestFileBytes = size_t{1} << 17;
+
+struct Mapping {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  size_t bytes = 0;
+  wire::FileIdentityT identity;
+  std::shared_ptr<const UserFile> file;  // From its first use, so that all its tensors are of one version.
+};
+
+struct Mappings {
+  std::mutex mutex;
+  std::map<const std::byte*, Mapping> by_address;
+  size_t next_sweep = 0;
+};
+
+Mappings& mappings() {
+  static auto& all = *new Mappings();
+  return all;
+}
+
+// Null if the path no longer leads to what was mapped.
+std::shared_ptr<const UserFile> reopen(const wire::FileIdentityT& mapped) try {
+  auto file = std::make_shared<const UserFile>(mapped.path);
+  const wire::FileIdentityT& now = file->identity();
+  return now.inode == mapped.inode && now.bytes == mapped.bytes && now.modified == mapped.modified ? file : nullptr;
+} catch (const Error&) {
+  return nullptr;
+}
+
+}  // namespace
+
+void note_mapping(const c10::Storage& storage, wire::FileIdentityT identity) {
+  auto& [mutex, by_address, next_sweep] = mappings();
+  const std::lock_guard lock(mutex);
+  if (by_address.size() >= next_sweep) {
+    std::erase_if(by_address, [](const auto& entry) { return entry.second.storage.expired(); });
+    next_sweep = 2 * by_address.size();
+  }
+  const auto* start = static_cast<const std::byte*>(storage.data());
+  by_address.erase(by_address.lower_bound(start), by_address.lower_bound(start + storage.nbytes()));
+  by_address.emplace(start, Mapping{storage.getWeakStorageImpl(), storage.nbytes(), std::move(identity)});
+}
+
+StoredPtr find_in_file(std::span<const std::byte> bytes, const TensorType& type) {
+  if (bytes.size() < kFewestFileBytes) return nullptr;
+  auto& [mutex, by_address, next_sweep] = mappings();
+  const std::lock_guard lock(mutex);
+  const auto after = by_address.upper_bound(bytes.data());
+  if (after == by_address.begin()) return nullptr;
+  auto& [start, mapping] = *std::prev(after);
+  const size_t offset = bytes.data() - start;
+  if (mapping.storage.expired() || offset + bytes.size() > mapping.bytes || !mirrors_file(bytes)) return nullptr;
+  if (!mapping.file) mapping.file = reopen(mapping.identity);
+  if (!mapping.file) return nullptr;
+  return std::make_shared<Stored>(
+      Stored{type, {{whole_region(type.shape), mapping.file, static_cast<int64_t>(offset)}}});
+}
+
+}  // namespace meshwright

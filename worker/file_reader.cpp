@@ -1,0 +1,125 @@
+#include "worker/file_reader.h"
+
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+
+#include "comm/files/jpeg.h"
+#include "comm/files/shelf_files.h"
+#include "configs/settings.h"
+
+namespace meshwright {
+
+namespace {
+
+std::span<std::byte> bytes_in(const at::Tensor& dense) {
+  return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
+}
+
+}  // namespace
+
+FileReader::FileReader(const wire::ConfigureT& setup, int rank, Backend& backend, Store& store, Activity& activity)
+    : rank_(rank),
+      backend_(backend),
+      store_(store),
+      activity_(activity),
+      roots_(setup.data_roots),
+      shelf_(setup.folder),
+      remote_(Secret::from_bytes(setup.key, setup.job), 2 * Settings::parse(setup.settings).recovery.timeout) {}
+
+void FileReader::read(const wire::FillT& order, int source, int64_t offset, std::span<std::byte> into, Opened& opened) {
+  const wire::SourceT& from = *order.sources.at(source);
+  activity_.advance();
+  if (from.file) {
+    if (!opened.users.contains(source)) opened.users.try_emplace(source, roots_.open_file(from.file->path), *from.file);
+    opened.users.at(source).descriptor().read_at(offset, into);
+  } else if (from.node.empty()) {
+    if (!opened.on_shelf.contains(source)) opened.on_shelf[source] = open_on_shelf(shelf_, from.name, Access::kRead);
+    opened.on_shelf[source].read_at(offset, into);
+  } else {
+    remote_.read(from.node, from.name, offset, into);
+  }
+}
+
+int64_t FileReader::fill(const wire::FillT& order) {
+  Opened opened;
+  int64_t bytes = 0;
+  for (const auto& value : order.values) {
+    const TensorType type = from_wire(*value->type);
+    const Placement placement = from_wire(*value->placement);
+    validate(placement.layout, type.shape, placement.mesh);
+    if (!placement.mesh.contains(rank_)) continue;
+    const auto stored = static_cast<DType>(value->stored);
+    require(is_known(stored), "a stored value has an unknown type");
+    std::map<int, std::vector<FilePart>> terms = {{0, {}}};
+    for (const auto& part : value->parts) {
+      terms[part->term].push_back({unflatten(part->region, type.shape), [&](int64_t offset, std::span<std::byte> into) {
+                                     read(order, part->source, part->offset + offset, into, opened);
+                                   }});
+    }
+    const Region piece = piece_of(type.shape, placement.layout, placement.mesh, rank_);
+    const at::Tensor tensor = store_.allocate({type.dtype, shape_of(piece)});
+    const at::Tensor host = backend_.staging_for(tensor);
+    for (const auto& [term, parts] : terms)
+      add_term(parts, piece, stored, term == 0 ? std::nullopt : std::optional(Reduction{value->reduction}), host);
+    for (const auto& entry : opened.users) entry.second.require_unchanged();
+    if (!host.is_same(tensor)) tensor.copy_(host, /*non_blocking=*/true);
+    store_.put(value->handle, tensor, value->weight);
+    bytes += static_cast<int64_t>(tensor.nbytes());
+  }
+  return bytes;
+}
+
+void FileReader::add_term(const std::vector<FilePart>& parts, const Region& piece, DType stored,
+                          std::optional<Reduction> reduction, const at::Tensor& host) {
+  const auto dtype = static_cast<at::ScalarType>(stored);
+  if (!reduction && dtype == host.scalar_type()) return assemble(piece, stored, parts, bytes_in(host));
+  int64_t done = 0;
+  for (const Region& chunk : chunks_of(piece, stored)) {
+    const int64_t count = product(shape_of(chunk));
+    const Blob buffer = Blob::allocate(count * item_size(stored));  // The pool may have no room besides the piece.
+    assemble(chunk, stored, parts, buffer.bytes);
+    at::Tensor read = tensor_at(buffer.bytes.data(), {count}, {1}, dtype);
+    at::Tensor target = host.view(-1).narrow(0, std::exchange(done, done + count), count);
+    if (!reduction) {
+      target.copy_(read);
+    } else if (reduction == Reduction::kSum) {
+      target.add_(read);
+    } else {
+      reduction == Reduction::kMax ? at::maximum_out(target, target, read) : at::minimum_out(target, target, read);
+    }
+  }
+}
+
+wire::DigestedT FileReader::digest(const wire::DigestT& order) {
+  wire::DigestedT answer;
+  for (const auto& identity : order.files) {
+    try {
+      const UserFile file(roots_.open_file(identity->path), *identity);
+      std::string digest = sha256_of(file.descriptor(), [this](int64_t, int64_t) { activity_.advance(); });
+      answer.sha256.push_back(std::move(digest));
+    } catch (const Error&) {
+      answer.sha256.emplace_back();
+    }
+  }
+  return answer;
+}
+
+wire::DecodedT FileReader::decode(const wire::DecodeT& order, const Blob& file) {
+  wire::DecodedT answer;
+  answer.handle = order.handle;
+  try {
+    const Shape& shape = order.shape;
+    const Blob pixels = Blob::allocate(product(shape));
+    decode_jpeg(file.bytes, shape.at(0), pixels.bytes);
+    const at::Tensor tensor = store_.allocate({DType::kUInt8, shape});
+    const at::Tensor host = backend_.staging_for(tensor);
+    host.copy_(tensor_at(pixels.bytes.data(), shape, {1, shape.at(2) * shape[0], shape[0]}, at::kByte));
+    if (!host.is_same(tensor)) tensor.copy_(host, /*non_blocking=*/true);
+    store_.put(order.handle, tensor);
+  } catch (const Error& error) {
+    answer.problem = error.what();
+  }
+  return answer;
+}
+
+}  // namespace meshwright

@@ -1,0 +1,108 @@
+#include "worker/file_writer.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <cstring>
+
+#include "comm/files/shelf_files.h"
+#include "comm/files/user_file.h"
+
+namespace meshwright {
+
+namespace {
+
+constexpr int64_t kFlushedAtOnce = int64_t{16} << 20;
+constexpr mode_t kReadAndWrite = 0666;
+
+// None if the script's folder is not here, or is closed to this worker.
+std::shared_ptr<const Descriptor> find_folder(const DataRoots& roots, const std::string& path) try {
+  auto folder = std::make_shared<const Descriptor>(roots.open_folder(path));
+  return faccessat(folder->get(), ".", W_OK | X_OK, AT_EACCESS) == 0 ? folder : nullptr;
+} catch (const Error&) {
+  return nullptr;
+}
+
+Descriptor create_in(const Descriptor& folder, const std::string& name, mode_t mode) {
+  require_plain_name(name);
+  Descriptor file(openat(folder.get(), name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+  if (!file.valid()) fail(std::strerror(errno));
+  fchmod(file.get(), mode);  // It is the script's umask that counts.
+  return file;
+}
+
+}  // namespace
+
+std::vector<std::span<const std::byte>> FileWriter::pieces_of(const std::vector<int64_t>& handles) {
+  std::vector<std::span<const std::byte>> pieces;
+  for (const int64_t handle : handles) pieces.push_back(store_.bytes_of(handle));
+  return pieces;
+}
+
+void FileWriter::write_snapshot(const wire::SaveT& order) {
+  auto open = [this, id = order.snapshot] { return open_on_shelf(shelf_, snapshot_name(id, rank_), Access::kWrite); };
+  activity_.set_saving(true);
+  saver_.save({{open, 0, pieces_of(order.handles)}},
+              [this, id = order.snapshot, start = std::chrono::steady_clock::now()](const std::vector<Descriptor>&,
+                                                                                    const std::string& problem) {
+                activity_.set_saving(false);
+                wire::SavedT saved;
+                saved.snapshot = id;
+                saved.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+                saved.written = problem.empty();
+                saved.problem = problem;
+                link_.send(Message(std::move(saved), rank_));
+              });
+}
+
+void FileWriter::write_shards(const wire::WriteShardsT& order) {
+  const auto folder = find_folder(roots_, order.folder);
+  std::vector<Saver::File> files;
+  for (const auto& shard : order.shards) {
+    auto open = [this, folder, name = shard->name, header = shard->header, mode = order.mode & kReadAndWrite] {
+      Descriptor file = folder ? create_in(*folder, name, mode) : open_on_shelf(shelf_, name, Access::kWrite);
+      file.write_at(0, std::as_bytes(std::span(header)));
+      return file;
+    };
+    files.push_back({open, std::ssize(shard->header), pieces_of(shard->handles)});
+  }
+  wire::ShardsWrittenT answer;
+  answer.save = order.save;
+  answer.on_shelf = !folder;
+  activity_.set_saving(true);
+  saver_.save(std::move(files), [this, answer](std::vector<Descriptor> written, const std::string& problem) {
+    sealing_.post([this, answer = answer, problem,
+                   shards = std::make_shared<std::vector<Descriptor>>(std::move(written))]() mutable {
+      try {
+        require(problem.empty(), problem);
+        for (const Descriptor& shard : *shards) answer.sha256.push_back(seal(shard, !answer.on_shelf));
+      } catch (const Error& error) {
+        answer.problem = answer.on_shelf ? concat(error.what(), ", in ", shelf_.string()) : error.what();
+      }
+      shards->clear();
+      activity_.set_saving(false);
+      link_.send(Message(std::move(answer), rank_));
+    });
+  });
+}
+
+// The disk works while the checksum is taken. It is awaited in parts, so that a slow one is not taken for a stall.
+std::string FileWriter::seal(const Descriptor& shard, bool makes_durable) {
+  int64_t size = 0;
+  std::string digest = sha256_of(shard, [&](int64_t offset, int64_t bytes) {
+    if (makes_durable && offset % kFlushedAtOnce == 0)
+      sync_file_range(shard.get(), offset, kFlushedAtOnce, SYNC_FILE_RANGE_WRITE);
+    size = offset + bytes;
+    activity_.advance();
+  });
+  // A failure to write is reported only once, by whichever call waits for it.
+  for (int64_t offset = 0; makes_durable && offset < size; offset += kFlushedAtOnce) {
+    const bool failed = sync_file_range(shard.get(), offset, kFlushedAtOnce, SYNC_FILE_RANGE_WAIT_BEFORE) != 0;
+    if (failed && errno != ENOSYS && errno != EINVAL) fail(std::strerror(errno));
+    activity_.advance();
+  }
+  if (makes_durable && fsync(shard.get()) != 0) fail(std::strerror(errno));
+  return digest;
+}
+
+}  // namespace meshwright
