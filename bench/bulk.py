@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -70,14 +71,17 @@ def run_script(task: str, source: Path, saved: Path) -> None:
         mw.save(model, saved)
         mw.load(model, saved)
         step()
+    # As the peer's, these rounds follow each other at once. Memory that has lain idle is slow on some virtual machines.
     for _ in range(ROUNDS if task == "time" else 0):
-        times.setdefault("step", []).append(seconds_of(step))
+        shutil.rmtree(saved)
         times.setdefault("save", []).append(seconds_of(lambda: mw.save(model, saved)))
+        times.setdefault("load", []).append(seconds_of(lambda: mw.load(model, saved)))
+    for _ in range(ROUNDS if task == "time" else 0):
+        mw.load(model, saved)
+        times.setdefault("step after a load", []).append(seconds_of(step))
+        times.setdefault("step", []).append(seconds_of(step))
         times.setdefault("held", []).append(seconds_of(lambda: mw.save(model, saved, wait=False)))
         times.setdefault("step beside a save", []).append(seconds_of(step))
-        mw.save(model, saved)  # It also waits for the last.
-        times.setdefault("load", []).append(seconds_of(lambda: mw.load(model, saved)))
-        times.setdefault("step after a load", []).append(seconds_of(step))
     figures = {name: statistics.median(values) for name, values in times.items()}
     print(json.dumps(figures | {"growth": status_mib("VmHWM") - start}))
 
@@ -89,9 +93,13 @@ def run_peer(source: Path, saved: Path) -> None:
     from transformers import LlamaForCausalLM
 
     dist.init_process_group("gloo")
-    state = fully_shard(LlamaForCausalLM.from_pretrained(source)).state_dict()
+    model = LlamaForCausalLM.from_pretrained(source)
+    fully_shard(model)
+    state = model.state_dict()
     times: dict[str, list[float]] = {"save": [], "load": []}
     for _ in range(ROUNDS):
+        if dist.get_rank() == 0:
+            shutil.rmtree(saved)
         for name, work in ("save", checkpoint.save), ("load", checkpoint.load):  # type: ignore[attr-defined]
             dist.barrier()
             start = time.perf_counter()
@@ -105,7 +113,7 @@ def run_peer(source: Path, saved: Path) -> None:
 
 def launch(task: str, source: Path, shared: bool, zero: int = 3) -> dict[str, Any]:
     with contextlib.ExitStack() as cleanup:
-        network = cleanup.enter_context(star(WORKERS, *["--data-root", source.parent] * shared))
+        network = cleanup.enter_context(star(WORKERS, *[f"--data-root={source.parent}"] * shared))
         saved = cleanup.enter_context(tempfile.TemporaryDirectory(dir=source.parent))
         options = *network.options, *settings({"data": WORKERS, "zero": zero})
         words = meshwright("launch", *options, __file__, "--script", task, source, saved)

@@ -47,9 +47,7 @@ def main() -> int:
         options = stand_ins.install_stand_ins(folder / "bin")
         for nodes, devices in CLUSTERS:
             size, seconds, started = figures[nodes, devices] = measure(folder, options, nodes, devices)
-            print(
-                f"  {nodes} x {devices}: {size / 1024:.0f} KiB and {seconds * 1e3:.1f} ms a step, begun in {started:.0f} s"
-            )
+            print(f"  {nodes} x {devices}: {size / 1024:.0f} KiB, {seconds * 1e3:.1f} ms, begun in {started:.0f} s")
     for index, what in enumerate(("bytes", "time")):
         ratio = figures[128, 8][index] / figures[128, 1][index]
         verdict(f"8 times the ranks take {ratio:.2f} times the {what}, at most 1.5", ratio <= 1.5)

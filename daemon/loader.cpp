@@ -10,6 +10,7 @@ namespace meshwright {
 namespace {
 
 constexpr size_t kMostOutputBytes = 4096;
+constexpr int kKeptHeapBytes = 1 << 30;
 
 }  // namespace
 
@@ -24,6 +25,8 @@ Loader::Loader(EventLoop& loop, Shelf& shelf, std::shared_ptr<Channel> script, d
   command.descriptors = {
       {kWorkerDescriptor, theirs.get()}, {STDOUT_FILENO, their_output.get()}, {STDERR_FILENO, their_output.get()}};
   command.detached = true;
+  // Each batch then takes the memory of the last, which need not be faulted in again.
+  command.environment.insert({{"MALLOC_MMAP_MAX_", "0"}, {"MALLOC_TRIM_THRESHOLD_", concat(kKeptHeapBytes)}});
   process_ = std::make_unique<Process>(command);
   reading_output_ = loop.read(std::move(output), [this](std::string_view text) {
     output_ += text;

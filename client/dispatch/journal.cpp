@@ -80,7 +80,8 @@ class FieldReader {
 class Journal::Volume {
  public:
   Spool& spool() { return spool_; }
-  int64_t bytes() const { return spool_.size() - start_ + forgotten_bytes_ + batch_bytes_; }
+  int64_t bytes() const { return spool_.size() - start_ + forgotten_bytes_; }
+  int64_t batch_bytes() const { return batch_bytes_; }
   const std::set<std::shared_ptr<const UserFile>>& files() const { return files_; }
   int64_t forgotten_bytes() const { return forgotten_bytes_; }
   void start_at(int64_t offset) {
@@ -246,6 +247,8 @@ std::vector<Journal::Entry> Journal::retract(int64_t run) {
 }
 
 int64_t Journal::bytes() const { return latest_->bytes() + (earlier_ ? earlier_->bytes() : 0); }
+
+int64_t Journal::batch_bytes() const { return latest_->batch_bytes() + (earlier_ ? earlier_->batch_bytes() : 0); }
 
 std::vector<std::shared_ptr<const UserFile>> Journal::files() const {
   std::vector all(latest_->files().begin(), latest_->files().end());

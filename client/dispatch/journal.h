@@ -50,8 +50,10 @@ class Journal {
   void for_each(const std::function<void(const Entry&)>& visit) const;
   // Takes out the run and all that came after it, and returns those entries.
   std::vector<Entry> retract(int64_t run);
-  // In memory and on disk, with the batches that the nodes keep for it. None if it has no entries.
+  // In memory and on disk. None if it has no entries.
   int64_t bytes() const;
+  // Of the batches that the nodes keep for it.
+  int64_t batch_bytes() const;
   // Those that a replay would read.
   std::vector<std::shared_ptr<const UserFile>> files() const;
   // It keeps as many forgotten plans in memory, or as many files open, as it should.

@@ -8,6 +8,10 @@ namespace {
 // With `auto`, a snapshot's whole time is at most a fiftieth of the time between two, though training goes on in it.
 constexpr double kLeastSecondsBetween = 30;
 constexpr double kCostsBetween = 50;
+// Batches that are dropped soon never leave the nodes' page caches. So a snapshot also comes once they take so many
+// times its room, and at least so many bytes.
+constexpr int64_t kBatchesForSnapshot = 16;
+constexpr int64_t kFewestBatchBytes = int64_t{64} << 20;
 
 }  // namespace
 
@@ -15,20 +19,28 @@ void History::record(const Journal::Entry& entry) {
   if (recording_) journal_.append(entry);
 }
 
+// A node keeps its share of the batches, and the copies of its neighbour's.
+int64_t History::journal_bytes() const {
+  return journal_.bytes() + 2 * journal_.batch_bytes() / std::max<int64_t>(std::ssize(uplink_.roster().nodes), 2);
+}
+
 void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
   if (limit_ == 0) return;
   const std::optional<std::string> disk_problem = journal_.await_disk();
   if (disk_problem) give_up(*disk_problem);
-  collect(journal_.bytes() > limit_);
+  collect(journal_bytes() > limit_);
   if (pending_) return;
-  const bool full = journal_.bytes() > limit_ || journal_.is_crowded();
+  const bool full = journal_bytes() > limit_ || journal_.is_crowded();
   if (full && !problem_.empty()) give_up(problem_);
   // The end of a step has the least to save, so that is waited for up to twice as long.
   const double patience = ends_step ? 1 : 2;
   const double interval =
       pinned_seconds_ > 0 ? pinned_seconds_ : std::max(kLeastSecondsBetween, kCostsBetween * cost_seconds_);
   const bool due = std::chrono::duration<double>(Clock::now() - last_).count() > patience * interval;
-  if (due || (problem_.empty() && (full || (ends_step && journal_.bytes() > limit_ / 2)))) take_snapshot(holdings);
+  const bool is_worth_it =
+      journal_bytes() > limit_ / 2 ||
+      journal_.batch_bytes() > std::max(kFewestBatchBytes, kBatchesForSnapshot * snapshot_.bytes());
+  if (due || (problem_.empty() && (full || (ends_step && is_worth_it)))) take_snapshot(holdings);
 }
 
 void History::take_snapshot(const Holdings& holdings) {

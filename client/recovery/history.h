@@ -38,6 +38,7 @@ class History {
  private:
   using Clock = std::chrono::steady_clock;
 
+  int64_t journal_bytes() const;
   void collect(bool waits);
   void give_up(const std::string& reason);
   void notice(const std::string& text);

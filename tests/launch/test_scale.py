@@ -9,9 +9,9 @@ def stand_ins(tmp_path):
     return install_stand_ins(tmp_path / "bin")
 
 
-def cluster(nodes, devices):
+def cluster(nodes, devices, spares=0):
     pins = f"--set=parallel.data={nodes * devices}", "--set=parallel.zero=1", "--set=recovery.timeout=60s"
-    return "--nodes", nodes, "--devices-per-node", devices, *pins
+    return "--nodes", nodes + spares, "--devices-per-node", devices, f"--set=recovery.spare_nodes={spares}", *pins
 
 
 def test_the_scripts_bytes_for_a_step_follow_the_nodes_and_not_the_ranks(script, stand_ins):
@@ -26,8 +26,7 @@ def test_the_scripts_bytes_for_a_step_follow_the_nodes_and_not_the_ranks(script,
 def test_a_job_of_many_nodes_starts_under_the_usual_limit_on_descriptors_steps_and_recovers(script, stand_ins):
     nodes, devices = (128, 8) if LONG else (24, 2)
     prefix = "sh", "-c", f'ulimit -Sn {nodes * 2} && exec "$@"', "sh", *stand_ins["prefix"]
-    words = *cluster(nodes, devices), f"--nodes={nodes + 1}", "--set=recovery.spare_nodes=1"
-    words = *words[2:], "--set=recovery.snapshot_every=1ms", script(STEPPING)
+    words = *cluster(nodes, devices, spares=1), "--set=recovery.snapshot_every=1ms", script(STEPPING)
     with watched(*words, prefix=prefix, commands=stand_ins["commands"]) as job:
 
         def step():
@@ -36,9 +35,10 @@ def test_a_job_of_many_nodes_starts_under_the_usual_limit_on_descriptors_steps_a
             job.await_text(job.out, "stepped", start)
 
         step()
-        for victim in 3, 5:  # A spare replaces the first, and the job does without the second.
-            descendants(job, "meshwrightd")[victim].kill()
-            job.await_text(job.err, "recovered in", len(job.err.text))
+        for victim in descendants(job, "meshwrightd")[3:5]:  # A spare replaces the first, but not the second.
+            start = len(job.err.text)
+            victim.kill()
+            job.await_text(job.err, "recovered in", start)
             step()
         report = job.finish().succeeded().report
     assert (len(report["ranks"]), len(report["recoveries"])) == ((nodes - 1) * devices, 2)

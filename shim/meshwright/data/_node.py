@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 
 from meshwright.data._messages import (
@@ -210,13 +210,16 @@ def _listen(link: Link, workers: queue.SimpleQueue[Worker]) -> None:
 
 
 def main() -> None:
+    # The default collate_fn would build each batch in new shared memory, for a parent that is not there.
+    storage_class: Any = torch.UntypedStorage
+    storage_class._new_shared = lambda size, *, device="cpu": torch.UntypedStorage(size, device=device)
     link, home = Link(int(sys.argv[1]), sys.argv[2]), Home(os.path.dirname(sys.argv[2]))
     workers: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(link, workers), daemon=True).start()
     while True:
         worker = workers.get()
         out, err = Output(link, "stdout", sys.stdout.buffer), Output(link, "stderr", sys.stderr.buffer)
-        with out, err, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
+        with out, err, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             worker.run(home)
         link.send(Ended())
 

@@ -6,7 +6,7 @@ import mmap
 import pickle
 from typing import Any, BinaryIO
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import numpy
 import torch
 

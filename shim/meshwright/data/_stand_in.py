@@ -12,8 +12,8 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 
 _PROPERTIES = """
-    device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_nested is_quantized is_sparse itemsize layout nbytes ndim
-    requires_grad shape"""
+    device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_nested is_quantized is_sparse itemsize layout nbytes
+    ndim requires_grad shape"""
 _METHODS = "__len__ dim element_size is_complex is_contiguous is_floating_point ndimension nelement numel size stride"
 # These need no elements, or else reach the dispatcher, which sees where the copy is to go.
 _WITHOUT_ELEMENTS = {
@@ -76,7 +76,7 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        func: Any,
+        func: Any,  # noqa: ANN401
         types: object,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,

@@ -39,7 +39,7 @@ def install() -> None:
 @functools.cache
 def _loaders() -> Loaders | None:
     links = _recorder.loader_links()
-    return links and Loaders(links)
+    return Loaders(links) if links else None
 
 
 def _start_here(plain: Callable[..., None], iterator: object, loader: object) -> None:
@@ -169,7 +169,8 @@ class _Worker:
             case Printed(stream, text):
                 print(text, end="", file=getattr(sys, stream), flush=True)
             case Ended():
-                self._loader.listener = self._loader = None
+                self._loader.listener = None
+                self._loader = None
                 if not self._failure:
                     self._end()
             case Gone(is_lost=True) if self._losses < _MOST_LOSSES and not self._done.is_set():

@@ -78,9 +78,9 @@ Guesses guess(const Call& call, c10::ArrayRef<at::Tensor> operands, bool by_elem
 at::Tensor placeholder_for(const Value& value) {
   const Geometry& geometry = *value.geometry;
   const at::ScalarType dtype = scalar_type_of(geometry);
-  const std::optional<Blob> known = value.upload ? value.upload->whole : value.guess;
-  const bool is_whole = known && std::ssize(known->bytes) == value.bytes();
-  if (!is_whole && !(known && std::ssize(known->bytes) == item_size(geometry.dtype))) {
+  const Blob* known = value.upload ? &value.upload->whole : (value.guess ? &*value.guess : nullptr);
+  const bool is_whole = known != nullptr && std::ssize(known->bytes) == value.bytes();
+  if (!is_whole && !(known != nullptr && std::ssize(known->bytes) == item_size(geometry.dtype))) {
     // A loss is finite and no cause for alarm. A question about large inputs gets a yes.
     return at::full({}, is_inexact(value.geometry) || !value.tainted ? 1 : 0, dtype).expand(geometry.sizes);
   }
