@@ -10,6 +10,7 @@ namespace {
 
 // A daemon closes a connection that has been silent for a minute.
 constexpr std::chrono::seconds kLongestIdle{30};
+constexpr int kMostTries = 6;
 // Small enough for a slow link to answer in time.
 constexpr size_t kRecalledAtOnce = size_t{4} << 20;
 
@@ -23,11 +24,18 @@ RemoteFiles::Peer& RemoteFiles::reach(const std::string& node) {
   Peer& peer = peers_[node];
   peer.last_used = now;
   if (peer.channel) return peer;
-  connect(loop_, Endpoint::parse(node), key_, [&](std::shared_ptr<Channel> channel, const Refusal& refusal) {
-    peer.problem = refusal.text;
-    peer.channel = OwnedChannel(std::move(channel));
-  });
-  loop_.run_until([&] { return peer.channel || !peer.problem.empty(); });
+  // A daemon closes the oldest handshake when too many workers come at once.
+  bool is_crowded = true;
+  for (int tries = 0; is_crowded && tries < kMostTries; ++tries) {
+    loop_.run_until([] { return false; }, tries * kTick);
+    peer.problem.clear();
+    connect(loop_, Endpoint::parse(node), key_, [&](std::shared_ptr<Channel> channel, const Refusal& refusal) {
+      peer.problem = refusal.text;
+      is_crowded = !channel && refusal.answered;
+      peer.channel = OwnedChannel(std::move(channel));
+    });
+    loop_.run_until([&] { return peer.channel || !peer.problem.empty(); });
+  }
   if (!peer.channel) fail_link("cannot connect to node ", node, ": ", peer.problem);
   peer.channel->start([&peer](Message message) { peer.answer = std::move(message); },
                       [&peer](const std::string& reason) { peer.problem = reason; });

@@ -145,8 +145,7 @@ Entrant convolution_on(Blas blas, const Convolution& problem) {
   const int64_t filters = problem.y.shape[1];
   const int64_t channels = problem.x.shape[1];
   const int64_t pixels = product(problem.y.shape) / filters;
-  auto is_by_rows = [](const Array& array) {
-    Array moved = array;
+  auto is_by_rows = [](Array moved) {
     for (Ints* list : {&moved.shape, &moved.strides}) std::rotate(list->begin() + 1, list->begin() + 2, list->end());
     return same_strides(moved.shape, moved.strides, {});
   };

@@ -323,7 +323,10 @@ void Index::list_offsets(int64_t first, int64_t count, int64_t* in_first, int64_
     place[dim] += steps;
     for (const int operand : {0, 1}) offsets[operand] += steps * dimensions_[dim].strides[operand];
   };
-  for (int dim = last; dim > 0; first /= dimensions_[dim--].extent) move(dim, first % dimensions_[dim].extent);
+  for (int dim = last; dim > 0; --dim) {
+    move(dim, first % dimensions_[dim].extent);
+    first /= dimensions_[dim].extent;
+  }
   move(0, first);
   for (int64_t done = 0; done < count;) {
     const int64_t length = std::min(count - done, inner.extent - place[last]);

@@ -197,3 +197,21 @@ def test_batches_leave_the_nodes_disks_once_a_snapshot_stands_in_for_them(script
     options = f"--set=cluster.state_dir={tmp_path}", "--set=recovery.journal_limit=8MiB"
     outcome = launch("--nodes", 2, *ON_NODES, *options, script(FEEDING + counting), tmp_path).succeeded()
     assert int(outcome.out.splitlines()[-1]) <= 2 * 6
+
+
+ROUTES = """
+import sys, torch
+model = torch.nn.Linear(600, 600, bias=False)
+model.load_state_dict(torch.load(sys.argv[1], mmap=True), assign=True)
+weights = [model.to("cuda", torch.float64).weight, torch.load(sys.argv[1], mmap=True, map_location="cuda")["weight"]]
+print([weight.sum().item() for weight in weights], weights[1].shape, model.weight.cpu().shape)
+"""
+
+
+def test_torch_loads_mapped_tensors_go_round_the_script_by_map_location_and_by_to(script, tmp_path):
+    torch.save({"weight": torch.ones(600, 600)}, tmp_path / "file")
+    outcome = launch("--nodes", 2, script(ROUTES), tmp_path / "file").succeeded()
+    assert outcome.out.startswith("[360000.0, 360000.0]")
+    assert outcome.report["script"]["sent_bytes"] < 100_000
+    reading = ROUTES.replace("print([weight.sum().item() for weight in weights], ", "print(")
+    assert "[600, 600]" in launch(script(reading), tmp_path / "file", verb="plan").succeeded().out

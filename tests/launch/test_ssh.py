@@ -1,6 +1,6 @@
 import psutil
 import pytest
-from jobs import COMMANDS, COMPARED_TRAINING, descendants, launch, survivors
+from jobs import COMMANDS, COMPARED_TRAINING, ENDLESS_TRAINING, descendants, launch, survivors
 from servers import ssh_hosts
 from watching import ask, watched
 
@@ -57,6 +57,14 @@ def test_paths_stay_text_and_the_daemons_end_with_the_job(cluster, script, tmp_p
             job.await_text(job.err, "no node left")
         assert survivors(remote) == []
     assert list(state.iterdir()) == list(tmp_path.glob("**/ran")) == []
+
+
+def test_a_lost_daemon_is_started_again_and_rejoins(cluster, script):
+    options = *cluster.options, "--set=recovery.timeout=2s", "--set=recovery.snapshot_every=300ms"
+    with watched(*options, script(ENDLESS_TRAINING), prefix=cluster.outside.prefix) as job:
+        job.await_text(job.out, "training")
+        descendants(cluster.servers[1], "meshwrightd")[0].kill()
+        job.await_text(job.err, f"(?s)on 1 rank.*node {cluster.hosts[1].address}:\\d+ is back.*recovered in .* on 2 ranks")
 
 
 def test_remote_errors_are_relayed_and_nothing_prompts(cluster, script):

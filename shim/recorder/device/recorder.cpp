@@ -251,9 +251,10 @@ at::Tensor Recorder::read(const Cell& cell) {
     }
     value->check_sound();
     const TensorType type = value->geometry->type();
-    if (value->upload && !value->upload->stored) return tensor_over(value->upload->whole, type);
+    if (value->upload && std::ssize(value->upload->whole.bytes) == type.bytes())
+      return tensor_over(value->upload->whole, type);
     Session& session = runner_.session();
-    if (value->upload) {
+    if (value->upload && value->upload->stored) {
       const Blob batch = Blob::allocate(type.bytes());
       session.fetch_batch(*value->upload->stored, batch.bytes);
       return tensor_over(batch, type);

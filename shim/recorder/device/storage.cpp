@@ -81,6 +81,7 @@ ValuePtr load_from_file(const Blob& bytes, const TensorType& stored_type, DType 
   if (!stored) return nullptr;
   if (Recorder::get().computes()) return Recorder::get().load(dtype, stored);
   // Under `meshwright plan` no file changes, and the model may be far larger than this machine's memory.
+  // Elements that would have to be cast are left out, and read as placeholders.
   const auto value = std::make_shared<Value>(intern(Geometry::row_major({dtype, stored_type.shape})));
   value->upload = {dtype == stored_type.dtype ? bytes : Blob()};
   return value;
