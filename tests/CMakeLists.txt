@@ -25,7 +25,7 @@ target_compile_definitions(unit_tests PRIVATE MESHWRIGHT_SOURCE_DIR="${PROJECT_S
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST)
 
 add_executable(rule_checker ops/rule_checker.cpp)
-target_link_libraries(rule_checker PRIVATE meshwright_planner meshwright_worker meshwright_client)
+target_link_libraries(rule_checker PRIVATE meshwright_planner meshwright_worker meshwright_client meshwright_daemon)
 
 add_executable(stand_in_worker launch/stand_in_worker.cpp)
 target_link_libraries(stand_in_worker PRIVATE meshwright_files)

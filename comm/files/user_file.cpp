@@ -54,9 +54,7 @@ bool UserFile::has_changed() const {
   }
 }
 
-void UserFile::require_unchanged() const {
-  require(!has_changed(), identity_.path, " has been written to while it was being loaded");
-}
+void UserFile::require_unchanged() const { require(!has_changed(), identity_.path, kChangedWhileLoading); }
 
 std::string sha256_of(const Descriptor& file, const std::function<void(int64_t, int64_t)>& on_part) {
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);

@@ -11,6 +11,8 @@ namespace meshwright {
 // An open file of the user's, which stays readable when it is renamed or removed.
 class UserFile {
  public:
+  static constexpr const char* kChangedWhileLoading = " has been written to while it was being loaded";
+
   // Throws with the system's reason.
   explicit UserFile(const std::filesystem::path& path);
   // Throws unless it is the very file that another process has described.

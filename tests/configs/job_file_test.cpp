@@ -27,6 +27,19 @@ class JobFile : public testing::Test {
   std::filesystem::path folder = testing::TempDir() + random_hex(8);
 };
 
+TEST_F(JobFile, TheSettingsReachOtherProcessesWhole) {
+  const JobConfig config = read(
+      "cluster: {nodes: 4}\nparallel: {data: 2, schedule: gpipe}\nmemory: {limit: 3GiB}\ndata: {on_nodes: true}\n"
+      "recovery: {spare_nodes: 1, snapshot_every: 250ms}\n");
+  const Settings received = Settings::parse(config.text());
+  EXPECT_EQ(received.text(), config.text());
+  EXPECT_EQ(std::tuple(received.pins.data, received.pins.tensor, received.pins.schedule, received.pins.memory_limit),
+            std::tuple(2, std::nullopt, Schedule::kGpipe, int64_t{3} << 30));
+  EXPECT_EQ(std::tuple(received.loads_on_nodes, received.recovery.spare_nodes, received.recovery.snapshot_every),
+            std::tuple(true, 1, 0.25));
+  for (const std::string& key : Settings::keys()) EXPECT_THAT(config.text(), testing::HasSubstr('"' + key + '"'));
+}
+
 TEST_F(JobFile, SizeAndNestingAreLimitedAlsoThroughAliases) {
   expect_error("modules: &a {m: *a}", "job.yaml:1: an alias stands inside");
   std::string laughs = "modules:\n  l0: &l0 {stage: 0}\n";

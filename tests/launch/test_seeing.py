@@ -67,6 +67,22 @@ def test_a_pipe_gets_one_notice_of_slow_input_and_the_metrics_count_the_steps(da
         lines = job.finish().succeeded().err.splitlines()
     assert len(lines) == 2
     assert re.search("the script is the bottleneck.* 8.00 KiB of input a step", lines[1])
+    assert "data.on_nodes" not in lines[1]
+
+
+SLOWLY_FED = """
+import time, torch
+weight = torch.nn.Parameter(torch.ones(4096, 2, device="cuda"))
+optimizer = torch.optim.SGD([weight], 0.1)
+for _ in range(16):
+    time.sleep(0.3)
+    (torch.ones(64, 4096).cuda() @ weight).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_script_that_is_slow_to_send_large_inputs_is_told_of_loaders_on_the_nodes(script):
+    assert re.search("the script is the bottleneck.*data.on_nodes: true", launch(script(SLOWLY_FED)).succeeded().err)
 
 
 def test_a_trace_has_each_ranks_compute_and_communication(script, tmp_path):

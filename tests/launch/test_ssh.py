@@ -64,7 +64,9 @@ def test_a_lost_daemon_is_started_again_and_rejoins(cluster, script):
     with watched(*options, script(ENDLESS_TRAINING), prefix=cluster.outside.prefix) as job:
         job.await_text(job.out, "training")
         descendants(cluster.servers[1], "meshwrightd")[0].kill()
-        job.await_text(job.err, f"(?s)on 1 rank.*node {cluster.hosts[1].address}:\\d+ is back.*recovered in .* on 2 ranks")
+        job.await_text(
+            job.err, f"(?s)on 1 rank.*node {cluster.hosts[1].address}:\\d+ is back.*recovered in .* on 2 ranks"
+        )
 
 
 def test_remote_errors_are_relayed_and_nothing_prompts(cluster, script):

@@ -18,6 +18,7 @@
 #include "comm/collectives/polled_queues.h"
 #include "comm/control/channel.h"
 #include "comm/control/message_parts.h"
+#include "daemon/fan_out.h"
 #include "kernels/cpu/target.h"
 #include "planner/choosing/passes.h"
 #include "worker/executor.h"
@@ -187,7 +188,7 @@ void serve() {
   auto accept = [&](const std::shared_ptr<Channel>& script) {
     auto handle = [&, channel = script.get()](const Message& message) {
       try {
-        stand_in.handle(*channel, message);
+        for (const Message& order : FanOut(0, 1).spread(message)) stand_in.handle(*channel, order);
       } catch (const std::exception& error) {
         channel->send(Message(failure_of(error.what())));
       }

@@ -1,6 +1,7 @@
 """Checkpoints that load under any layout, and without a cluster."""
 
 import atexit
+import contextlib
 import fcntl
 import os
 import sys
@@ -77,8 +78,8 @@ def load(state: State, folder: str | os.PathLike[str]) -> State:
 
     with handlers_deferred():
         _await_saves_in(Path(folder))
-        with _folder.locked(Path(folder), fcntl.LOCK_SH):
-            _filling.Filling(_reading.Reader(Path(folder)), state).apply()
+        with _folder.locked(Path(folder), fcntl.LOCK_SH), contextlib.closing(_reading.Reader(Path(folder))) as reader:
+            _filling.Filling(reader, state).apply()
     return state
 
 

@@ -86,6 +86,9 @@ class Reader:
         with ThreadPoolExecutor(THREADS) as pool:
             _refuse(pool.map(self._compare, shards, map(digests.get, shards)))
 
+    def close(self) -> None:
+        self._for_workers = {}
+
     def _compare(self, shard: Shard, digest: str | None) -> str | None:
         path = self.folder / shard.file
         if not digest:

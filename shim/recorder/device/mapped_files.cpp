@@ -16,7 +16,8 @@ struct Mapping {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   size_t bytes = 0;
   wire::FileIdentityT identity;
-  std::shared_ptr<const UserFile> file;  // From its first use, so that all its tensors are of one version.
+  std::weak_ptr<const UserFile> file;  // It must not keep a removed file on the disk for long.
+  bool is_used = false;
 };
 
 struct Mappings {
@@ -30,13 +31,23 @@ Mappings& mappings() {
   return all;
 }
 
-// Null if the path no longer leads to what was mapped.
-std::shared_ptr<const UserFile> reopen(const wire::FileIdentityT& mapped) try {
-  auto file = std::make_shared<const UserFile>(mapped.path);
+// Null if the path no longer leads to what was mapped. All the tensors that are taken must be of one version.
+std::shared_ptr<const UserFile> open_file_of(Mapping& mapping) {
+  std::shared_ptr<const UserFile> file = mapping.file.lock();
+  if (file) return file;
+  try {
+    file = std::make_shared<const UserFile>(mapping.identity.path);
+  } catch (const Error&) {
+    return nullptr;
+  }
   const wire::FileIdentityT& now = file->identity();
-  return now.inode == mapped.inode && now.bytes == mapped.bytes && now.modified == mapped.modified ? file : nullptr;
-} catch (const Error&) {
-  return nullptr;
+  if (now.inode != mapping.identity.inode) return nullptr;
+  const bool is_unchanged = now.bytes == mapping.identity.bytes && now.modified == mapping.identity.modified;
+  require(is_unchanged || !mapping.is_used, now.path, UserFile::kChangedWhileLoading);
+  if (!is_unchanged) return nullptr;
+  mapping.file = file;
+  mapping.is_used = true;
+  return file;
 }
 
 }  // namespace
@@ -62,10 +73,9 @@ StoredPtr find_in_file(std::span<const std::byte> bytes, const TensorType& type)
   auto& [start, mapping] = *std::prev(after);
   const size_t offset = bytes.data() - start;
   if (mapping.storage.expired() || offset + bytes.size() > mapping.bytes || !mirrors_file(bytes)) return nullptr;
-  if (!mapping.file) mapping.file = reopen(mapping.identity);
-  if (!mapping.file) return nullptr;
-  return std::make_shared<Stored>(
-      Stored{type, {{whole_region(type.shape), mapping.file, static_cast<int64_t>(offset)}}});
+  const std::shared_ptr<const UserFile> file = open_file_of(mapping);
+  if (!file) return nullptr;
+  return std::make_shared<Stored>(Stored{type, {{whole_region(type.shape), file, static_cast<int64_t>(offset)}}});
 }
 
 }  // namespace meshwright

@@ -171,15 +171,16 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 at::Tensor upload(const at::Tensor& host, at::ScalarType dtype) {
   const Geometry geometry = Geometry::row_major({dtype_of(dtype), host.sizes().vec()});
   const TensorType host_type{static_cast<DType>(host.scalar_type()), geometry.sizes};
-  const std::optional<Blob> bytes = is_known(host_type.dtype) ? borrow_from_host(host) : std::nullopt;
-  if (const ValuePtr value =
-          bytes && !is_bare_bytes(host) ? load_from_file(*bytes, host_type, geometry.dtype) : nullptr)
-    return tensor_of(value);
+  std::optional<Blob> mapped = is_known(host_type.dtype) ? borrow_from_host(host) : std::nullopt;
+  if (mapped && !is_bare_bytes(host)) {
+    if (const ValuePtr value = load_from_file(*mapped, host_type, geometry.dtype)) return tensor_of(value);
+  }
+  const bool borrows =
+      borrowings > 0 && mapped && is_bare_bytes(host) && dtype == at::kByte && find_in_file(mapped->bytes, host_type);
+  if (!borrows) mapped.reset();  // A parameter's memory is taken over only if nothing else refers to it.
   at::Tensor tensor = new_tensor(geometry);
   Cell& cell = cell_of(tensor);
-  const bool borrows = borrowings > 0 && bytes && is_bare_bytes(host) && dtype == at::kByte &&
-                       find_in_file(bytes->bytes, host_type) != nullptr;
-  hold_upload(cell, borrows ? *bytes : copy_from_host(host, dtype, Recorder::get().shares_inputs()), geometry);
+  hold_upload(cell, mapped ? *mapped : copy_from_host(host, dtype, Recorder::get().shares_inputs()), geometry);
   if (borrows) borrowed[cell.value().get()] = cell.value();
   return tensor;
 }
