@@ -67,7 +67,7 @@ def run_script(task: str, source: Path, saved: Path) -> None:
         torch.cuda.synchronize()
 
     step()
-    if task != "load":
+    if task == "resume":
         mw.save(model, saved)
         mw.load(model, saved)
         step()
@@ -75,6 +75,7 @@ def run_script(task: str, source: Path, saved: Path) -> None:
     for _ in range(ROUNDS if task == "time" else 0):
         shutil.rmtree(saved)
         times.setdefault("save", []).append(seconds_of(lambda: mw.save(model, saved)))
+    for _ in range(ROUNDS if task == "time" else 0):
         times.setdefault("load", []).append(seconds_of(lambda: mw.load(model, saved)))
     for _ in range(ROUNDS if task == "time" else 0):
         mw.load(model, saved)
@@ -97,10 +98,10 @@ def run_peer(source: Path, saved: Path) -> None:
     fully_shard(model)
     state = model.state_dict()
     times: dict[str, list[float]] = {"save": [], "load": []}
-    for _ in range(ROUNDS):
-        if dist.get_rank() == 0:
-            shutil.rmtree(saved)
-        for name, work in ("save", checkpoint.save), ("load", checkpoint.load):  # type: ignore[attr-defined]
+    for name, work in ("save", checkpoint.save), ("load", checkpoint.load):  # type: ignore[attr-defined]
+        for _ in range(ROUNDS):
+            if name == "save" and dist.get_rank() == 0:
+                shutil.rmtree(saved)
             dist.barrier()
             start = time.perf_counter()
             work(state, checkpoint_id=saved)

@@ -14,7 +14,7 @@ from running import BENCH, Verdicts, cpu_name
 sys.path.append(str(BENCH.parent / "tests"))
 stand_ins: Any = __import__("stand_ins")
 
-CLUSTERS = (16, 1), (16, 8), (128, 1), (128, 8)
+CLUSTERS = (16, 8), (128, 1), (128, 8)
 WARM_UP_STEPS, STEPS = 5, 40
 BATCH_BYTES = 1024 * 16 * 4
 

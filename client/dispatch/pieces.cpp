@@ -18,14 +18,13 @@ Terms join_pieces(const TensorType& type, const Placement& placement, const std:
   Terms whole{{}, reduction_of(placement.layout)};
   whole.terms.resize(term_of(placement, placement.mesh.first + placement.mesh.ranks() - 1) + 1);
   for (const auto& [rank, piece] : pieces) {
-    const Slice slice = slice_on(type, placement, rank);
     Blob& term = whole.terms[term_of(placement, rank)];
     if (whole.terms.size() == pieces.size()) {
       term = piece;
       continue;
     }
     if (!term.owner) term = Blob::allocate(type.bytes());
-    slice.unpack(piece.bytes.data(), term.bytes.data());
+    slice_on(type, placement, rank).unpack(piece.bytes.data(), term.bytes.data());
   }
   return whole;
 }

@@ -14,7 +14,7 @@ namespace meshwright {
 
 namespace {
 
-constexpr int64_t kHashedAtOnce = int64_t{1} << 20;
+constexpr int64_t kHashedAtOnce = int64_t{256} << 10;  // It stays in the core's cache.
 
 wire::FileIdentityT identity_of(const Descriptor& file, const std::string& path) {
   struct stat facts {};

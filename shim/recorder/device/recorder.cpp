@@ -29,12 +29,15 @@ at::Tensor tensor_over(const Blob& blob, const TensorType& type) {
       blob.bytes.data(), type.shape, [owner = blob.owner](void*) {}, at::TensorOptions(dtype));
 }
 
-// Into the first term. No Python mode may see it, as it may run under the recorder's lock.
+// Into the first term, by way of the second. No Python mode may see it, as it may run under the recorder's lock.
 Blob combine(const TensorType& type, const Terms& value) {
   const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
+  if (value.terms.size() == 1) return value.terms[0];
+  at::Tensor total = tensor_over(value.terms[0], type);
+  // A loss has a term on every rank, and making a tensor takes longer than adding one.
+  const at::Tensor term = tensor_over(value.terms[1], type);
   for (size_t index = 1; index < value.terms.size(); ++index) {
-    at::Tensor total = tensor_over(value.terms[0], type);
-    const at::Tensor term = tensor_over(value.terms[index], type);
+    if (index > 1) std::ranges::copy(value.terms[index].bytes, value.terms[1].bytes.begin());
     if (value.reduction == Reduction::kSum) {
       total.add_(term);
     } else {
