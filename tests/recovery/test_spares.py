@@ -110,7 +110,8 @@ for line in sys.stdin:
 def test_on_fewer_nodes_the_snapshot_goes_from_node_to_node(network, daemon, script):
     wires = network(3)
     daemons = [daemon(listen=f"{host.address}:0", prefix=host.prefix) for host in wires.hosts]
-    options = "--nodes", ",".join(each.address for each in daemons), "--set=recovery.snapshot_every=1ms"
+    # Each step's input fills the journal, so the script waits for its snapshots.
+    options = "--nodes", ",".join(each.address for each in daemons), "--set=recovery.journal_limit=32KiB"
     options += tuple(settings(parallel__data=3, parallel__zero=3))
     with watched(*options, script(LARGE_STATE), prefix=wires.outside.prefix) as job:
         for _ in range(3):
