@@ -54,6 +54,7 @@ class AtenKernel {
       if (!tensor.defined()) return tensor;
       if (widens_ && at::isReducedFloatingType(tensor.scalar_type())) tensor = tensor.to(at::kFloat);
       if (contiguous_) tensor = slot.written ? tensor.contiguous() : row_major(tensor);
+      // NOLINTNEXTLINE(performance-move-const-arg): `writable` takes it over.
       return slot.written ? results.emplace_back(writable(std::move(tensor))) : tensor;
     };
     torch::jit::Stack stack;

@@ -112,7 +112,7 @@ class Machine {
     if (!ahead_.empty()) ahead_.pop_back();
     auto take_lanes = [&](int64_t first) {
       for (size_t line = 0; line < sizeof(Line); line += alignof(Line))
-        __builtin_prefetch(ahead + first + line / sizeof(Real), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const std::byte*>(ahead + first) + line, 0, 2);
 #pragma omp simd
       for (int64_t lane = 0; lane < kLanes; ++lane)
         out[first + lane] = function(a.values[first + lane], b.values[first + lane], c.values[first + lane]);
