@@ -234,12 +234,11 @@ std::optional<Handle> Session::load(DType dtype, const StoredPtr& stored) {
   return use([&]() -> std::optional<Handle> {
     const TensorType type{dtype, stored->type.shape};
     for (const Stored::Part& part : stored->parts) part.file->require_unchanged();
-    history_.replace_changed_files(dispatcher_.holdings());
-    auto keeps_changing = [&](const Stored::Part& part) { return history_.has_seen_change(*part.file); };
-    if (std::ranges::any_of(stored->parts, keeps_changing) ||
-        !dispatcher_.has_room_for(piece_bytes(type, spread_over(ranks_, *stored), 0)))
-      return std::nullopt;
-    dispatcher_.park({{next_handle_++, {type}, {{}, stored}}});
+    if (!dispatcher_.has_room_for(piece_bytes(type, spread_over(ranks_, *stored), 0))) return std::nullopt;
+    dispatcher_.park({{next_handle_++, {type}, {{}, stored}}}, [&](Journal::Parked& parked) {
+      if (!stored->may_be_overwritten) return;
+      if (StoredPtr copy = history_.shelve(parked.handle, parked.value)) parked.source.stored = std::move(copy);
+    });
     return next_handle_ - 1;
   });
 }

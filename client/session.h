@@ -49,8 +49,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // On all ranks.
   int64_t held_bytes();
 
-  // The workers take the value from the user's files, and hold it until a plan wants it. Nothing if they have no room,
-  // or a file is one that the script keeps overwriting.
+  // The workers take the value from the user's files, and hold it until a plan wants it. Nothing if they have no room.
   std::optional<Handle> load(DType dtype, const StoredPtr& stored);
   // JPEG files, divided among the workers. Nothing if they have no room.
   std::optional<std::vector<Handle>> decode(const std::vector<std::pair<Shape, Blob>>& images);

@@ -101,9 +101,10 @@ void Courier::load(Handle handle, const Holdings::Held& value, const Stored& sto
   FillOrders orders(uplink_.roster());
   orders.add(handle, value, stored);
   for (auto& [node, order] : orders.by_node()) {
-    order.may_refuse = true;
+    order.may_refuse = !stored.is_on_shelves();
     uplink_.send(node, Message(std::move(order)));
   }
+  if (stored.is_on_shelves()) return;
   for (const Message& answer : uplink_.await_answers(orders.by_node().size())) {
     for (const int rank : answer.as<wire::FilledT>()->refusing_ranks) stream_piece(handle, value, rank, stored);
   }

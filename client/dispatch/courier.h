@@ -14,8 +14,8 @@ class Courier {
 
   // It does not wait for the workers to take it. What it adds to `lent` must be held until they have.
   void upload(Handle handle, const Holdings::Held& value, const Upload& upload, std::vector<Blob>& lent);
-  // From the user's files. A rank that does not see them gets its piece from here, a chunk at a time. Afterwards the
-  // files may change. Throws if one has changed already.
+  // From the nodes' shelves, or the user's files. A rank that does not see those gets its piece from here, a chunk at a
+  // time. Afterwards they may change. Throws if one has changed already.
   void load(Handle handle, const Holdings::Held& value, const Stored& stored);
   Terms read(Handle handle, const Holdings::Held& value);
   // What is read at every step fits the holes of the step before, which would only have to be faulted in again.

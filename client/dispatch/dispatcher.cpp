@@ -244,7 +244,7 @@ bool Dispatcher::has_room_for(int64_t bytes) const {
   return held + bytes <= memory_bytes_ - memory_bytes_ / kUnparkedShare;
 }
 
-void Dispatcher::park(std::vector<Journal::Parked> values) {
+void Dispatcher::park(std::vector<Journal::Parked> values, const std::function<void(Journal::Parked&)>& amend) {
   const int ranks = uplink_.roster().ranks();
   for (auto& [handle, value, source] : values) {
     value.parked = true;
@@ -259,6 +259,7 @@ void Dispatcher::park(std::vector<Journal::Parked> values) {
     send(unfinished);
     throw;
   }
+  if (amend) std::ranges::for_each(values, amend);
   for (const Journal::Parked& parked : values) {
     holdings_.put(parked.handle, parked.value);
     hooks_.record(parked);

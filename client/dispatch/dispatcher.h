@@ -48,8 +48,9 @@ class Dispatcher {
   // Whether each rank has room for its piece of so many bytes more, and for moving it later.
   bool has_room_for(int64_t bytes) const;
   // Gives values to the workers before a plan says where: from the user's files spread over all ranks, and images each
-  // whole on one. Throws if one cannot be read, and then none is parked.
-  void park(std::vector<Journal::Parked> values);
+  // whole on one. Throws if one cannot be read, and then none is parked. Once the workers have a value, `amend` may
+  // give the journal another source for it.
+  void park(std::vector<Journal::Parked> values, const std::function<void(Journal::Parked&)>& amend = nullptr);
   // Adds up the terms of those that are partial.
   void reduce(const std::vector<Handle>& handles);
   // The first segment's new plan, if planning them together has given them new ones. The trace may be of an earlier

@@ -3,9 +3,9 @@
 #include "client/dispatch/journal.h"
 
 #include <cstring>
+#include <list>
 #include <set>
 
-#include <list>
 #include "client/dispatch/spool.h"
 
 namespace meshwright {
@@ -81,13 +81,13 @@ class Journal::Volume {
  public:
   Spool& spool() { return spool_; }
   int64_t bytes() const { return spool_.size() - start_ + forgotten_bytes_; }
-  int64_t batch_bytes() const { return batch_bytes_; }
+  int64_t shelved_bytes() const { return shelved_bytes_; }
   const std::set<std::shared_ptr<const UserFile>>& files() const { return files_; }
   int64_t forgotten_bytes() const { return forgotten_bytes_; }
   void start_at(int64_t offset) {
     start_ = offset;
     files_.clear();
-    batch_bytes_ = 0;
+    shelved_bytes_ = 0;
     stored_.erase(stored_.begin(), stored_.lower_bound(offset));
     for (const auto& entry : stored_) count(*entry.second);
   }
@@ -147,7 +147,7 @@ class Journal::Volume {
     for (const Stored::Part& part : stored.parts) {
       if (part.file) files_.insert(part.file);
     }
-    batch_bytes_ += stored.lease ? stored.type.bytes() : 0;
+    shelved_bytes_ += stored.is_on_shelves() ? stored.type.bytes() : 0;
   }
 
   UploadPlace place_of(const Upload& upload, size_t input = 0) {
@@ -224,7 +224,7 @@ class Journal::Volume {
   std::list<Saving> savings_;
   std::multimap<int64_t, StoredPtr> stored_;  // By their entries' offsets.
   std::set<std::shared_ptr<const UserFile>> files_;
-  int64_t batch_bytes_ = 0;
+  int64_t shelved_bytes_ = 0;
 };
 
 Journal::Journal() : latest_(std::make_unique<Volume>()) {}
@@ -248,7 +248,7 @@ std::vector<Journal::Entry> Journal::retract(int64_t run) {
 
 int64_t Journal::bytes() const { return latest_->bytes() + (earlier_ ? earlier_->bytes() : 0); }
 
-int64_t Journal::batch_bytes() const { return latest_->batch_bytes() + (earlier_ ? earlier_->batch_bytes() : 0); }
+int64_t Journal::shelved_bytes() const { return latest_->shelved_bytes() + (earlier_ ? earlier_->shelved_bytes() : 0); }
 
 std::vector<std::shared_ptr<const UserFile>> Journal::files() const {
   std::vector all(latest_->files().begin(), latest_->files().end());

@@ -52,8 +52,8 @@ class Journal {
   std::vector<Entry> retract(int64_t run);
   // In memory and on disk. None if it has no entries.
   int64_t bytes() const;
-  // Of the batches that the nodes keep for it.
-  int64_t batch_bytes() const;
+  // Of the batches and loaded values that the nodes keep for it.
+  int64_t shelved_bytes() const;
   // Those that a replay would read.
   std::vector<std::shared_ptr<const UserFile>> files() const;
   // It keeps as many forgotten plans in memory, or as many files open, as it should.

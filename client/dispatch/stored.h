@@ -31,8 +31,10 @@ struct Stored {
   std::vector<Part> parts;
   Reduction reduction = Reduction::kSum;
   const char* what = "a batch";       // For messages.
+  bool may_be_overwritten = false;    // Its file, by the script.
   std::shared_ptr<const void> lease;  // The nodes keep the copies for as long as it is held.
 
+  bool is_on_shelves() const { return !parts.at(0).file; }
   // The one that the reader's node has, or else any on the roster. Throws if all have gone.
   const Copy& copy_for(const Part& part, const Roster& roster, size_t node) const;
 };

@@ -19,9 +19,9 @@ void History::record(const Journal::Entry& entry) {
   if (recording_) journal_.append(entry);
 }
 
-// A node keeps its share of the batches, and the copies of its neighbour's.
+// A node keeps its share of the shelved values, and the copies of its neighbour's.
 int64_t History::journal_bytes() const {
-  return journal_.bytes() + 2 * journal_.batch_bytes() / std::max<int64_t>(std::ssize(uplink_.roster().nodes), 2);
+  return journal_.bytes() + 2 * journal_.shelved_bytes() / std::max<int64_t>(std::ssize(uplink_.roster().nodes), 2);
 }
 
 void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
@@ -39,7 +39,7 @@ void History::consider_snapshot(const Holdings& holdings, bool ends_step) {
   const bool due = std::chrono::duration<double>(Clock::now() - last_).count() > patience * interval;
   const bool is_worth_it =
       journal_bytes() > limit_ / 2 ||
-      journal_.batch_bytes() > std::max(kFewestBatchBytes, kBatchesForSnapshot * snapshot_.bytes());
+      journal_.shelved_bytes() > std::max(kFewestBatchBytes, kBatchesForSnapshot * snapshot_.bytes());
   if (due || (problem_.empty() && (full || (ends_step && is_worth_it)))) take_snapshot(holdings);
 }
 
@@ -50,24 +50,50 @@ void History::take_snapshot(const Holdings& holdings) {
   savings_before_pending_ = savings_.size();
   uplink_.note_save();
   pending_.emplace(next_id_++, uplink_.roster(), holdings.values());
-  for (const auto& [rank, order] : pending_->orders()) uplink_.send_to_rank(Message(order, rank));
+  send(*pending_);
+}
+
+void History::send(const Snapshot& snapshot) {
+  for (const auto& [rank, order] : snapshot.orders()) uplink_.send_to_rank(Message(order, rank));
+}
+
+// It is a snapshot of that one value, so its files go when a later one is whole.
+StoredPtr History::shelve(Handle handle, const Holdings::Held& value) {
+  if (!recording_) return nullptr;
+  hear_of_pending(true);  // A rank writes one at a time.
+  Snapshot copy(next_id_++, uplink_.roster(), {{handle, value}});
+  for (const auto& order : copy.orders()) {
+    if (!shelves_twice_) copy.note_uncopied(order.first);
+  }
+  send(copy);
+  const std::map<int, wire::SavedT> answers = uplink_.take_saved(copy.orders().size(), true).value();
+  for (const auto& [rank, saved] : answers) {
+    if (saved.problem.empty()) continue;
+    notice(concat(copy.roster().name(copy.roster().node_of(rank), rank),
+                  " cannot keep the weights that it has loaded until the next snapshot: ", saved.problem));
+    if (!saved.written) return nullptr;
+    copy.note_uncopied(rank);
+    shelves_twice_ = false;
+  }
+  return std::make_shared<Stored>(copy.stored(handle));
 }
 
 void History::replace_changed_files(const Holdings& holdings) {
-  bool found = false;
-  for (const auto& file : journal_.files()) {
-    if (!has_seen_change(*file) && file->has_changed()) found = changed_files_.insert(file->identity().inode).second;
-  }
-  if (!found) return;
+  if (!problem_.empty() || std::ranges::none_of(journal_.files(), &UserFile::has_changed)) return;
   collect(true);
   if (!pending_) take_snapshot(holdings);
   collect(true);
 }
 
+void History::hear_of_pending(bool waits) {
+  if (pending_ && !pending_answers_) pending_answers_ = uplink_.take_saved(pending_->orders().size(), waits);
+}
+
 void History::collect(bool waits) {
   auto is_over = [](const auto& saving) { return saving.expired(); };
   if (!pending_ || !std::ranges::all_of(std::span(savings_).first(savings_before_pending_), is_over)) return;
-  const auto answers = uplink_.take_saved(pending_->orders().size(), waits);
+  hear_of_pending(waits);
+  const auto answers = std::exchange(pending_answers_, std::nullopt);
   if (!answers) return;
   Snapshot taken = *std::exchange(pending_, std::nullopt);
   last_ = Clock::now();
@@ -115,6 +141,8 @@ void History::give_up(const std::string& reason) {
 void History::close_attempt() {
   collect(false);
   pending_.reset();
+  pending_answers_.reset();
+  shelves_twice_ = true;
   uncopied_in_a_row_ = 0;
   if (gap_) fail(*gap_);
 }

@@ -21,10 +21,10 @@ class History {
   // After each run. It waits only if the journal is at its limit.
   void consider_snapshot(const Holdings& holdings, bool ends_step);
   void take_snapshot(const Holdings& holdings);
-  // Before each run. If a file that the journal names has been overwritten, it waits for a snapshot to stand in for it.
+  // Has the nodes keep a value that was loaded from a file, until the next snapshot. Null if they cannot or need not.
+  StoredPtr shelve(Handle handle, const Holdings::Held& value);
+  // Before each run. If someone has overwritten a file that the journal names, it waits for a snapshot to replace that.
   void replace_changed_files(const Holdings& holdings);
-  // Whether it has had to do so for this file, which is then better copied than named.
-  bool has_seen_change(const UserFile& file) const { return changed_files_.contains(file.identity().inode); }
   // The journal so far is kept for as long as that lives, so that a recovery can begin its checkpoint again.
   void keep_journal_for(std::weak_ptr<const void> saving) { savings_.push_back(std::move(saving)); }
   // The workers have gone. Takes their snapshot if they had finished it, and throws if there is no way back.
@@ -39,6 +39,8 @@ class History {
   using Clock = std::chrono::steady_clock;
 
   int64_t journal_bytes() const;
+  void send(const Snapshot& snapshot);
+  void hear_of_pending(bool waits);
   void collect(bool waits);
   void give_up(const std::string& reason);
   void notice(const std::string& text);
@@ -49,14 +51,15 @@ class History {
   Journal journal_;
   Snapshot snapshot_;
   std::optional<Snapshot> pending_;
+  std::optional<std::map<int, wire::SavedT>> pending_answers_;
   std::vector<std::weak_ptr<const void>> savings_;
   size_t savings_before_pending_ = 0;
-  std::set<uint64_t> changed_files_;  // By inode.
   int64_t next_id_ = 0;
   Clock::time_point last_ = Clock::now();
   double cost_seconds_ = 0;
   std::string problem_;  // The last snapshot's.
   int uncopied_in_a_row_ = 0;
+  bool shelves_twice_ = true;  // Until a node has not reached the next, which may take long to find.
   bool recording_;
   std::optional<std::string> gap_;  // Why the journal does not reach back to the snapshot.
 };

@@ -9,7 +9,8 @@ import meshwright as mw
 import pytest
 import safetensors.torch
 import torch
-from jobs import COMMANDS, ROOT, launch
+from jobs import COMMANDS, ROOT, descendants, launch
+from watching import watched
 
 HERE = Path(__file__).parent
 PYTEST = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
@@ -143,6 +144,7 @@ def test_a_full_disk_on_one_node_fails_the_save_names_it_and_keeps_the_last(daem
     nodes = f"{daemon('--data-root', tmp_path).address},{full.address}"
     outcome = launch("--nodes", nodes, script(LOADING), tmp_path / "file", tmp_path / "saved").succeeded()
     assert f"rank 1 on {full.address} cannot write its shard: No space left on device" in outcome.out
+    assert f"rank 1 on {full.address} cannot keep the weights that it has loaded" in outcome.err
     assert mw.load({}, tmp_path / "saved") == {"step": 7}
     assert [file.name for file in (tmp_path / "saved").iterdir()] == ["manifest.json"]
 
@@ -215,3 +217,29 @@ def test_torch_loads_mapped_tensors_go_round_the_script_by_map_location_and_by_t
     assert outcome.report["script"]["sent_bytes"] < 100_000
     reading = ROUTES.replace("print([weight.sum().item() for weight in weights], ", "print(")
     assert "[600, 600]" in launch(script(reading), tmp_path / "file", verb="plan").succeeded().out
+
+
+OVERWRITING = """
+import pathlib, sys, torch, safetensors.torch
+file = pathlib.Path(sys.argv[1])
+weight = safetensors.torch.load_file(file, "cuda")["weight"]
+with file.open("r+b") as opened:
+    opened.write(bytes(file.stat().st_size))
+print("overwritten", flush=True)
+sys.stdin.read()
+print((weight.flatten() == torch.arange(weight.numel(), device="cuda")).all().item())
+"""
+
+
+@pytest.mark.parametrize(("loses_node", "spares"), [(False, 0), (True, 0), (True, 1)])
+def test_a_failure_right_after_a_loaded_file_is_overwritten_is_survived(daemon, script, tmp_path, loses_node, spares):
+    safetensors.torch.save_file({"weight": torch.arange(250_000).view(500, 500)}, tmp_path / "file")
+    daemons = [daemon("--data-root", tmp_path) for _ in range(2 + spares)]
+    options = "--nodes", ",".join(each.address for each in daemons), f"--set=recovery.spare_nodes={spares}"
+    with watched(*options, script(OVERWRITING), tmp_path / "file") as job:
+        job.await_text(job.out, "overwritten")
+        (daemons[1] if loses_node else descendants(daemons[1], "meshwright-worker")[0]).kill()
+        job.await_text(job.err, "recovered in")
+        outcome = job.finish().succeeded()
+    assert outcome.out == "overwritten\nTrue\n"
+    assert outcome.report["script"]["sent_bytes"] < 100_000

@@ -1,5 +1,7 @@
 #include "shim/recorder/device/mapped_files.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <mutex>
 
@@ -75,7 +77,9 @@ StoredPtr find_in_file(std::span<const std::byte> bytes, const TensorType& type)
   if (mapping.storage.expired() || offset + bytes.size() > mapping.bytes || !mirrors_file(bytes)) return nullptr;
   const std::shared_ptr<const UserFile> file = open_file_of(mapping);
   if (!file) return nullptr;
-  return std::make_shared<Stored>(Stored{type, {{whole_region(type.shape), file, static_cast<int64_t>(offset)}}});
+  return std::make_shared<Stored>(Stored{.type = type,
+                                         .parts = {{whole_region(type.shape), file, static_cast<int64_t>(offset)}},
+                                         .may_be_overwritten = access(file->identity().path.c_str(), W_OK) == 0});
 }
 
 }  // namespace meshwright
