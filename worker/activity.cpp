@@ -32,6 +32,12 @@ std::string name_in(const Stage& stage, const Instruction& instruction) {
   return name_of(std::get<Boxing>((wait == nullptr ? instruction : stage.instructions[wait->instruction]).action).kind);
 }
 
+bool waits_for_peers(const Instruction* instruction, bool runs_transfers) {
+  if (instruction == nullptr || std::holds_alternative<Wait>(instruction->action)) return true;
+  const auto* boxing = std::get_if<Boxing>(&instruction->action);
+  return runs_transfers && boxing != nullptr && communicates(boxing->kind);
+}
+
 Activity::Activity(const WorkerLink& link)
     : worker_clock_(own_thread_clock()), heart_([this, &link](const std::stop_token& stop) {
         try {
@@ -63,31 +69,17 @@ void Activity::begin_run() {
   ++unfinished_runs_;
 }
 
-void Activity::set_waiting(bool waiting) {
-  if (waiting == waiting_since_.has_value()) return;
-  if (waiting) {
-    waiting_since_ = Clock::now();
-  } else {
-    waited_ += Clock::now() - *std::exchange(waiting_since_, std::nullopt);
-  }
-}
-
 void Activity::reach(const Stage& stage, const Instruction* instruction, int micro_batch) {
-  const auto* boxing = instruction == nullptr ? nullptr : std::get_if<Boxing>(&instruction->action);
   const std::lock_guard lock(mutex_);
   stage_ = &stage;
   instruction_ = instruction;
   micro_batch_ = micro_batch;
   ++progress_;
-  set_waiting(boxing != nullptr ? communicates(boxing->kind)
-                                : instruction == nullptr || std::holds_alternative<Wait>(instruction->action));
 }
 
-double Activity::leave_run() {
+void Activity::leave_run() {
   const std::lock_guard lock(mutex_);
   stage_ = nullptr;
-  set_waiting(false);
-  return std::chrono::duration<double>(std::exchange(waited_, {})).count();
 }
 
 void Activity::end_run() {
@@ -106,8 +98,9 @@ wire::RankStateT Activity::state() {
   const std::lock_guard lock(mutex_);
   const int64_t before = std::exchange(used_nanoseconds_, nanoseconds_on(worker_clock_));
   const int64_t all_before = std::exchange(all_used_nanoseconds_, nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID));
+  const bool waits = stage_ != nullptr && waits_for_peers(instruction_, true);
   // An op may take any time, and gets further for as long as it takes the processor.
-  const bool computes = stage_ != nullptr && !waiting_since_ &&
+  const bool computes = stage_ != nullptr && !waits &&
                         (before != used_nanoseconds_ || all_used_nanoseconds_ - all_before > kLeastWorkInTick);
   progress_ += computes ? 1 : 0;
   wire::RankStateT state;
@@ -117,8 +110,8 @@ wire::RankStateT Activity::state() {
   if (stage_ != nullptr) {
     // A wait polls, so one that takes no processor time is stuck itself.
     const bool is_stuck = before == used_nanoseconds_ && !computes;
-    if (waiting_since_ && !is_stuck) state.doing = wire::Doing::Waiting;
-    state.text = (is_stuck ? "is stuck in " : (waiting_since_ ? "waits in " : "computes ")) + place_in_run();
+    if (waits && !is_stuck) state.doing = wire::Doing::Waiting;
+    state.text = (is_stuck ? "is stuck in " : (waits ? "waits in " : "computes ")) + place_in_run();
   } else if (unfinished_runs_ > 0 || message_ == wire::Body::Measure || message_ == wire::Body::Configure) {
     state.doing = wire::Doing::Waiting;
     // Measuring has no instructions either, but a rank that waits in it for a stuck peer takes the processor too.

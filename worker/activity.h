@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <mutex>
 #include <thread>
 
@@ -10,6 +9,8 @@ namespace meshwright {
 
 // "aten::mm.default", or "all-reduce" for that boxing and for its Wait.
 std::string name_in(const Stage& stage, const Instruction& instruction);
+// Null is the wait that ends a run. A queue that `runs_transfers` itself may also wait as it begins one.
+bool waits_for_peers(const Instruction* instruction, bool runs_transfers);
 
 // What the worker is doing. A thread of its own tells the daemon at every tick, so a worker whose work is stuck still
 // shows that it lives. Any thread may call it.
@@ -28,16 +29,13 @@ class Activity {
   void begin_run();
   // Null for the wait that ends a run.
   void reach(const Stage& stage, const Instruction* instruction, int micro_batch);
-  // The worker's thread is done with the run, and says how long it waited in it. A GPU may still be at work.
-  double leave_run();
+  // The worker's thread is done with the run. A GPU may still be at work.
+  void leave_run();
   void end_run();
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   wire::RankStateT state();
   std::string place_in_run() const;
-  void set_waiting(bool waiting);
 
   std::mutex mutex_;
   int64_t progress_ = 0;
@@ -49,8 +47,6 @@ class Activity {
   const Stage* stage_ = nullptr;
   const Instruction* instruction_ = nullptr;
   int micro_batch_ = 0;
-  std::optional<Clock::time_point> waiting_since_;
-  Clock::duration waited_{};
   clockid_t worker_clock_;
   int64_t used_nanoseconds_ = 0;      // By the worker's thread, at the last heartbeat.
   int64_t all_used_nanoseconds_ = 0;  // By all threads.

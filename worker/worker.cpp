@@ -14,6 +14,7 @@
 #include "worker/calibration.h"
 #include "worker/scratch_measurement.h"
 #include "worker/tracer.h"
+#include "worker/waiting_time.h"
 
 namespace meshwright {
 namespace {
@@ -24,11 +25,14 @@ constexpr int64_t kMostSpans = 2'000'000;
 
 class WorkerObserver final : public RunObserver {
  public:
-  WorkerObserver(Activity& activity, const Stage& stage, Saver& saver, Tracer* tracer)
-      : activity_(activity), saver_(saver), tracer_(tracer), stage_(stage) {}
+  WorkerObserver(Activity& activity, Backend& backend, const Stage& stage, Saver& saver, Tracer* tracer)
+      : activity_(activity), backend_(backend), saver_(saver), tracer_(tracer), stage_(stage) {}
+
+  WaitingTime take_waiting_time() { return std::move(waiting_); }
 
   void begin(const Instruction* instruction, int position, int micro_batch) override {
     activity_.reach(stage_, instruction, micro_batch);
+    waiting_.reach(instruction, backend_);
     if (tracer_ != nullptr) tracer_->begin(instruction, position);
   }
   std::function<void()> on_transfer_end() override { return tracer_ == nullptr ? nullptr : tracer_->on_transfer_end(); }
@@ -36,9 +40,11 @@ class WorkerObserver final : public RunObserver {
 
  private:
   Activity& activity_;
+  Backend& backend_;
   Saver& saver_;
   Tracer* tracer_;
   const Stage& stage_;
+  WaitingTime waiting_;
 };
 
 Blob blob_of(at::Tensor tensor) {
@@ -193,10 +199,10 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   backend_->begin_run();
   if (is_first) executor.connect();
   const auto tracer = spans_left_ > 0 ? std::make_shared<Tracer>(*backend_, executor.stage()) : nullptr;
-  WorkerObserver witness(activity_, executor.stage(), saver_, tracer.get());
+  WorkerObserver witness(activity_, *backend_, executor.stage(), saver_, tracer.get());
   activity_.begin_run();
   store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars), witness);
-  const double waited = activity_.leave_run();
+  activity_.leave_run();
   if (tracer) spans_left_ -= tracer->span_count();
 
   // The last figure should outlive the model.
@@ -206,7 +212,6 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   totals_.run = run.run;
   totals_.plan = run.plan;
   totals_.ends_step = run.ends_step;
-  totals_.waiting_seconds = backend_->target().can.is_asynchronous ? 0 : waited;
   totals_.flops += executor.flops();
   totals_.sent_bytes += executor.sent_bytes();
   totals_.peak_bytes = static_cast<int64_t>(pool_.usage().peak);
@@ -217,10 +222,12 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
     issued.run = run.run;
     link_.send(Message(issued, rank_));
   }
-  auto done = [this, tracer, last = spans_left_ <= 0, totals = totals_](double seconds, double idle) mutable {
+  auto done = [this, tracer, last = spans_left_ <= 0, totals = totals_, waiting = witness.take_waiting_time()](
+                  double seconds, double idle) mutable {
     activity_.end_run();
     if (tracer) link_.send(Message(tracer->spans(totals.run, seconds, last), rank_));
     totals.seconds = seconds;
+    totals.waiting_seconds = waiting.seconds(seconds);
     totals.idle_seconds = idle;
     link_.send(Message(totals, rank_));
   };

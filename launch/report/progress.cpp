@@ -97,8 +97,7 @@ void Progress::show_training() {
   *terminal_ << concat("meshwright: step ", totals[0].steps, ", ",
                        seconds_text(seconds / static_cast<double>(steps * std::ssize(totals))), " a step, ",
                        bytes_text(static_cast<double>(peak)), " a device, waiting ", share(idle, seconds),
-                       " for the script",
-                       waiting > 0 ? concat(" and ", share(waiting, seconds), " for the network") : "", '\n');
+                       " for the script and ", share(waiting, seconds), " for the network\n");
   shown_ = totals;
   between_lines_ = std::min(2 * between_lines_, kLongestBetweenLines);
   next_line_ = Clock::now() + between_lines_;

@@ -38,7 +38,7 @@ def workers_of(process):
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if Path(child.exe()).name == "meshwright-worker":
+            if Path(child.exe()).name in ("meshwright-worker", "meshwright-cuda-worker"):
                 found.append(child)
     return sorted(found, key=lambda worker: worker.pid)
 

@@ -1,17 +1,35 @@
 """A job keeps its size: by spare nodes, and by nodes that come back."""
 
 import contextlib
+import itertools
 import threading
 import time
 
 import psutil
 import pytest
 from faults import TRAINEE, assert_as_undisturbed, settings, workers_of
+from gpu.host_gpu import PROGRAMS, host_gpus
 from jobs import launch
 from watching import watched
 
 ZERO_3 = settings(parallel__data=2, parallel__zero=3)
 QUICKLY = settings(recovery__timeout="2s", recovery__snapshot_every="300ms", cluster__threads_per_device=1)
+
+
+@pytest.fixture(params=["cpu", "host GPU"])
+def node(request, daemon):
+    """Starts a daemon with one such device."""
+    if request.param == "cpu":
+        return daemon
+    if not (PROGRAMS / "host_gpu").exists():
+        pytest.skip("PyTorch has no CUDA")
+    machines = itertools.count()
+
+    def start(**options):
+        variables = host_gpus("H100", machine=str(next(machines)))
+        return daemon(prefix=("env", *map("=".join, variables.items())), **options)
+
+    return start
 
 
 def nodes_of(report):
@@ -23,8 +41,8 @@ def await_steps(job):
         job.await_text(job.out, "step", len(job.out.text))
 
 
-def test_spares_replace_any_node_bit_for_bit_and_one_that_comes_back_is_the_next_spare(daemon, tmp_path):
-    daemons = [daemon() for _ in range(3)]
+def test_spares_replace_any_node_bit_for_bit_and_one_that_comes_back_is_the_next_spare(node, tmp_path):
+    daemons = [node() for _ in range(3)]
     addresses = [each.address for each in daemons]
     result = tmp_path / "result.pt"
     options = "--nodes", ",".join(addresses), *ZERO_3, *QUICKLY, *settings(recovery__spare_nodes=1)
@@ -33,7 +51,7 @@ def test_spares_replace_any_node_bit_for_bit_and_one_that_comes_back_is_the_next
         assert not workers_of(daemons[2])
         daemons[1].kill()
         job.await_text(job.err, "recovered in .* on 2 ranks")
-        daemon(listen=addresses[1])
+        node(listen=addresses[1])
         said = job.await_text(job.err, f"node {addresses[1]} is back, and waits as a spare")
         await_steps(job)
         daemons[0].kill()  # It has the planner.
@@ -41,7 +59,7 @@ def test_spares_replace_any_node_bit_for_bit_and_one_that_comes_back_is_the_next
         await_steps(job)
         outcome = job.finish().succeeded()
     assert nodes_of(outcome.report) == addresses[1:]
-    assert_as_undisturbed(result, ["--nodes", 2, *ZERO_3, *QUICKLY], exactly=True)
+    assert_as_undisturbed(result, ["--nodes", f"{node().address},{node().address}", *ZERO_3, *QUICKLY], exactly=True)
 
 
 def test_a_node_that_comes_back_rejoins_with_the_pins_that_it_had(daemon, tmp_path):
@@ -82,8 +100,8 @@ def throttle(worker):
             time.sleep(0.005)
 
 
-def test_a_node_that_stays_slow_is_named_and_swapped_for_a_spare(daemon, script):
-    daemons = [daemon() for _ in range(3)]
+def test_a_node_that_stays_slow_is_named_and_swapped_for_a_spare(node, script):
+    daemons = [node() for _ in range(3)]
     options = "--nodes", ",".join(each.address for each in daemons), *QUICKLY, *settings(recovery__spare_nodes=1)
     with watched(*options, *settings(parallel__data=2, parallel__zero=0), script(HEAVY)) as job:
         await_steps(job)
