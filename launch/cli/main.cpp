@@ -195,6 +195,8 @@ int run(const Words& words) {
   std::filesystem::path job_file;
   holding.add_option("--config", job_file);
   std::filesystem::path cluster_file;
+  launching.add_option("--cluster", cluster_file, "Plan with this cluster file's rates, and measure nothing")
+      ->type_name("FILE");
   bool details = false;
   planning
       .add_option("--cluster", cluster_file, "Plan for a described cluster. --nodes and --devices-per-node resize it")
@@ -244,6 +246,7 @@ int run(const Words& words) {
       require(cluster.ranks() <= kMostDescribedRanks, "the described cluster has ", cluster.ranks(),
               " devices, but at most ", kMostDescribedRanks, " can be planned for");
     }
+    if (launching.count("--cluster") > 0) request.rates = read_cluster_file(find_cluster_file(cluster_file));
     if (!request.cluster) adopt_slurm_allocation(config);
     validate(config, request.cluster ? std::optional(request.cluster->ranks()) : std::nullopt);
     if (!request.held && request.module.empty()) {

@@ -31,6 +31,7 @@ void Attempt::receive(int node, Message message) {
 // A plan decides the order of sums, so for a script that wants the same bits in each job it rests on no timing.
 void Attempt::find_hardware() {
   if (!math_ || !unready_nodes().empty()) return;
+  if (cluster_.given) return tell_hardware(*cluster_.given);
   if (math_->algorithms != Determinism::kOff)
     return tell_hardware(typical_hardware(cluster_.counts, cluster_.has_gpus));
   const std::string precision = cluster_.has_gpus ? concat(math_->tf32_matmuls, math_->tf32_convolutions) : "";

@@ -18,6 +18,7 @@ class Attempt {
     Hardware counts;       // And the memory that is free.
     bool loopback = false;
     bool has_gpus = false;
+    std::optional<Hardware> given;  // The user's figures, with these counts.
   };
   // The seconds are those spent on measuring.
   using OnHardware = std::function<void(const Hardware&, double seconds)>;

@@ -133,10 +133,14 @@ Attempt::Cluster Job::cluster_of(const Roster& roster) const {
                        spec.threads, config_.tuned_kernels, spec.interface, join(spec.environment),
                        spec.loopback ? "" : roster.nodes[place].host, worker_spec_.gpu.name, spec.transport, '\n');
   }
-  return {identity,
-          {static_cast<int>(roster.nodes.size()), roster.devices_per_node, worker_spec_.free_bytes},
-          connections_.is_all_on_loopback(),
-          worker_spec_.has_gpus()};
+  const Hardware counts{static_cast<int>(roster.nodes.size()), roster.devices_per_node, worker_spec_.free_bytes};
+  std::optional<Hardware> given = request_.rates;
+  if (given) {
+    given->nodes = counts.nodes;
+    given->devices_per_node = counts.devices_per_node;
+    given->memory_bytes = counts.memory_bytes;
+  }
+  return {identity, counts, connections_.is_all_on_loopback(), worker_spec_.has_gpus(), given};
 }
 
 void Job::start_workers(const NodeConnections::Abandon& abandon) {

@@ -35,6 +35,7 @@ struct LaunchRequest {
   // Each flag that is in effect, with its value, so that `mw.init` can tell whether it asks for anything else.
   std::vector<std::pair<std::string, std::string>> options;
   std::optional<Hardware> cluster;  // A described one, to plan for in place of the job's own.
+  std::optional<Hardware> rates;    // Of the job's own cluster, in place of measuring it.
 
   // For `meshwright status`. It leaves out the arguments, which may hold secrets.
   std::string title() const { return held ? "mw.init" : (module.empty() ? config.script.string() : "-m " + module); }

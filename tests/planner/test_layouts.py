@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
+import jobs
 import pytest
-from jobs import launch
+from described import CLUSTER, launch
 
 MODEL = Path(__file__).with_name("tied_model.py")
 WEIGHT_BYTES = 8 * (37 * 24 + 6 * (2 * 24 + 25 * 96 + 97 * 24))
@@ -75,3 +76,16 @@ def test_stages_against_the_flow_are_refused_with_their_keys():
 
 def test_a_pinned_tensor_lies_as_it_was_told():
     assert re.search(r"pin +ranks 0-1 +S\(2:24\) -> f64\[17,3,24\] S\(2:24\)", train(2, "--pin").out)
+
+
+def test_a_job_with_a_cluster_file_measures_nothing_and_follows_its_rates(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    text = CLUSTER.read_text()
+
+    def steps_flops(old, new):
+        cluster = script(text.replace(old, new), "cluster.yaml")
+        report = jobs.launch("--cluster", cluster, "--nodes", 2, MODEL).succeeded().report
+        return max(rank["flops"] for rank in report["ranks"])
+
+    assert steps_flops("matmul_flops: 7e10", "matmul_flops: 1e6") < 0.6 * steps_flops("25e-6", "0.1")
+    assert not list(tmp_path.rglob("cluster-*.yaml"))

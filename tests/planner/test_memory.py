@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from jobs import launch
+from described import launch
 
 MIB = 1 << 20
 

@@ -1,5 +1,5 @@
 import pytest
-from jobs import launch
+from described import launch
 
 REPEATING = """
 import torch
@@ -27,7 +27,11 @@ TWICE = "y = self.first(x).relu() * self.first(x).tanh(); return self.last(y).ne
 
 
 def count(script, body, name):
-    text = launch("--details", script(REPEATING.replace("BODY", body)), verb="plan").succeeded().out
+    text = (
+        launch("--nodes", 1, "--devices-per-node", 1, "--details", script(REPEATING.replace("BODY", body)), verb="plan")
+        .succeeded()
+        .out
+    )
     return sum(line.removeprefix("  backward").split()[0] == name for line in text.splitlines() if "->" in line)
 
 
