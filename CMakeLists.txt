@@ -3,6 +3,7 @@ project(meshwright VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHWRIGHT_BUILD_TESTS "Build the C++ tests and the benchmark programs" OFF)
 option(MESHWRIGHT_BUNDLE_GPU_TESTS "Build only the programs of the GPU tests, and install them too" OFF)
+option(MESHWRIGHT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 # Most of a source's time goes on its headers, so several of a target's are compiled as one unit.
 option(CMAKE_UNITY_BUILD "Compile several sources at once" ON)
@@ -20,6 +21,12 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(MESHWRIGHT_SANITIZE)
+  # Without optimising, it compiles in a fraction of the time.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
