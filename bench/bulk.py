@@ -20,8 +20,9 @@ from networks import star
 from running import MIB, WORKERS, Verdicts, cpu_name, meshwright, settings
 
 ROUNDS = 5
-SIZES = {"vocab_size": 16384, "hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
-LAYERS = {"model": 10, "four times as large": 48}
+SIZES = {"vocab_size": 16384, "hidden_size": 1024, "intermediate_size": 2816}
+# The layers stay as many, since the script does hold their modules and their graph.
+WIDTHS = {"model": 1, "four times as large": 2}
 
 
 def status_mib(field: str) -> float:
@@ -34,12 +35,13 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def write_model(folder: Path, layers: int) -> float:
+def write_model(folder: Path, width: int) -> float:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig.from_dict(SIZES | {"num_hidden_layers": layers}))
+        sizes = {name: width * size for name, size in SIZES.items()}
+        model = LlamaForCausalLM(LlamaConfig.from_dict(sizes | {"num_hidden_layers": 10, "num_attention_heads": 16}))
     model.to_empty(device="cpu")
     for weight in model.parameters():
         weight.data.copy_(torch.randn(weight.shape[-1]) / 50)
@@ -160,10 +162,10 @@ def main() -> int:
         return 0
     verdict = Verdicts()
     print(cpu_name())
-    for name, layers in list(LAYERS.items())[: 1 if args.only == "times" else None]:
+    for name, width in list(WIDTHS.items())[: 1 if args.only == "times" else None]:
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
             source = Path(folder) / "model"
-            size = write_model(source, layers)
+            size = write_model(source, width)
             print(f"{name}: {size:.0f} MiB", flush=True)
             if args.only != "times":
                 measure_bytes(source, size, verdict)

@@ -23,9 +23,11 @@ def test_the_scripts_bytes_for_a_step_follow_the_nodes_and_not_the_ranks(script,
     assert for_a_step(4, 16) < 1.25 * for_a_step(4, 1)
 
 
-def test_a_job_of_many_nodes_starts_under_the_usual_limit_on_descriptors_steps_and_recovers(script, stand_ins):
-    nodes, devices = (128, 8) if LONG else (24, 2)
-    prefix = "sh", "-c", f'ulimit -Sn {nodes * 2} && exec "$@"', "sh", *stand_ins["prefix"]
+@pytest.mark.parametrize(("nodes", "devices"), [(128, 8), (1000, 1)] if LONG else [(24, 2)])
+def test_a_job_of_many_nodes_starts_under_a_low_limit_on_descriptors_steps_and_recovers(
+    script, stand_ins, nodes, devices
+):
+    prefix = "sh", "-c", f'ulimit -Sn {min(nodes * 2, 1024)} && exec "$@"', "sh", *stand_ins["prefix"]
     words = *cluster(nodes, devices, spares=1), "--set=recovery.snapshot_every=1ms", script(STEPPING)
     with watched(*words, prefix=prefix, commands=stand_ins["commands"]) as job:
 

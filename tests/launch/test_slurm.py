@@ -1,7 +1,8 @@
 import json
+import re
 
 import pytest
-from jobs import COMMANDS, COMPARED_TRAINING
+from jobs import COMMANDS, COMPARED_TRAINING, ENDLESS_TRAINING
 from network import Network
 from servers import slurm_cluster
 from watching import eventually
@@ -90,3 +91,19 @@ def test_the_script_hears_slurms_warnings_and_can_still_use_the_device(slurm, sc
     slurm("scancel", job)
     await_line("SIGTERM 108.0")
     assert "recovering" not in out.read_text()
+
+
+def test_a_daemon_that_is_lost_is_started_again_and_rejoins(slurm, script, tmp_path):
+    out = tmp_path / "out"
+    options = "--set cluster.device=cpu --set recovery.timeout=3s --set recovery.snapshot_every=300ms"
+    command = f"exec {COMMANDS / 'meshwright'} launch {options} {script(ENDLESS_TRAINING)}"
+    job = slurm("sbatch", "--parsable", "-N2", "-o", out, "--wrap", command).stdout.strip()
+    try:
+        eventually(lambda: out.exists() and "training" in out.read_text())
+        slurm("scancel", "--signal=KILL", f"{job}.1")
+        eventually(
+            lambda: re.search("(?s)on 1 rank.*is back, and rejoins.*recovered in .* on 2 ranks", out.read_text())
+        )
+    finally:
+        print(out.read_text())
+        slurm("scancel", "--signal=KILL", "--full", job)

@@ -10,6 +10,7 @@ import dataclasses
 import json
 import re
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 # In 16 bits, four roundings.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7}
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-OPS_PER_JOB = 400
+OPS_PER_JOB, SECONDS_PER_JOB = 400, 240
 # PyTorch wants these arguments on the CPU, whatever the device.
 ON_HOST_ALWAYS = {"tensor_split"}
 
@@ -265,8 +266,11 @@ def main(log, most, *words):
     infos = catalogue()
     begun = {json.loads(line)["name"] for line in Path(log).read_text().splitlines()}
     left = [name for name in dict.fromkeys(cases_in(words, infos)) if name not in begun]
+    deadline = time.monotonic() + SECONDS_PER_JOB
     with open(log, "a", buffering=1) as lines:
-        for name in left[:OPS_PER_JOB]:
+        for tried, name in enumerate(left):
+            if tried == OPS_PER_JOB or time.monotonic() > deadline:
+                return True
             print(json.dumps({"name": name, "outcome": "failed", "detail": "it ended the script"}), file=lines)
             try:
                 op, variant = name.split("/")
@@ -276,7 +280,7 @@ def main(log, most, *words):
             print(json.dumps({"name": name} | entry), file=lines)
             if entry["outcome"] == "failed":
                 torch.ones(1, device="mesh").neg().item()  # Raises if the job has ended.
-    return len(left) > OPS_PER_JOB
+    return False
 
 
 if __name__ == "__main__":
