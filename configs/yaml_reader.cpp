@@ -122,19 +122,29 @@ class Reader {
       fail(place(documents[1].Mark()), ": a ", schema_.kind, " holds one YAML document, not several");
     const YAML::Node& root = documents[0];
     if (!key.empty()) return read_entry(key, root.Mark(), root);
-    require(root.IsMap(), place(root.Mark()), ": expected keys, such as `", schema_.example, '`');
+    require(root.IsMap(), place(root.Mark()), ": expected keys, such as `", schema_.example, '`',
+            no_break_space(root.Mark()));
     read_keys("", root);
   }
 
  private:
   std::string place(const YAML::Mark& mark) const { return numbered_ ? concat(source_, ':', mark.line + 1) : source_; }
 
-  const char* invisible_cause(const YAML::Mark& mark) const {
+  std::string line_at(const YAML::Mark& mark) const {
     std::istringstream lines(text_);
     std::string line;
     for (int number = 0; number <= mark.line; ++number) std::getline(lines, line);
-    if (line.find('\t') != std::string::npos) return ". The line has a tab, but YAML is indented with spaces.";
-    return line.find("\xC2\xA0") == std::string::npos ? "" : ". The line has a no-break space.";
+    return line;
+  }
+
+  std::string no_break_space(const YAML::Mark& mark) const {
+    if (line_at(mark).find("\xC2\xA0") == std::string::npos) return "";
+    return concat('\n', place(mark), " has a no-break space, which YAML does not take for a space.");
+  }
+
+  std::string invisible_cause(const YAML::Mark& mark) const {
+    const bool has_tab = line_at(mark).find('\t') != std::string::npos;
+    return has_tab ? ". The line has a tab, but YAML is indented with spaces." : no_break_space(mark);
   }
 
   void read_keys(const std::string& prefix, const YAML::Node& map) {
@@ -151,7 +161,8 @@ class Reader {
       require(fresh, "the key '", key, "' is repeated. It was first set on line ", first->second, '.');
       if (!holds_keys) return schema_.apply(key, setting(key, value), place(mark));
     } catch (const Error& error) {
-      fail(place(mark), ": ", error.what());
+      const std::string cause = no_break_space(mark);
+      fail(place(mark), ": ", error.what(), cause.empty() ? no_break_space(value.Mark()) : cause);
     }
     read_keys(key + ".", value);
   }

@@ -115,6 +115,9 @@ TEST_F(JobFile, BadValuesAreNamed) {
   expect_error("script:\nargs: []", "job.yaml:1: script lacks a value");
   expect_error("args: --lr 3", "args takes a list");
   expect_error("cluster:\n\tnodes: 2\n", "has a tab");
+  expect_error("script:\u00a0a.py\n", "job.yaml:1 has a no-break space");
+  expect_error("cluster:\n  nodes:\u00a02\n", "job.yaml:2 has a no-break space");
+  expect_error("cluster:\n\u00a0\u00a0nodes: 2\n", "job.yaml:2 has a no-break space");
   expect_error("# old Mac\rcluster:\r  nodes: 0\r", "job.yaml:3: cluster.nodes is '0'");
   expect_error("args: [a\n", "not valid YAML");
   expect_error("# train\n, script: a\n", "job.yaml:2: this is not valid YAML");
