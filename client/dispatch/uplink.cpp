@@ -75,13 +75,15 @@ void Uplink::attach(int first_plan) {
   loop_.post([this, roster = roster_, terms = terms_, request] {
     dialled_attempt_ = roster.attempt;
     channels_ = std::vector<OwnedChannel>(roster.nodes.size());
-    for (size_t node = 0; node < roster.nodes.size(); ++node) dial(roster, node, terms, request);
+    std::vector<Dial> dials;
+    for (size_t node = 0; node < roster.nodes.size(); ++node) dials.push_back(dial_for(roster, node, terms, request));
+    connect_all(loop_, std::move(dials));
   });
   std::unique_lock lock(mutex_);
   wait(lock, [&] { return inbox_.connections == roster_.nodes.size(); });
 }
 
-void Uplink::dial(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request) {
+Dial Uplink::dial_for(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request) {
   auto complain = [this, attempt = roster.attempt, id = roster.ids[node]](const std::string& text) {
     wire::TroubleT trouble;
     trouble.attempt = attempt;
@@ -103,7 +105,7 @@ void Uplink::dial(const Roster& roster, size_t node, const wire::RosterT& terms,
     inbox_.connections += roster.attempt == attempt_ ? 1 : 0;
     changed_.notify_all();
   };
-  connect(loop_, roster.nodes[node], Secret::from_bytes(terms.key, terms.job), connected);
+  return {roster.nodes[node], Secret::from_bytes(terms.key, terms.job), connected};
 }
 
 void Uplink::settle() {

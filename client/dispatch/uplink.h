@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "client/dispatch/roster.h"
-#include "comm/control/channel.h"
+#include "comm/control/dialing.h"
 
 namespace meshwright {
 
@@ -113,7 +113,7 @@ class Uplink {
   };
 
   void from_launcher(const Message& message);
-  void dial(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request);
+  Dial dial_for(const Roster& roster, size_t node, const wire::RosterT& terms, const wire::AttachT& request);
   void from_node(int attempt, Message message);
   void take_failure(wire::FailureT failure);
   void finish_run(int64_t run, int rank);

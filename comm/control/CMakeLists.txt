@@ -1,6 +1,6 @@
 meshwright_library(control
-  SOURCES endpoint.cpp local_channel.cpp message.cpp message_parts.cpp metrics.cpp secret.cpp shared_inputs.cpp
-          tls_channel.cpp worker_link.cpp
+  SOURCES dialing.cpp endpoint.cpp local_channel.cpp message.cpp message_parts.cpp metrics.cpp secret.cpp
+          shared_inputs.cpp tls_channel.cpp worker_link.cpp
   USES ir
   PRIVATE Boost::headers OpenSSL::SSL Threads::Threads)
 meshwright_schema(meshwright_control messages)

@@ -1,6 +1,7 @@
 #include "launch/provision/node_connections.h"
 
 #include <algorithm>
+#include "comm/control/dialing.h"
 
 namespace meshwright {
 namespace {
@@ -20,15 +21,17 @@ NodeConnections::NodeConnections(EventLoop& loop, const std::vector<NodeAccess>&
     if (const auto* failure = message.as<wire::FailureT>()) refuse(node, concat(name(node), ": ", failure->text));
   };
   size_t answered = 0;
+  std::vector<Dial> dials;
   for (int node = 0; node < std::ssize(nodes); ++node) {
     nodes_[node].endpoint = nodes[node].endpoint;
-    connect(loop, nodes[node].endpoint, nodes[node].secret,
-            [&, node](std::shared_ptr<Channel> channel, const Refusal& refusal) {
-              ++answered;
-              if (!channel) return refuse(node, concat("cannot connect to ", name(node), ": ", refusal.text));
-              adopt(node, OwnedChannel(std::move(channel)));
-            });
+    auto connected = [&, node](std::shared_ptr<Channel> channel, const Refusal& refusal) {
+      ++answered;
+      if (!channel) return refuse(node, concat("cannot connect to ", name(node), ": ", refusal.text));
+      adopt(node, OwnedChannel(std::move(channel)));
+    };
+    dials.push_back({nodes[node].endpoint, nodes[node].secret, connected});
   }
+  connect_all(loop, std::move(dials));
   loop.run_until([&] { return answered == nodes.size(); });
   for (const int node : greet())
     refuse(node, concat(name(node), " did not greet the launcher within ", kGreetingLimit.count(), " s"));

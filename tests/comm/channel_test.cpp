@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "comm/control/dialing.h"
 #include "tests/support.h"
 
 namespace meshwright {
@@ -64,6 +65,15 @@ TEST_F(Tls, AJobsKeyOpensOnlyThatJobAndOnlyWhileItIsAdmitted) {
   EXPECT_EQ(server->job(), "abc");
   admission.reset();
   EXPECT_NE(dial(listener.endpoint(), key), "");
+}
+
+TEST_F(Tls, MoreConnectionsThanAListenerGreetsAtOnceAllSucceed) {
+  std::vector<std::string> refusals;
+  auto note = [&](const std::shared_ptr<Channel>&, const Refusal& refusal) { refusals.push_back(refusal.text); };
+  const std::vector dials(Listener::kMostHandshakes + 1, Dial{listener.endpoint(), secret, note});
+  connect_all(loop, dials);
+  ASSERT_TRUE(loop.run_until([&] { return refusals.size() == dials.size(); }, kLimit));
+  EXPECT_THAT(refusals, testing::Each(""));
 }
 
 TEST_F(Tls, ATakenPortIsNamed) {

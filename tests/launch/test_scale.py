@@ -43,4 +43,4 @@ def test_a_job_of_many_nodes_starts_under_a_low_limit_on_descriptors_steps_and_r
             job.await_text(job.err, "recovered in", start)
             step()
         report = job.finish().succeeded().report
-    assert (len(report["ranks"]), len(report["recoveries"])) == ((nodes - 1) * devices, 2)
+    assert (len(report["ranks"]), len(report["recoveries"])) == ((nodes - 1) * devices, 2), job.err.text
