@@ -23,7 +23,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(MESHWRIGHT_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  # The instrumented code sets off false warnings in the standard library.
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -w)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

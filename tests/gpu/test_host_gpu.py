@@ -142,7 +142,9 @@ def test_pytorchs_op_samples_have_the_shapes_of_fake_cuda_tensors(taps, monkeypa
         return outcome
 
     differing = [f"nn.functional.{name}/float32" for name in ("logsigmoid", "embedding_bag")]
-    entries = sweep(["1/float32"] if LONG else differing, run=run)
+    differing += ["svd/float32", "nonzero_static/float32"]
+    entries = sweep(["1/float32"] if LONG else [*differing, "histogram/float32"], run=run)
+    assert entries["histogram/float32"]["outcome"] == "host"
     assert {name: entries[name]["detail"] for name in named(entries, "wrong", "failed")} == {}
     assert set(differing) <= set(named(entries, "workers"))
     assert sorted(failure for failure in failures if "it gives" in failure or "CUDA lacks" in failure) == []

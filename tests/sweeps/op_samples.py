@@ -8,6 +8,7 @@ and after each of the others. It exits with 0 once no case is left.
 import copy
 import dataclasses
 import json
+import os
 import re
 import sys
 import time
@@ -18,6 +19,7 @@ import meshwright as mw
 import torch
 from comparing import on_host
 from op_sweep import VARIANTS
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -25,6 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7}
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 OPS_PER_JOB, SECONDS_PER_JOB = 400, 240
+ON_GPUS = "HOST_GPUS" in os.environ
 # PyTorch wants these arguments on the CPU, whatever the device.
 ON_HOST_ALWAYS = {"tensor_split"}
 
@@ -66,6 +69,11 @@ def widened(item):
         return torch.float64
     is_narrow = isinstance(item, torch.Tensor) and item.dtype in (torch.float16, torch.bfloat16)
     return item.detach().double().requires_grad_(item.requires_grad) if is_narrow else item
+
+
+def fake_cuda(item):
+    is_tensor = isinstance(item, torch.Tensor)
+    return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="cuda") if is_tensor else item
 
 
 def changed(sample, change):
@@ -143,11 +151,19 @@ class Expectation:
     def outcome_of(self, call, gradients):
         return on_host([*call.results, *(call.operands[place] for place in self.written), *gradients])
 
+    def on_fake_cuda(self):
+        """A few of CUDA's kernels lay their results out otherwise than the CPU's."""
+        with FakeTensorMode():
+            sample = changed(self.sample, fake_cuda)
+            return tensors_in(self.info(sample.input, *sample.args, **sample.kwargs))
+
     def check(self, call, gradients):
         where = f"of {self.sample.summary()}"
-        for ours, theirs in zip(tensors_in(call.results), tensors_in(self.call.results), strict=True):
+        for place, (ours, theirs) in enumerate(zip(*map(tensors_in, (call.results, self.call.results)), strict=True)):
             # The device leaves no gaps in a new tensor, which only makes more views legal.
             allowed = strides_of(theirs), strides_of(torch.empty_like(theirs))
+            if ON_GPUS and strides_of(ours) not in allowed:
+                allowed = [strides_of(self.on_fake_cuda()[place])]
             assert strides_of(ours) in allowed, f"strides {ours.stride()} are not {theirs.stride()} {where}"
         got, expected = self.outcome_of(call, gradients), self.outcome_of(self.call, self.gradients)
         for place, (ours, theirs) in enumerate(zip(got, expected, strict=True)):

@@ -185,6 +185,14 @@ void describe_returns(const c10::FunctionSchema& schema, Arguments arguments, co
   }
 }
 
+// As histogram is. A PyTorch that was built without CUDA cannot tell.
+bool is_for_cpus_alone(const c10::OperatorHandle& op) {
+  static const bool knows_cuda =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::mm", "").hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+  return knows_cuda && op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+         !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA);
+}
+
 // The op must be safe to run twice, and give a fixed number of tensors.
 Inference probe_for(const c10::FunctionSchema& schema, Call call) {
   auto is_new_tensor = [](const c10::Argument& result) {
@@ -219,8 +227,9 @@ Inference infer(const c10::OperatorHandle& op, Arguments arguments) {
     inference.route = Route::kTwin;
     return inference;
   }
-  const bool workers_have_it =
-      is_built_in(op.operator_name().name) || Recorder::get().workers_have(c10::toString(op.operator_name()));
+  const bool workers_have_it = is_built_in(op.operator_name().name)
+                                   ? !(Recorder::get().has_gpus() && is_for_cpus_alone(op))
+                                   : Recorder::get().workers_have(c10::toString(op.operator_name()));
   if (!workers_have_it || !describe_call(op, arguments, inference.call)) return {Route::kHost};
   inference.may_refuse = has(inference.call.op, Trait::kRefusesMatrices);
   const std::optional<Rehearsal> rehearsal = rehearse(op, arguments);
