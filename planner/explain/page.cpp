@@ -99,7 +99,7 @@ void draw_timeline(std::ostream& out, const Plan& plan, const Hardware& hardware
   out << "<h3>Timeline</h3><p>Predicted. Gaps are waits for other stages.";
   for (size_t kind = 0; kind < kSpellNames.size(); ++kind) draw_key(out, kind, kSpellNames.at(kind));
   out << "</p>";
-  open_chart(out, "forward_order", height + 20);
+  open_chart(out, "timeline", height + 20);
   for (const double part : {0.0, 0.25, 0.5, 0.75, 1.0}) {
     const double x = kChartLeft + part * kChartWidth;
     out << "<line x1='" << x << "' x2='" << x << "' y2='" << height << "'/>";
