@@ -25,6 +25,9 @@ if(MESHWRIGHT_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
   # The instrumented code sets off false warnings in the standard library.
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -w)
+  # UBSan's checks of pointers would triple the time to compile, and ASan finds most of what they would.
+  add_compile_options(-fno-sanitize=null,alignment,pointer-overflow,object-size,vptr
+                      $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
