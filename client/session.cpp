@@ -38,21 +38,25 @@ Session::Session(Ticket ticket, Arithmetic arithmetic)
                      if (!catching_up_) history_.record(entry);
                    },
                    [this] { return !catching_up_ && catch_up(); }}) {
-  auto on_roster = [this] {
-    recovery_.post([this] {
-      try {
-        const std::lock_guard lock(mutex_);
-        catch_up();
-      } catch (const Error&) {  // The script meets it at its next call.
-        return;
-      }
-    });
+  auto wake = [this] { recovery_.post([this] { attend(); }); };
+  auto on_second = [this, wake] {
+    if (history_.holds_up_a_writer()) wake();
   };
   auto on_shards_written = [this](int attempt, const Message& message) {
     const auto& answer = *message.as<wire::ShardsWrittenT>();
     if (const auto writer = find_writer(answer.save)) writer->hear(attempt, message.rank(), answer);
   };
-  uplink_.open(ticket_.link, {on_roster, on_shards_written});
+  uplink_.open(ticket_.link, {wake, on_second, on_shards_written});
+}
+
+void Session::attend() try {
+  const std::lock_guard lock(mutex_);
+  catch_up();
+  history_.replace_changing_files(dispatcher_.holdings());
+} catch (const Uplink::Interrupted&) {  // The new roster calls it again.
+  return;
+} catch (const Error&) {  // The script meets it at its next call.
+  return;
 }
 
 bool Session::catch_up() {
@@ -180,7 +184,7 @@ Order Session::prepare(std::shared_ptr<const Program> program, std::vector<Input
 Session::Ran Session::run(const Order& order, Uplink::Locate locate) try {
   if (computes()) uplink_.note_lines(order.run, std::move(locate));
   Ran ran = use([&] {
-    history_.replace_changed_files(dispatcher_.holdings());
+    history_.replace_changing_files(dispatcher_.holdings());
     return Ran{dispatcher_.run(order), planners_};
   });
   if (computes()) use([&] { history_.consider_snapshot(dispatcher_.holdings(), order.program->ends_step()); });
@@ -236,8 +240,7 @@ std::optional<Handle> Session::load(DType dtype, const StoredPtr& stored) {
     for (const Stored::Part& part : stored->parts) part.file->require_unchanged();
     if (!dispatcher_.has_room_for(piece_bytes(type, spread_over(ranks_, *stored), 0))) return std::nullopt;
     dispatcher_.park({{next_handle_++, {type}, {{}, stored}}}, [&](Journal::Parked& parked) {
-      if (!stored->may_be_overwritten) return;
-      if (StoredPtr copy = history_.shelve(parked.handle, parked.value)) parked.source.stored = std::move(copy);
+      parked.source.stored = history_.secure(parked.handle, parked.value, stored);
     });
     return next_handle_ - 1;
   });

@@ -87,6 +87,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // Runs `work` on workers that are up to date, again from its start each time that it is interrupted.
   template <class Work>
   auto use(Work work);
+  // Does what cannot wait for the script's next call.
+  void attend();
   // Returns whether the plans and placements are still the same.
   bool catch_up();
   void join_attempt();

@@ -19,7 +19,10 @@ Message reached(int attempt, wire::Milestone milestone) {
 void Uplink::open(const std::string& link, Listeners listeners) {
   listeners_ = std::move(listeners);
   raise_descriptor_limit();
-  ticks_ = loop_.every(std::chrono::seconds(1), [this] { report_traffic(); });
+  ticks_ = loop_.every(std::chrono::seconds(1), [this] {
+    report_traffic();
+    listeners_.on_second();
+  });
   launcher_ = OwnedChannel(connect_locally(loop_, link));
   launcher_->start([this](const Message& message) { from_launcher(message); },
                    [this](const std::string&) {
@@ -280,7 +283,7 @@ bool Uplink::look_up(const std::string& op) {
 }
 
 void Uplink::pace(size_t node, int64_t bytes, bool of_model) {
-  constexpr int64_t kMostModelBytes = int64_t{128} << 20;
+  constexpr int64_t kMostModelBytes = int64_t{32} << 20;
   constexpr int64_t kMostBytesOnNode = int64_t{96} << 20;
   unconfirmed_model_bytes_ += of_model ? bytes : 0;
   const int64_t on_node = unconfirmed_bytes_[node] += bytes;

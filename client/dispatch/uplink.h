@@ -29,6 +29,7 @@ class Uplink {
   // They are called on the uplink's thread.
   struct Listeners {
     std::function<void()> on_roster;
+    std::function<void()> on_second;
     std::function<void(int attempt, const Message&)> on_shards_written;
   };
 

@@ -57,9 +57,16 @@ void History::send(const Snapshot& snapshot) {
   for (const auto& [rank, order] : snapshot.orders()) uplink_.send_to_rank(Message(order, rank));
 }
 
-// It is a snapshot of that one value, so its files go when a later one is whole.
+// A lease would make a script that overwrites its own file wait for a whole snapshot, and perhaps for too long.
+StoredPtr History::secure(Handle handle, const Holdings::Held& value, const StoredPtr& source) {
+  auto is_leased = [&](const Stored::Part& part) { return leases_.take(part.file) && !part.file->has_changed(); };
+  if (!recording_ || (!source->may_be_overwritten && std::ranges::all_of(source->parts, is_leased))) return source;
+  const StoredPtr copy = shelve(handle, value);
+  return copy ? copy : source;
+}
+
+// It is a snapshot of that one value, so its files go when a later one is whole. Null if the nodes cannot keep it.
 StoredPtr History::shelve(Handle handle, const Holdings::Held& value) {
-  if (!recording_) return nullptr;
   hear_of_pending(true);  // A rank writes one at a time.
   Snapshot copy(next_id_++, uplink_.roster(), {{handle, value}});
   for (const auto& order : copy.orders()) {
@@ -78,11 +85,16 @@ StoredPtr History::shelve(Handle handle, const Holdings::Held& value) {
   return std::make_shared<Stored>(copy.stored(handle));
 }
 
-void History::replace_changed_files(const Holdings& holdings) {
-  if (!problem_.empty() || std::ranges::none_of(journal_.files(), &UserFile::has_changed)) return;
+void History::replace_changing_files(const Holdings& holdings) {
+  auto is_changing = [&] {
+    return holds_up_a_writer() || std::ranges::any_of(journal_.files(), &UserFile::has_changed);
+  };
+  if (!is_changing()) return;
   collect(true);
-  if (!pending_) take_snapshot(holdings);
+  leases_.keep_only(journal_.files());
+  if (problem_.empty() && !pending_ && is_changing()) take_snapshot(holdings);
   collect(true);
+  if (!problem_.empty()) leases_.keep_only({});
 }
 
 void History::hear_of_pending(bool waits) {
@@ -124,6 +136,7 @@ void History::collect(bool waits) {
   uplink_.tell_launcher(Message(news));
   snapshot_ = std::move(taken);
   journal_.drop_before_mark();
+  leases_.keep_only(journal_.files());
   if (recording_) gap_.reset();
   wire::KeepT keep;
   keep.snapshot = snapshot_.id();
@@ -136,6 +149,7 @@ void History::give_up(const std::string& reason) {
   gap_ = reason;
   recording_ = false;
   journal_.clear();
+  leases_.keep_only({});
 }
 
 void History::close_attempt() {

@@ -4,6 +4,7 @@
 #include "client/dispatch/ticket.h"
 #include "client/dispatch/uplink.h"
 #include "client/recovery/snapshot.h"
+#include "comm/files/file_leases.h"
 
 namespace meshwright {
 
@@ -21,10 +22,13 @@ class History {
   // After each run. It waits only if the journal is at its limit.
   void consider_snapshot(const Holdings& holdings, bool ends_step);
   void take_snapshot(const Holdings& holdings);
-  // Has the nodes keep a value that was loaded from a file, until the next snapshot. Null if they cannot or need not.
-  StoredPtr shelve(Handle handle, const Holdings::Held& value);
-  // Before each run. If someone has overwritten a file that the journal names, it waits for a snapshot to replace that.
-  void replace_changed_files(const Holdings& holdings);
+  // What the journal should name for a value that has just been loaded from files: those, if no writer can come
+  // unnoticed, or else a copy that the nodes keep until the next snapshot.
+  StoredPtr secure(Handle handle, const Holdings::Held& value, const StoredPtr& source);
+  // Any thread may call it. Someone waits to write to a file that the journal names.
+  bool holds_up_a_writer() const { return leases_.hold_up_a_writer(); }
+  // If such a file is about to change, or has changed, it waits for a snapshot to replace that.
+  void replace_changing_files(const Holdings& holdings);
   // The journal so far is kept for as long as that lives, so that a recovery can begin its checkpoint again.
   void keep_journal_for(std::weak_ptr<const void> saving) { savings_.push_back(std::move(saving)); }
   // The workers have gone. Takes their snapshot if they had finished it, and throws if there is no way back.
@@ -40,6 +44,7 @@ class History {
 
   int64_t journal_bytes() const;
   void send(const Snapshot& snapshot);
+  StoredPtr shelve(Handle handle, const Holdings::Held& value);
   void hear_of_pending(bool waits);
   void collect(bool waits);
   void give_up(const std::string& reason);
@@ -49,6 +54,7 @@ class History {
   int64_t limit_;
   double pinned_seconds_;
   Journal journal_;
+  FileLeases leases_;
   Snapshot snapshot_;
   std::optional<Snapshot> pending_;
   std::optional<std::map<int, wire::SavedT>> pending_answers_;

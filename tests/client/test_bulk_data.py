@@ -243,3 +243,33 @@ def test_a_failure_right_after_a_loaded_file_is_overwritten_is_survived(daemon, 
         outcome = job.finish().succeeded()
     assert outcome.out == "overwritten\nTrue\n"
     assert outcome.report["script"]["sent_bytes"] < 100_000
+
+
+REWRITING_SHARDS = """
+import pathlib, sys, torch, meshwright as mw
+folder, values = pathlib.Path(sys.argv[1]), torch.arange(250_000).view(500, 500)
+mw.save({"weight": values.cuda() * 1}, folder)
+state = {"weight": torch.zeros_like(values, device="cuda")}
+shards = list(folder.rglob("*.safetensors"))
+open_before = [shard.open("r+b") for shard in shards if sys.argv[2] == "before"]
+mw.load(state, folder)
+for opened in open_before or [shard.open("r+b") for shard in shards]:
+    opened.write(bytes(pathlib.Path(opened.name).stat().st_size))
+    opened.close()
+print("overwritten", len(shards) > 0, flush=True)
+sys.stdin.read()
+print(state["weight"].cpu().equal(values))
+"""
+
+
+@pytest.mark.parametrize("opened", ["before", "after"])
+def test_a_failure_right_after_a_loaded_checkpoint_is_rewritten_in_place_is_survived(daemon, script, tmp_path, opened):
+    """A file that is open for writing before the load cannot be leased, like one on a network file system."""
+    daemons = [daemon("--data-root", tmp_path) for _ in range(2)]
+    nodes = ",".join(each.address for each in daemons)
+    with watched("--nodes", nodes, script(REWRITING_SHARDS), tmp_path / "saved", opened) as job:
+        job.await_text(job.out, "overwritten")
+        daemons[1].kill()
+        job.await_text(job.err, "recovered in")
+        outcome = job.finish().succeeded()
+    assert outcome.out == "overwritten True\nTrue\n"
