@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include "client/dispatch/script_times.h"
 #include "ops/definition.h"
 
 namespace meshwright {
@@ -42,11 +43,16 @@ Session::Session(Ticket ticket, Arithmetic arithmetic)
   auto on_second = [this, wake] {
     if (history_.holds_up_a_writer()) wake();
   };
+  auto on_hunger = [this](const std::string& notice) {
+    wire::NoticeT whole;
+    whole.text = concat(notice, ' ', ScriptTimes::of_process().explain(ticket_.settings.loads_on_nodes));
+    uplink_.tell_launcher(Message(std::move(whole)));
+  };
   auto on_shards_written = [this](int attempt, const Message& message) {
     const auto& answer = *message.as<wire::ShardsWrittenT>();
     if (const auto writer = find_writer(answer.save)) writer->hear(attempt, message.rank(), answer);
   };
-  uplink_.open(ticket_.link, {wake, on_second, on_shards_written});
+  uplink_.open(ticket_.link, {wake, on_second, on_hunger, on_shards_written});
 }
 
 void Session::attend() try {
@@ -187,6 +193,7 @@ Session::Ran Session::run(const Order& order, Uplink::Locate locate) try {
     history_.replace_changing_files(dispatcher_.holdings());
     return Ran{dispatcher_.run(order), planners_};
   });
+  if (order.program->ends_step()) ScriptTimes::of_process().end_step();
   if (computes()) use([&] { history_.consider_snapshot(dispatcher_.holdings(), order.program->ends_step()); });
   return ran;
 } catch (const RunFailure&) {

@@ -30,6 +30,7 @@ struct JobConfig : Settings {
   std::filesystem::path script;
   std::vector<std::string> args;
   std::map<std::string, std::string> env;
+  bool torchrun = false;
 
   int nodes = 1;
   std::vector<std::string> hosts;         // Empty for a count of nodes.

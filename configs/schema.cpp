@@ -73,6 +73,7 @@ const std::map<std::string, Setter>& setters() {
     std::map<std::string, Setter> table = {
         {"script", [](C& c, R& value) { c.script = value.text(); }},
         {"args", [](C& c, R& value) { c.args = value.list(); }},
+        {"torchrun", [](C& c, R& value) { c.torchrun = value.flag(); }},
         {"cluster.nodes", set_nodes},
         {"cluster.devices_per_node", [](C& c, R& value) { c.devices_per_node = value.count_or_auto(); }},
         {"cluster.device", set_device},

@@ -47,6 +47,9 @@ struct Float16 {
   }
 };
 
+// As float8 and the wider unsigned types are. Only ATen computes with them, so no value of one is ever partial.
+constexpr bool lacks_format(DType dtype) { return dtype > DType::kBFloat16; }
+
 // A complex number counts as two reals.
 template <class Visit>
 [[gnu::always_inline]] inline void with_format(DType dtype, Visit visit) {

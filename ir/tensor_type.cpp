@@ -14,10 +14,17 @@ struct Traits {
   int64_t size = 0;
 };
 
-// Indexed by DType. The gaps are c10's half-precision complex and quantized types.
-constexpr std::array<Traits, 16> kTraits = {
-    Traits{"u8", 1}, {"i8", 1},    {"i16", 2},  {"i32", 4}, {"i64", 8}, {"f16", 2}, {"f32", 4}, {"f64", 8}, {},
-    {"c64", 8},      {"c128", 16}, {"bool", 1}, {},         {},         {},         {"bf16", 2}};
+// Indexed by DType. Those without a name in it are only stored, moved and cast, so no code asks for one of them.
+constexpr auto kTraits = [] {
+  constexpr std::pair<size_t, Traits> kNumbered[] = {
+      {0, {"u8", 1}},       {1, {"i8", 1}},    {2, {"i16", 2}},   {3, {"i32", 4}},   {4, {"i64", 8}},
+      {5, {"f16", 2}},      {6, {"f32", 4}},   {7, {"f64", 8}},   {9, {"c64", 8}},   {10, {"c128", 16}},
+      {11, {"bool", 1}},    {15, {"bf16", 2}}, {23, {"e5m2", 1}}, {24, {"e4m3", 1}}, {25, {"uz_e5m2", 1}},
+      {26, {"uz_e4m3", 1}}, {27, {"u16", 2}},  {28, {"u32", 4}},  {29, {"u64", 8}}};
+  std::array<Traits, 30> all{};
+  for (const auto& [number, each] : kNumbered) all.at(number) = each;
+  return all;
+}();
 
 const Traits& traits(DType dtype) { return kTraits.at(static_cast<size_t>(dtype)); }
 

@@ -27,7 +27,8 @@ endif()
 meshwright_library(kernels
   SOURCES common/allocator.cpp common/aten_convolution.cpp common/aten_kernel.cpp common/attention.cpp
           common/determinism.cpp common/fused.cpp common/grouped_matmul.cpp common/kernel.cpp
-          common/layout_kernels.cpp common/micro_batches.cpp common/source_kernels.cpp common/table.cpp
+          common/layout_kernels.cpp common/micro_batches.cpp common/packed_attention.cpp
+          common/source_kernels.cpp common/table.cpp
           common/vocabulary.cpp cpu/aten_matmul.cpp cpu/attention.cpp cpu/fused.cpp cpu/target.cpp cpu/tuned.cpp
           cuda/attention.cpp cuda/formula_kernel.cpp cuda/formula_source.cpp cuda/fused.cpp cuda/fused_attention.cpp
           cuda/moves.cpp cuda/target.cpp

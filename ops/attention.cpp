@@ -25,6 +25,15 @@ int64_t attention_scratch(const Plan& plan, const Op& op) {
          (view.is_backward() ? 4 : 1) * largest_bytes(plan, op.inputs[Attention::kQuery]) / (scores > 0 ? 1 : 4);
 }
 
+// The rows of all sequences lie one after another, and each query has its own range of keys. So any rows can be
+// computed apart. The arguments are listed in kernels/common/packed_attention.cpp.
+ShardingRule packed_attention(const char* spec, int64_t matmuls) {
+  return [=](B& b) {
+    b.einsum(spell(spec, {{'q', "t(hr)_"}, {'k', "_h_"}, {'l', "t(hr)"}}), {{'h', b.input(1)[1]}});
+    b.flops(2 * matmuls * product(b.input(0)) * b.op().arg<int64_t>(6));
+  };
+}
+
 // As the flash kernels leave theirs.
 void attention_results(const Op& op, ResultOrder& order) {
   if (Attention{{op}}.is_backward()) {
@@ -42,6 +51,10 @@ void define_attention(Registry& op) {
   op(Attention::kBackward).rule(attention("q,k,k,q,q,l,q->q,k,k", 5));
   for (const char* name : {Attention::kForward, Attention::kBackward})
     op(name).work(Work::kAttention).scratch(attention_scratch).results(attention_results).traits({kPositional});
+  op("meshwright::packed_attention").rule(packed_attention("q,k,k,t,t,l->q,l", 2)).work(Work::kAttention);
+  op("meshwright::packed_attention_backward")
+      .rule(packed_attention("q,k,k,t,t,l,l,l,q->q,k,k", 5))
+      .work(Work::kAttention);
 }
 
 }  // namespace meshwright::ops

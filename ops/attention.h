@@ -11,7 +11,9 @@ struct Attention : View {
   static constexpr const char* kBackward = "meshwright::attention_backward";
   enum Input : uint8_t { kQuery, kKey, kValue, kMask, kOutput, kLogSumExp, kGradient };
 
-  static bool matches(const Op& op) { return definition_of(op).work == Work::kAttention; }
+  static bool matches(const Op& op) {
+    return definition_of(op).work == Work::kAttention && has(op, Trait::kPositional);
+  }
   bool is_backward() const { return op.inputs.size() > kOutput; }
   bool causal() const { return op.arg<bool>(4); }
   double scale() const { return op.arg<double>(5); }

@@ -11,7 +11,8 @@ std::pair<double, double> flop_rates(const Op& op, const Rates& rates) {
   const Work work = definition_of(op).work;
   if (work == Work::kConvolution) return {rates.convolution_flops, rates.half_convolution_flops};
   if (work != Work::kAttention) return {rates.matmul_flops, rates.half_matmul_flops};
-  if (ops::Attention{{op}}.dropout() > 0) return {rates.dropout_attention_flops, rates.half_dropout_attention_flops};
+  const auto dense = ops::as<ops::Attention>(op);
+  if (dense && dense->dropout() > 0) return {rates.dropout_attention_flops, rates.half_dropout_attention_flops};
   return {rates.attention_flops, rates.half_attention_flops};
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/elements.h"
 #include "ops/formula_args.h"
 #include "ops/fused.h"
 
@@ -25,7 +26,7 @@ std::optional<DType> formula_precision(const Op& op, const DTypeOf& dtype_of) {
     return std::ranges::all_of(op.inputs, [&](ValueId value) { return value == kNoValue || holds(dtype_of(value)); });
   };
   DType real = dtype_of(op.outputs[0]);
-  bool suits = is_floating(real) && all_inputs(std::not_fn(is_complex));
+  bool suits = is_floating(real) && all_inputs(std::not_fn(is_complex)) && all_inputs(std::not_fn(lacks_format));
   if (entry->kind == PointwiseFormula::kLogic) {
     suits = real == DType::kBool && all_inputs([](DType dtype) { return dtype == DType::kBool; });
   } else if (entry->kind == PointwiseFormula::kComparison) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/elements.h"
 #include "ops/registry.h"
 
 namespace meshwright {
@@ -16,6 +17,19 @@ const OpDefinition::ByOverload<ops::ShardingRule>::value_type* rule_entry(const 
 
 std::string with_overload(std::string_view family, std::string_view overload) {
   return concat(family, overload.empty() ? "" : ".", overload);
+}
+
+// Strikes out whatever would leave a result partial whose terms the workers could not add.
+Rule without_unaddable_terms(Rule rule, const Graph& graph, const Op& op) {
+  for (size_t index = 0; index < op.outputs.size(); ++index) {
+    if (op.outputs[index] == kNoValue || !lacks_format(graph.values[op.outputs[index]].dtype)) continue;
+    rule.linear.clear();
+    for (int factor = 0; factor < std::ssize(rule.factors); ++factor) {
+      auto has_it = [&](const DimFactors& dim) { return std::ranges::count(dim, factor) > 0; };
+      if (std::ranges::none_of(rule.outputs[index], has_it)) rule.factors[factor].splittable = false;
+    }
+  }
+  return rule;
 }
 
 }  // namespace
@@ -43,7 +57,7 @@ std::optional<Rule> find_rule(const Graph& graph, const Op& op) {
   if (entry == nullptr) return std::nullopt;
   entry->second(builder);
   if (builder.declined()) return std::nullopt;
-  return builder.rule();
+  return without_unaddable_terms(std::move(builder.rule()), graph, op);
 }
 
 }  // namespace meshwright

@@ -1,6 +1,7 @@
 #include "worker/copies.h"
 
 #include <ATen/ops/empty.h>
+#include "ir/elements.h"
 
 namespace meshwright {
 
@@ -19,8 +20,8 @@ std::vector<std::shared_ptr<const Route>> Copies::routes() const {
 
 // The first copy is added to zeros. Where the transport gathers the terms of that sum, it gets them in parts.
 void Copies::equalise(const Buffer& buffer, const at::Tensor& piece) {
-  const at::Tensor flat = piece.as_strided({piece.numel()}, {1});
-  const DType dtype = buffer.type.dtype;
+  const DType dtype = lacks_format(buffer.type.dtype) ? DType::kUInt8 : buffer.type.dtype;
+  const at::Tensor flat = piece.as_strided({piece.numel()}, {1}).view(static_cast<at::ScalarType>(dtype));
   const int64_t most =
       is_floating(dtype) ? flat.numel() : Boxing::kMostGatheredTerms / 2 / mesh_.ranks() / item_size(dtype);
   for (int axis = 0; axis < std::ssize(mesh_.axes); ++axis) {

@@ -1,6 +1,7 @@
 #include "autoparallel/search/options.h"
 
 #include <algorithm>
+#include "ir/elements.h"
 #include "ops/layouts.h"
 #include "ops/micro_batches.h"
 
@@ -23,8 +24,9 @@ std::vector<Signature> port_options(const StepAnalysis& analysis, const Step::Sl
     std::ranges::copy(splits_of(analysis.graph(), analysis.refined, value, ranks), std::back_inserter(states));
     // An accumulator, such as a gradient between two backward passes, need not be reduced yet.
     const bool found_unreduced = std::ranges::any_of(slot.now.layout, &Sbp::is_partial);
-    if ((slot.written || found_unreduced) && !slot.weight && !slot.upload &&
-        analysis.graph().values[value].dtype != DType::kBool) {
+    const DType dtype = analysis.graph().values[value].dtype;
+    if ((slot.written || found_unreduced) && !slot.weight && !slot.upload && dtype != DType::kBool &&
+        !lacks_format(dtype)) {
       states.push_back(Sbp::partial());
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/dispatch/script_times.h"
 #include "comm/control/message_parts.h"
 
 namespace meshwright {
@@ -34,7 +35,9 @@ auto Dispatcher::patiently(Wait wait) {
 
 Message Dispatcher::ask(Message request) {
   request.envelope.serial = next_serial_++;
+  const auto start = ScriptTimes::Clock::now();
   Uplink::Answer answer = patiently([&] { return uplink_.ask(request); });
+  ScriptTimes::of_process().set_aside(ScriptTimes::Cause::kNewPlans, ScriptTimes::Clock::now() - start);
   has_planner_ = true;
   needs_planner_ = false;
   for (Message& load : answer.loads) {
@@ -336,10 +339,12 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
     }
   }
   std::vector<Blob> lent;
+  const auto start = ScriptTimes::Clock::now();
   for (const auto& [index, upload] : order.uploads) {
     const Program::Port& port = program.inputs[index];
     courier_.upload(order.inputs[index], {port.type, plan.inputs[index], port.weight}, upload, lent);
   }
+  ScriptTimes::of_process().set_aside(ScriptTimes::Cause::kInputs, ScriptTimes::Clock::now() - start);
   if (program.segment >= 0) courier_.note_step();
   wire::RunT run;
   run.run = order.run;

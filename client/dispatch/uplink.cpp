@@ -41,6 +41,7 @@ void Uplink::close() {
 }
 
 void Uplink::from_launcher(const Message& message) {
+  if (const auto* notice = message.as<wire::NoticeT>()) return listeners_.on_hunger(notice->text);
   const std::lock_guard lock(mutex_);
   if (const auto* failure = message.as<wire::FailureT>()) take_failure(*failure);
   if (const auto* roster = message.as<wire::RosterT>()) {

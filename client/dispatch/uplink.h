@@ -30,6 +30,7 @@ class Uplink {
   struct Listeners {
     std::function<void()> on_roster;
     std::function<void()> on_second;
+    std::function<void(const std::string& notice)> on_hunger;  // The workers keep waiting for the script.
     std::function<void(int attempt, const Message&)> on_shards_written;
   };
 

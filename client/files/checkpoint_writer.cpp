@@ -22,11 +22,26 @@ constexpr double kTimeoutsOfRecovery = 4;
 
 // A complex tensor is stored as pairs of reals.
 const char* safetensors_name(DType dtype) {
-  static const std::map<DType, const char*> names = {
-      {DType::kUInt8, "U8"},      {DType::kInt8, "I8"},        {DType::kInt16, "I16"},   {DType::kInt32, "I32"},
-      {DType::kInt64, "I64"},     {DType::kFloat16, "F16"},    {DType::kFloat32, "F32"}, {DType::kFloat64, "F64"},
-      {DType::kComplex64, "F32"}, {DType::kComplex128, "F64"}, {DType::kBool, "BOOL"},   {DType::kBFloat16, "BF16"}};
-  return names.at(dtype);
+  static const std::map<std::string, const char*> names = {{"u8", "U8"},
+                                                           {"u16", "U16"},
+                                                           {"u32", "U32"},
+                                                           {"u64", "U64"},
+                                                           {"i8", "I8"},
+                                                           {"i16", "I16"},
+                                                           {"i32", "I32"},
+                                                           {"i64", "I64"},
+                                                           {"f16", "F16"},
+                                                           {"bf16", "BF16"},
+                                                           {"f32", "F32"},
+                                                           {"f64", "F64"},
+                                                           {"c64", "F32"},
+                                                           {"c128", "F64"},
+                                                           {"bool", "BOOL"},
+                                                           {"e5m2", "F8_E5M2"},
+                                                           {"e4m3", "F8_E4M3"},
+                                                           {"uz_e5m2", "F8_E5M2FNUZ"},
+                                                           {"uz_e4m3", "F8_E4M3FNUZ"}};
+  return names.at(concat(dtype));
 }
 
 }  // namespace

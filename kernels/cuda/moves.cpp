@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "ir/elements.h"
 #include "kernels/cuda/launching.h"
 
 namespace meshwright {
@@ -20,7 +21,7 @@ std::string combine_source() {
                               kCombineWords - 1, "]) {\n");
   for (int number = 0; number <= UINT8_MAX; ++number) {
     const auto dtype = static_cast<DType>(number);
-    if (is_known(dtype))
+    if (is_known(dtype) && !lacks_format(dtype))
       source += concat("    case ", number, ": return combine<", format_name(dtype), ">(words.at);\n");
   }
   return source + "  }\n}\n";

@@ -185,6 +185,11 @@ int run(const Words& words) {
     flags.add_all(*each, request.secret_file);
     each->add_option("--report", request.report_file, "Write the job's figures there, as JSON")->type_name("FILE");
   }
+  for (CLI::App* each : {&launching, &planning}) {
+    each->add_flag_callback(
+        "--torchrun", [&] { flags.settings.emplace_back("torchrun=true"); },
+        "Set RANK, WORLD_SIZE and torchrun's other variables, for a world of one rank");
+  }
   launching.add_flag("--show-plan", request.show_plan, "Describe each plan that repeats, in a few lines");
   launching
       .add_option("--trace", request.trace_file, "Write each rank's compute and communication there, for Perfetto")

@@ -15,56 +15,52 @@ constexpr std::chrono::seconds kLongestBetweenLines{30};
 constexpr std::chrono::milliseconds kUnremarkablePlanning{500};
 constexpr int64_t kHungrySteps = 10;
 constexpr double kHungrySeconds = 3;
-constexpr double kNotableInputBytes = 16 << 10;  // A step. Smaller tensors pass through the script in any case.
 
 std::string share(double part, double whole) { return concat(std::lround(100 * part / std::max(whole, 1e-9)), '%'); }
 
 }  // namespace
 
-Progress::Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal, bool loads_on_nodes)
-    : job_report_(job_report), terminal_(terminal), loads_on_nodes_(loads_on_nodes) {
+Progress::Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal)
+    : job_report_(job_report), terminal_(terminal) {
   if (terminal != nullptr) ticks_ = loop.every(kTick, [this] { tick(); });
 }
 
-void Progress::hear(const Message& message) {
-  if (const auto* done = message.as<wire::DoneT>()) note_hunger(message.rank(), *done);
+std::optional<std::string> Progress::hear(const Message& message) {
+  if (const auto* done = message.as<wire::DoneT>()) return note_hunger(message.rank(), *done);
   const auto* planning = message.as<wire::PlanningT>();
-  if (planning == nullptr) return;
+  if (planning == nullptr) return std::nullopt;
   if (planning->done && std::exchange(told_of_planning_, false)) {
     const std::chrono::duration<double> taken = Clock::now() - planning_since_.value();
     *terminal_ << concat("meshwright: planned in ", seconds_text(taken.count()), '\n');
   }
   planning_since_ = planning->done ? std::nullopt : std::optional(Clock::now());
+  return std::nullopt;
 }
 
-void Progress::note_hunger(int rank, const wire::DoneT& done) {
+std::optional<std::string> Progress::note_hunger(int rank, const wire::DoneT& done) {
   Hunger& own = hunger_[rank];
   own.step_idle += done.idle_seconds;
   own.step_running += done.seconds;
-  if (!done.ends_step || told_of_hunger_) return;
+  if (!done.ends_step || told_of_hunger_) return std::nullopt;
   // A new worker counts from nothing.
   if (own.step_idle <= own.step_running || std::exchange(own.input_bytes, done.input_bytes) > done.input_bytes) {
     own = {.input_bytes_before = done.input_bytes};
-    return;
+    return std::nullopt;
   }
   ++own.steps;
   // One long pause, as for a checkpoint, counts only as a slow step.
   own.idle += std::min(std::exchange(own.step_idle, 0), kHungrySeconds / 3);
   own.running += std::exchange(own.step_running, 0);
-  if (own.steps < kHungrySteps || own.idle < kHungrySeconds) return;
+  if (own.steps < kHungrySteps || own.idle < kHungrySeconds) return std::nullopt;
   double bytes = 0;
   for (int other = 0; other < job_report_.ranks(); ++other) {
-    if (hunger_[other].steps < kHungrySteps) return;
+    if (hunger_[other].steps < kHungrySteps) return std::nullopt;
     bytes += static_cast<double>(hunger_[other].input_bytes - hunger_[other].input_bytes_before);
   }
   told_of_hunger_ = true;
-  const bool could_load_on_nodes = !loads_on_nodes_ && bytes >= kNotableInputBytes * static_cast<double>(own.steps);
-  job_report_.notice(
-      concat("the script is the bottleneck: the workers wait for it at least ", share(own.idle, own.idle + own.running),
-             " of the time, and get ", bytes_text(bytes / static_cast<double>(own.steps)),
-             " of input a step. More devices will not help. Load batches in DataLoader workers, send them in a "
-             "narrow type, or keep the data on the device.",
-             could_load_on_nodes ? " With data.on_nodes: true, those workers run on the nodes." : ""));
+  return concat("the script is the bottleneck: the workers wait for it at least ",
+                share(own.idle, own.idle + own.running), " of the time, and get ",
+                bytes_text(bytes / static_cast<double>(own.steps)), " of input a step. More devices will not help.");
 }
 
 void Progress::tick() {

@@ -8,13 +8,13 @@
 
 namespace meshwright {
 
-// Tells a terminal how the job is getting on, in whole lines, so that they mix well with the script's own. Anywhere
-// else it only gives the notice that the script is the bottleneck.
+// Tells a terminal how the job is getting on, in whole lines, so that they mix well with the script's own.
 class Progress {
  public:
-  Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal, bool loads_on_nodes);
+  Progress(EventLoop& loop, JobReport& job_report, std::ostream* terminal);
 
-  void hear(const Message& message);
+  // Once in a job, it may give the start of the notice that the script is the bottleneck. The script adds the cause.
+  std::optional<std::string> hear(const Message& message);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -29,13 +29,12 @@ class Progress {
     int64_t input_bytes = 0;
   };
 
-  void note_hunger(int rank, const wire::DoneT& done);
+  std::optional<std::string> note_hunger(int rank, const wire::DoneT& done);
   void tick();
   void show_training();
 
   JobReport& job_report_;
   std::ostream* terminal_;
-  bool loads_on_nodes_;
   std::optional<Clock::time_point> planning_since_;
   bool told_of_planning_ = false;
   Clock::time_point next_line_ = Clock::now();

@@ -32,6 +32,7 @@ class Job {
   // Any one of them means that the job has failed.
   const std::vector<Problem>& problems() const { return problems_; }
   bool spares_script() const { return spares_script_; }
+  void tell_script(Message message) { link_.tell(std::move(message)); }
   bool needs_recovery() const { return setback_ && problems_.empty(); }
   // Replaces the workers, running the loop meanwhile. The script then brings them up to date.
   void recover(const NodeConnections::Abandon& abandon);

@@ -62,8 +62,6 @@ int supervise(EventLoop& loop, const LaunchRequest& request, Job& job) {
 int run_job(EventLoop& loop, const LaunchRequest& request, JobReport& job_report) {
   std::optional<TraceFile> trace;
   if (!request.trace_file.empty()) trace.emplace(request.trace_file, job_report);
-  Progress progress(loop, job_report, isatty(STDERR_FILENO) != 0 && !request.held ? &std::cerr : nullptr,
-                    request.config.loads_on_nodes);
   Subscription metrics;
   if (std::optional<Endpoint> endpoint = request.metrics) {
     metrics = serve_metrics(loop, *endpoint, [&](Metrics& figures) { job_report.publish(figures); });
@@ -75,8 +73,13 @@ int run_job(EventLoop& loop, const LaunchRequest& request, JobReport& job_report
     config.nodes = 1;
   }
   Daemons daemons(loop, config, request.secret_file);
+  Progress progress(loop, job_report, isatty(STDERR_FILENO) != 0 && !request.held ? &std::cerr : nullptr);
   Job job(loop, request, daemons, job_report, [&](const Message& message) {
-    progress.hear(message);
+    if (const std::optional<std::string> hunger = progress.hear(message)) {
+      wire::NoticeT notice;
+      notice.text = *hunger;
+      job.tell_script(Message(std::move(notice)));
+    }
     if (trace) trace->hear(message);
   });
   return request.held ? hold(loop, request, job) : supervise(loop, request, job);

@@ -23,6 +23,20 @@ bool is_rank_variable(const std::string& name) {
          name.starts_with("OMPI_COMM_WORLD_") || name.starts_with("TORCHELASTIC_");
 }
 
+// Those of a world of one rank. Nothing listens on that port.
+Environment torchrun_variables() {
+  Environment variables = {{"MASTER_ADDR", "127.0.0.1"},
+                           {"MASTER_PORT", "29500"},
+                           {"ROLE_NAME", "default"},
+                           {"TORCHELASTIC_RUN_ID", "none"}};
+  for (const char* name :
+       {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"})
+    variables[name] = "0";
+  for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"})
+    variables[name] = "1";
+  return variables;
+}
+
 // What shim/meshwright/_job_pins.py reads.
 std::string module_pins_text(const JobConfig& config, int ranks) {
   const StageLimit limit = stage_limit(config, ranks);
@@ -41,6 +55,8 @@ std::string module_pins_text(const JobConfig& config, int ranks) {
 ScriptEnvironment::ScriptEnvironment(const LaunchRequest& request, const Ticket& ticket, int devices_per_node)
     : module_pins(memfd_create("meshwright-modules", MFD_CLOEXEC)) {
   std::erase_if(variables, [](const auto& entry) { return is_rank_variable(entry.first); });
+  for (const auto& [name, value] : request.config.torchrun ? torchrun_variables() : Environment())
+    variables[name] = value;
   for (const auto& [name, value] : request.config.env) variables[name] = value;
   variables[kTicketVariable] = ticket.text();
   const std::string pins = module_pins_text(request.config, ticket.ranks);

@@ -8,15 +8,11 @@ import os
 import site
 import sys
 import sysconfig
-import weakref
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from meshwright import _patches, _platform
-from meshwright._uncompiled import never_compile
 
 PACKAGE = Path(__file__).parent
 
@@ -36,6 +32,7 @@ def install(ticket: str) -> None:
     device_module.join(ticket)
     # These need the device to exist.
     from meshwright.compat import (
+        _attention_interfaces,
         _cuda_module,
         _cuda_names,
         _cuda_tensors,
@@ -47,36 +44,14 @@ def install(ticket: str) -> None:
         _raw_pointers,
         _safetensors,
         _saving,
+        _scaled_mm,
     )
     from meshwright.compile import _compile
-    from meshwright.device import _advice, _cuda, _failures, _moving, _tracking
-
-    seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-
-    def mark_weights(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Parameters are known by their class. A plain tensor is a weight if an optimizer updates it."""
-        if optimizer not in seen:
-            seen.add(optimizer)
-            for group in optimizer.param_groups:
-                for weight in group["params"]:
-                    torch.ops.meshwright.mark_weight(weight)
-
-    def check_globs(*_: object) -> None:
-        if _recorder.has_recorded() and not device_module._is_in_bad_fork() and (text := _tracking.unmatched_globs()):
-            raise ValueError(text)
-
-    def begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not device_module._is_in_bad_fork():
-            _failures.begin_step(optimizer, _recorder.begin_update())
-
-    def end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not device_module._is_in_bad_fork():
-            _failures.end_step(optimizer)
-            _recorder.flush()
+    from meshwright.device import _advice, _cuda, _failures, _moving, _optimizers, _tracking
 
     def finish() -> None:
         """Lets the workers finish, so that an error in the last ops still fails the job."""
-        if device_module._is_in_bad_fork() or multiprocessing.parent_process():
+        if device_module._is_in_bad_fork() or (multiprocessing.parent_process() and not _optimizers.has_stepped()):
             return
         raised = hasattr(sys, "last_value")
         if not raised and (text := _tracking.unmatched_globs()):
@@ -91,12 +66,10 @@ def install(ticket: str) -> None:
             _recorder.finish_planning()
 
     _tracking.track_modules()
-    for hook in (_advice.first_step_check(), check_globs, mark_weights, begin_step):
-        register_optimizer_step_pre_hook(_outside_graphs(hook))
-    register_optimizer_step_post_hook(_outside_graphs(end_step))
+    _optimizers.install()
     atexit.register(finish)
     _print_from_host()
-    for part in (_saving, _moving, _mapped_files, _safetensors, _jpeg, _compile):
+    for part in (_saving, _moving, _mapped_files, _safetensors, _jpeg, _compile, _attention_interfaces, _scaled_mm):
         part.install()
     if _recorder.loads_on_nodes() and _recorder.computes():
         from meshwright.data import _workers
@@ -106,6 +79,10 @@ def install(ticket: str) -> None:
         part.install()
     _cuda.follow_switch()
     _advice.install()
+    if torch.distributed.is_available():
+        from meshwright.distributed import _world
+
+        _world.install()
     _failures.watch_modules()
     _failures.watch_for_debuggers()
     _flop_counts.install()
@@ -113,13 +90,6 @@ def install(ticket: str) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     # Hugging Face would swap in downloaded kernels, which need a tensor's memory and refuse an unknown device.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-
-
-def _outside_graphs(hook: Callable[..., None]) -> Callable[..., None]:
-    """The hook runs as plain Python even in a compiled step. `torch.compiler.disable` would import Dynamo."""
-    never_compile(hook)
-    vars(hook)["_torchdynamo_disable"] = True
-    return hook
 
 
 def _print_from_host() -> None:

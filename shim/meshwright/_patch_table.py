@@ -11,6 +11,10 @@ class Patch(NamedTuple):
     optional: bool = False  # Some supported releases lack it.
 
 
+def _members(owner: str, names: str) -> str:
+    return " ".join(f"{owner}.{name}" for name in names.split())
+
+
 CUDA_AS_ON_THE_DEVICE = Patch(
     "torch.cuda",
     """_is_in_bad_fork current_device current_stream default_stream device_count get_device_properties get_rng_state
@@ -74,6 +78,18 @@ TAKE_A_DEVICE = Patch(
     ),
     'these builtins take "cuda" for the device',
 )
+_PACKED = "it runs as the packed attention op"
+_ONE_RANK = "the world has one rank"
+_DIVIDES = "the planner divides the work"
+DDP_WITHOUT_EFFECT = Patch(
+    "torch.nn.parallel",
+    _members(
+        "DistributedDataParallel",
+        """_register_buffer_comm_hook _register_builtin_comm_hook _remove_autograd_hooks _set_static_graph
+        _sync_buffers register_comm_hook""",
+    ),
+    "there is nothing to communicate",
+)
 _FILES = "a file calls the device the CPU, and loads back onto it"
 _AUTOCAST = "CUDA's autocast is the device's"
 
@@ -85,13 +101,55 @@ PATCHES = (
     Patch("torch._tensor_str", "_tensor_str", "printing reads a tensor once", "self indent"),
     Patch("torch._C", "_accelerator_getMemoryInfo", "it gives the workers' memory", optional=True),
     Patch("torch", "compile", "the default back end is Meshwright's", "model"),
-    Patch(
-        "torch.distributed", "init_process_group distributed_c10d.init_process_group", "it is refused", optional=True
-    ),
-    Patch("torch.distributed.device_mesh", "init_process_group", "it is refused", optional=True),
+    Patch("torch.optim", "Optimizer.load_state_dict", "counts of steps stay on the CPU", "self state_dict"),
+    Patch("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", "the wait for a batch is timed", "self"),
     Patch("torch.optim.adam", "_fused_adam", "a fused update runs as the default one, which splits", "params grads"),
     Patch("torch.optim.adagrad", "_fused_adagrad", "as for Adam", "params grads"),
     Patch("torch.optim.sgd", "_fused_sgd", "as for Adam", "params grads"),
+    Patch("torch.nn.attention.varlen", "varlen_attn", _PACKED, "query key value cu_seq_q cu_seq_k max_q max_k"),
+    Patch("torch.nn.attention.varlen", "varlen_attn_out", _PACKED, "out query key value cu_seq_q", optional=True),
+    Patch("torch.nested._internal.ops", "jagged_scaled_dot_product_attention", _PACKED, "query key value attn_mask"),
+    # Distributed scripts
+    *(
+        Patch(f"torch.distributed{module}", "init_process_group new_group", _ONE_RANK, optional=True)
+        for module in ("", ".distributed_c10d", ".device_mesh")
+    ),
+    Patch(
+        "torch.distributed.distributed_c10d",
+        "_new_process_group_helper",
+        _ONE_RANK,
+        "group_size group_rank global_ranks_in_group backend",
+    ),
+    Patch(
+        "torch.distributed.device_mesh",
+        "DeviceMesh.__init__ DeviceMesh._setup_world_group_and_device",
+        _ONE_RANK,
+        optional=True,
+    ),
+    Patch("torch.distributed.tensor", "_random.is_rng_supported_mesh _dispatch.is_rng_supported_mesh", _ONE_RANK),
+    DDP_WITHOUT_EFFECT,
+    Patch(
+        "torch.nn.parallel",
+        _members(
+            "DistributedDataParallel",
+            "__init__ __getstate__ __setstate__ _get_ddp_logging_data forward join_hook train",
+        ),
+        _DIVIDES,
+    ),
+    *(
+        Patch(f"torch.distributed.fsdp{module}", "fully_shard register_fsdp_forward_method share_comm_ctx", _DIVIDES)
+        for module in ("", "._fully_shard")
+    ),
+    Patch(
+        "torch.distributed.fsdp",
+        _members(
+            "FullyShardedDataParallel",
+            """__init__ _apply _optim_state_dict_to_load_impl apply check_is_root clip_grad_norm_ forward
+            full_optim_state_dict no_sync optim_state_dict optim_state_dict_to_load register_comm_hook
+            sharded_optim_state_dict summon_full_params""",
+        ),
+        _DIVIDES,
+    ),
     # Files
     Patch("torch", "save serialization.save", "a file is replaced only once the new one is whole", "obj f"),
     Patch("torch.serialization", "_save", _FILES, "obj zip_file pickle_module"),

@@ -9,6 +9,7 @@
 #include "shim/recorder/device/python.h"
 #include "shim/recorder/device/recorder.h"
 #include "shim/recorder/device/scope.h"
+#include "shim/recorder/device/spell.h"
 #include "shim/recorder/device/storage.h"
 #include "shim/recorder/device/windows.h"
 #include "shim/recorder/files/bindings.h"
@@ -131,6 +132,10 @@ PYBIND11_MODULE(_recorder, module) {
       without_gil);
   module.def(
       "spare_script", [] { Recorder::get().spare_script(); }, without_gil);
+  module.def("call_for_inputs", [](const py::function& load, const py::object& loader) {
+    const meshwright::Spell spell(meshwright::ScriptTimes::Cause::kInputs);
+    return load(loader);
+  });
   module.def("fail_at_exit", meshwright::fail_at_exit);
   module.def(
       "flush", [] { Recorder::get().flush(); }, without_gil);

@@ -67,22 +67,39 @@ def test_a_pipe_gets_one_notice_of_slow_input_and_the_metrics_count_the_steps(da
         lines = job.finish().succeeded().err.splitlines()
     assert len(lines) == 2
     assert re.search("the script is the bottleneck.* 8.00 KiB of input a step", lines[1])
+    assert re.search(r"Its time goes to its own code \d+% \(\d+% before say", lines[1])
     assert "data.on_nodes" not in lines[1]
 
 
-SLOWLY_FED = """
+STARVING = """
 import time, torch
 weight = torch.nn.Parameter(torch.ones(4096, 2, device="cuda"))
 optimizer = torch.optim.SGD([weight], 0.1)
-for _ in range(16):
-    time.sleep(0.3)
-    (torch.ones(64, 4096).cuda() @ weight).sum().backward()
+def slowly(row):
+    time.sleep(0.1)
+    return row
+rows = iter(torch.utils.data.DataLoader(range(10**6), collate_fn=slowly))
+while True:
+    loss = weight.sum()
+    {}
+    loss.backward()
     optimizer.step()
 """
 
 
-def test_a_script_that_is_slow_to_send_large_inputs_is_told_of_loaders_on_the_nodes(script):
-    assert re.search("the script is the bottleneck.*data.on_nodes: true", launch(script(SLOWLY_FED)).succeeded().err)
+@pytest.mark.parametrize(
+    ("line", "cause", "advice"),
+    [
+        ("time.sleep(0.1); torch.ones(64, 4096).cuda()", "inputs", "data.on_nodes: true"),
+        ("next(rows)", "inputs", "DataLoader workers"),
+        ("value = loss.detach() + 1; [value.item() for _ in range(100)]", "reads", "Add up values"),
+        ("for _ in range(3000): weight.detach() + 1", "recording", "torch.compile"),
+    ],
+)
+def test_the_notice_of_a_slow_script_names_the_cause_and_its_line(script, line, cause, advice):
+    with watched(script(STARVING.format(line))) as job:
+        notice = job.await_text(job.err, "the script is the bottleneck.*\n")[0]
+    assert re.search(rf"Its time goes to {cause} \d+% \(\d+% at \w+.py:11\b.*{advice}", notice)
 
 
 def test_a_trace_has_each_ranks_compute_and_communication(script, tmp_path):

@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import Maker, on_host
+from torch import func
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -71,3 +74,23 @@ def test_the_outputs_gradient_may_lie_in_another_way_in_each_call():
         return [tensor.double() for tensor in on_host([*found[0], *found[1]])]
 
     assert_near(gradients("mesh", torch.bfloat16), gradients("cpu", torch.float64), torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_torch_func_and_forward_mode_pass_through_it():
+    def run(device):
+        make = Maker(device)
+        query, key, mask = make.data(3, 2, 4, 5), make.data(1, 2, 6, 5), make.flags(4, 6) | True
+
+        def attend(rows):
+            with torch.nn.attention.sdpa_kernel(
+                SDPBackend.MATH if device == "cpu" else [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+            ):
+                return F.scaled_dot_product_attention(rows[None], key, key, mask).sin()
+
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(attend(forward_ad.make_dual(query[0], query[1]))).tangent
+        each = func.vmap(func.grad(lambda rows: attend(rows).sum()))(query)
+        return on_host([each, func.jacrev(attend)(query[0]), func.jvp(attend, (query[0],), (query[1],))[1], tangent])
+
+    torch.testing.assert_close(run("mesh"), run("cpu"))

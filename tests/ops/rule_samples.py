@@ -10,6 +10,7 @@ import meshwright as mw
 import torch
 import torch.nn.functional as F
 from comparing import assert_same_as_eager
+from torch.nn.attention import varlen
 
 UNARY = """abs acos angle asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor frac isinf
 isnan isneginf isposinf lgamma log log10 log1p log2 logit nan_to_num neg reciprocal round rsqrt sgn sigmoid sign signbit
@@ -56,6 +57,17 @@ def indexed_write(t, accumulate):
 def attention(t, heads=6, groups=2, width=4, mask=None, **options):
     query, key, value = t(3, heads, 5, 4), t(3, groups, 7, 4), t(3, groups, 7, width)
     return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options)
+
+
+def packed_attention(t):
+    """The CPU has no such op, so it gets the mask."""
+    query, key, value = t(9, 6, 4), t(9, 2, 4), t(9, 2, 4)
+    if query.is_cpu:
+        mask = torch.block_diag(torch.ones(2, 2), torch.ones(7, 7)).tril().bool()
+        heads = (each.transpose(0, 1)[None] for each in (query, key, value))
+        return F.scaled_dot_product_attention(*heads, mask, enable_gqa=True)[0].transpose(0, 1).contiguous()
+    offsets = torch.tensor([0, 2, 9], device=t.device)
+    return varlen.varlen_attn(query, key, value, offsets, offsets, 7, 7, window_size=(-1, 0), enable_gqa=True)
 
 
 def convolution(t, groups, dtype, transposed=False):
@@ -202,6 +214,7 @@ def exact_samples():
         yield lambda t, nll=nll: (nll(t(7, 4), t.ints(4, 7), fraction(t, 4, grad=False)), nll(t(4), t.ints(1)))
         yield lambda t, nll=nll: nll(t(3, 4, 5, 2), t.ints(4, 3, 5, 2))
 
+    yield packed_attention
     yield lambda t: (attention(t), attention(t, is_causal=True), attention(t, width=3, scale=0.3))
     yield lambda t: (attention(t, mask=t.data(3, 1, 5, 7)), attention(t, groups=6, mask=t.flags(6, 1, 7)))
     for groups in (1, 2, 6):

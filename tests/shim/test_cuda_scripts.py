@@ -65,11 +65,6 @@ def test_a_gpt_trainer_with_all_of_cudas_habits_runs_on_the_workers(script):
     assert "has not used the device" not in outcome.err
 
 
-FLASH_ATTN = """
-def flash_attn_func(q, k, v):
-    return q.data_ptr()
-"""
-
 MISTAKES = """
 import importlib.util, os, pytest, torch, meshwright as mw
 from torch.utils import cpp_extension
@@ -79,7 +74,6 @@ with mw.mock_cuda():
     assert torch.cuda.is_available() == real
 mw.init()
 assert torch.ones in known_functions
-from flash_attn import flash_attn_func
 from torch.distributed import init_process_group
 
 weight = torch.ones(2, requires_grad=True)
@@ -88,12 +82,10 @@ for _ in range(2):
     weight.sum().backward()
     optimizer.step()
 
-with pytest.raises(RuntimeError, match="own process group.*single-device path"):
-    init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+with pytest.raises(RuntimeError, match="world size of 2, but .* the only rank"):
+    init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=2)
 
 x = torch.ones(2, device="cuda")
-with pytest.raises(NotImplementedError, match="flash_attn_func .*scaled_dot_product_attention"):
-    flash_attn_func(x, x, x)
 with pytest.raises(NotImplementedError, match="CUDA extension adder .*own ops"):
     cpp_extension.load("adder", ["adder.cu"], build_directory=".")
 if importlib.util.find_spec("triton"):
@@ -114,10 +106,9 @@ os.environ["LOCAL_RANK"]
 
 
 def test_a_script_that_imported_torch_first_is_told_what_keeps_it_off_the_cluster(script, tmp_path):
-    script(FLASH_ATTN, "flash_attn.py")
     done = subprocess.run(
         [sys.executable, script(MISTAKES)], cwd=tmp_path, capture_output=True, text=True, timeout=LIMIT_S
     )
     assert (done.returncode, done.stdout) == (1, "refused\n"), done.stderr
     assert done.stderr.count('Add `model.to("mesh")`') == 1
-    assert "single-device path" in done.stderr.partition("KeyError: 'LOCAL_RANK'")[2]
+    assert "--torchrun" in done.stderr.partition("KeyError: 'LOCAL_RANK'")[2]

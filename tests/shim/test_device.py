@@ -120,3 +120,46 @@ for _ in range(3):
     assert outcome.report["unsplit_ops"] == {"aten::nonzero_static": 3}
     assert outcome.err.count("mine::count runs in the script's process") == 1
     assert outcome.err.count("aten::nonzero_static has no sharding rule") == 1
+
+
+UPDATES = """
+import copy, io, sys, torch
+torch.manual_seed(0)
+plain = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(10))).double()
+
+def from_hooks(model):
+    optimizers = {weight: torch.optim.Adam([weight]) for weight in model.parameters()}
+    def update(weight):
+        optimizers[weight].step()
+        weight.grad = None
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    for step in range(6):
+        device = weight.device
+        try:
+            rows = torch.eye(8, device=device).double()[torch.tensor([1, 99 if step == 3 else 2], device=device)]
+            loss = model(rows).sum()
+            loss.backward()
+            loss.item()
+        except IndexError:
+            pass
+
+def resumed(model):
+    optimizer, device = torch.optim.NAdam(model.parameters()), model[0].weight.device
+    for step in range(6):
+        model(torch.ones(2, 8, device=device).double()).sum().backward()
+        optimizer.step()
+        if step == 0:
+            torch.save(optimizer.state_dict(), file := io.BytesIO())
+            optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location=device))
+
+for train in from_hooks, resumed:
+    models = copy.deepcopy(plain), copy.deepcopy(plain).cuda()
+    list(map(train, models))
+    torch.testing.assert_close(*(torch.nn.utils.parameters_to_vector(each.parameters()).cpu() for each in models))
+"""
+
+
+def test_optimizers_in_hooks_and_loaded_counts_cost_no_run_for_each_weight(script):
+    report = launch(script(UPDATES)).succeeded().report
+    assert sum(plan["runs"] for plan in report["plans"]) <= 20

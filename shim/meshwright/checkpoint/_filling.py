@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from meshwright._tensors import local_of
 from meshwright.checkpoint import _fitting
 from meshwright.checkpoint._manifest import MAPPINGS, CheckpointError
 from meshwright.checkpoint._reading import Reader
@@ -73,7 +74,7 @@ class Filling:
     def _plan(self, target: Any, node: Any, path: Path) -> None:  # noqa: ANN401
         tag = tag_of(node)
         if isinstance(target, torch.Tensor) and tag == "tensor":
-            stored = self._reader.manifest.tensors[node[tag]]
+            stored, target = self._reader.manifest.tensors[node[tag]], local_of(target)
             if problem := _fitting.of_tensor(target, stored.shape, dtype_named(stored.dtype)):
                 raise self._refuse(path, problem)
             if target.device.type == "mesh":

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from meshwright._tensors import local_of
 from meshwright.checkpoint._manifest import DEEPEST, MAPPINGS, SEQUENCES, TENSORS
 
 Path = tuple[object, ...]
@@ -54,7 +55,7 @@ def flatten(value: Any, contents: Contents, path: Path = ()) -> Any:  # noqa: AN
     if numpy and isinstance(value, numpy.generic):
         value = value.item()
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-        return {"tensor": _add(value, contents.tensors, path)}
+        return {"tensor": _add(local_of(value), contents.tensors, path)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -83,11 +84,15 @@ def _configuration_of(value: object) -> dict[str, str]:
     """What `from_pretrained` needs besides the weights of a Hugging Face model, which may be compiled or wrapped."""
     models = sys.modules.get("transformers.modeling_utils")
     model = getattr(value, "_orig_mod", value)
-    model = model.module if isinstance(model, torch.nn.DataParallel) else model
+    model = (
+        model.module if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel) else model
+    )
     if models is None or not isinstance(model, models.PreTrainedModel):
         return {}
     try:
-        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        config = json.loads(model.config.to_json_string()) | {
+            "architectures": [type(model).__name__.removeprefix("FSDP")]
+        }
         generation = (
             {"generation_config.json": model.generation_config.to_json_string()} if model.can_generate() else {}
         )

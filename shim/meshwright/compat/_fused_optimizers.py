@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from meshwright._patches import assign
+from meshwright.device._optimizers import keep_on_host
 
 
 def install() -> None:
@@ -33,8 +34,8 @@ def _unfused(fused: Callable[..., None], plain: Callable[..., None], counts_step
         if not any(param.device.type == "mesh" for param in params):
             fused(params, grads, *state, grad_scale=grad_scale, found_inf=found_inf, **settings)
             return
-        if counts_steps:
-            _keep_on_host(state[-1])
+        if counts_steps:  # A fused optimizer makes its counts on the device.
+            keep_on_host(state[-1])
         # GradScaler leaves both of these to a fused optimizer.
         if found_inf is not None and found_inf.item():
             return
@@ -47,10 +48,3 @@ def _unfused(fused: Callable[..., None], plain: Callable[..., None], counts_step
         plain(params, grads, *state, grad_scale=None, found_inf=None, **settings)
 
     return update
-
-
-def _keep_on_host(steps: list[torch.Tensor]) -> None:
-    """The default update reads each weight's count of steps, which a fused optimizer makes or loads on the device."""
-    if strays := [step for step in steps if step.device.type == "mesh"]:
-        for step, count in zip(strays, torch.stack(strays).cpu(), strict=True):
-            step.data = count.clone()

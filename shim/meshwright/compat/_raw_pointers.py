@@ -11,11 +11,8 @@ from meshwright._imports import when_imported
 from meshwright._patches import assign
 from meshwright.device._cuda import is_on, refusal, refuse, replace
 
-_USE_ATTENTION = 'Use torch.nn.functional.scaled_dot_product_attention (in transformers, attn_implementation="sdpa").'
 _USE_OPS = "Write it with PyTorch's own ops, which the workers fuse."
 _USE_A_COPY = "Pass a copy from tensor.cpu()."
-
-_FLASH_MODULES = ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn.cute", "flash_attn_interface")
 
 
 class _NoInterface(NotImplementedError, AttributeError):
@@ -31,8 +28,6 @@ def install() -> None:
     when_imported(
         "triton.runtime.driver", lambda module: replace(module, "_create_driver", refusal("Triton", _USE_OPS))
     )
-    for name in _FLASH_MODULES:
-        when_imported(name, _guard_flash_attention)
     when_imported("torch.utils.cpp_extension", _guard_extensions)
 
 
@@ -54,15 +49,6 @@ def _triton_kernel(kernel: object) -> str:
     while hasattr(kernel, "fn"):
         kernel = kernel.fn
     return f"The Triton kernel {getattr(kernel, '__name__', kernel)}"
-
-
-def _guard_flash_attention(module: ModuleType) -> None:
-    def guard(name: str) -> None:
-        _guard(module, name, lambda _: f"flash-attn's {module.__name__}.{name}", _USE_ATTENTION)
-
-    for name, value in list(vars(module).items()):
-        if name.startswith("flash_attn_") and callable(value):
-            guard(name)
 
 
 def _guard_array_interface() -> None:

@@ -1,29 +1,29 @@
 """Tells a script that would not use the cluster what to change."""
 
-import functools
 import multiprocessing
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import NoReturn
 
 import torch
 
 from meshwright import _recorder
-from meshwright._patches import assign
+from meshwright._notice import notice
+from meshwright._patches import wrap
+from meshwright.device import _device
 
-_SINGLE_DEVICE = (
-    "Under Meshwright a script runs once, and the whole cluster is its one device. Run its single-device path: "
-    "without torchrun, init_process_group and DistributedDataParallel, and with the global batch size."
-)
 # The launcher hides these.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 def install() -> None:
     _explain_missing_ranks()
-    if torch.distributed.is_available():
-        _refuse_process_groups()
+    wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", _time_loading)
+
+
+def _time_loading(plain: Callable[[object], object], loader: object) -> object:
+    """For the notice that says why the workers wait."""
+    return plain(loader) if _device._is_in_bad_fork() else _recorder.call_for_inputs(plain, loader)
 
 
 def first_step_check() -> Callable[..., None]:
@@ -47,18 +47,6 @@ def first_step_check() -> Callable[..., None]:
     return check
 
 
-def _refuse_process_groups() -> None:
-    real = torch.distributed.init_process_group
-
-    @functools.wraps(real)
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError(f"The script starts its own process group. {_SINGLE_DEVICE}")
-
-    for name in ("torch.distributed", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh"):
-        if getattr(sys.modules.get(name), "init_process_group", None) is real:
-            assign(sys.modules[name], "init_process_group", refuse)
-
-
 def _explain_missing_ranks() -> None:
     """Many scripts look up their rank first, and so fail before they reach their process group."""
     report = sys.excepthook
@@ -66,6 +54,6 @@ def _explain_missing_ranks() -> None:
     def report_and_explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         report(kind, error, trace)
         if isinstance(error, KeyError) and error.args and error.args[0] in _RANK_VARIABLES:
-            print(f"meshwright: the script expects a process group of its own. {_SINGLE_DEVICE}", file=sys.stderr)
+            notice("the script expects torchrun's variables. Start it with `meshwright launch --torchrun`.")
 
     sys.excepthook = report_and_explain

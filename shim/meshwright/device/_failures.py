@@ -43,17 +43,19 @@ class _Step(NamedTuple):
     entries: list[tuple[int, dict[str, Any]]]
 
 
-# More than the script can be ahead of the workers.
-_STEPS: deque[_Step] = deque(maxlen=8)
+# More than the script can be ahead of the workers. The steps that one backward pass takes from its hooks are one entry.
+_STEPS: deque[tuple[int, list[_Step]]] = deque(maxlen=8)
 # During an optimizer's step: the tensors of its state, each with its dictionary and name.
 _HELD: weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], str, Tensor]]] = weakref.WeakKeyDictionary()
 
 
-def begin_step(optimizer: Optimizer, start: int) -> None:
-    """`start` is the number of its first op."""
+def begin_step(optimizer: Optimizer, start: int, backward_pass: int) -> None:
+    """`start` is the number of its first op. `backward_pass` is negative outside any."""
     states = {id(weight): state for weight, state in optimizer.state.items() if isinstance(state, dict)}
     entries = [(key, {name: _number_in(value) for name, value in state.items()}) for key, state in states.items()]
-    _STEPS.append(_Step(start, weakref.ref(optimizer), entries))
+    if backward_pass < 0 or not _STEPS or _STEPS[-1][0] != backward_pass:
+        _STEPS.append((backward_pass, []))
+    _STEPS[-1][1].append(_Step(start, weakref.ref(optimizer), entries))
     if not type(optimizer).__module__.startswith("torch.optim."):  # Those write in place.
         _HELD[optimizer] = [
             (state, name, value) for state in states.values() for name, value in state.items() if _is_plain(value)
@@ -98,8 +100,9 @@ def error_for(kind: str, text: bytes, undone: int | None) -> Exception:
     """The recorder raises it, after it has undone all ops from that number on."""
     if undone is not None:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            while _STEPS and _STEPS[-1].start >= undone:
-                _undo(_STEPS.pop())
+            for _, steps in reversed(_STEPS):
+                while steps and steps[-1].start >= undone:
+                    _undo(steps.pop())
             _put_back()
     return _CLASSES[kind](text.decode(errors="replace"))
 

@@ -10,6 +10,7 @@
 #include "shim/recorder/device/math_settings.h"
 #include "shim/recorder/device/python.h"
 #include "shim/recorder/device/scope.h"
+#include "shim/recorder/device/spell.h"
 #include "shim/recorder/device/storage.h"
 #include "shim/recorder/tape/capture.h"
 
@@ -174,6 +175,7 @@ std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at
 
   std::unique_lock lock(mutex_);
   node->note.site = attribute(site);
+  ScriptTimes::of_process().reach(line_at(node->note.site));
   guarded(lock, [&] {
     if (writer == nullptr) prepare_tape(lock);
     c10::SmallVector<Cell*, 4> cells;  // By output.
@@ -199,6 +201,7 @@ std::vector<at::Tensor> Recorder::record(const CallPtr& shared, c10::ArrayRef<at
 }
 
 void Recorder::record_capture(c10::function_ref<void(Tape&)> write) {
+  const Spell spell(ScriptTimes::Cause::kRecording);
   std::unique_lock lock(mutex_);
   guarded(lock, [&] {
     prepare_tape(lock);
@@ -242,6 +245,7 @@ std::optional<at::Tensor> Recorder::take_forerunner(const at::Tensor& heir) {
 at::Tensor Recorder::read(const Cell& cell) {
   require(CaptureWriter::current() == nullptr,
           "it reads a value from the device, as an op in the script's process does");
+  const Spell spell(ScriptTimes::Cause::kReads);
   std::unique_lock lock(mutex_);
   const ValuePtr& value = cell.value();
   auto until_issued = [](Session& session, auto patience) { return session.await_issue(patience); };
@@ -365,6 +369,7 @@ void Recorder::finish_planning() {
 
 void Recorder::flush() {
   require(CaptureWriter::current() == nullptr, "it waits for the device");
+  const Spell spell(ScriptTimes::Cause::kRecording);
   std::unique_lock lock(mutex_);
   updating_ = false;
   guarded(lock, [&] {
@@ -379,6 +384,7 @@ void Recorder::synchronize() {
 }
 
 void Recorder::drain() {
+  const Spell spell(ScriptTimes::Cause::kReads);
   std::unique_lock lock(mutex_);
   guarded(lock, [&] {
     await_runs(lock, 0);

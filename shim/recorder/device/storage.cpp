@@ -4,11 +4,13 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
+#include <c10/util/ScopeExit.h>
 #include "shim/recorder/device/host_copy.h"
 #include "shim/recorder/device/mapped_files.h"
 #include "shim/recorder/device/memory_use.h"
 #include "shim/recorder/device/python.h"
 #include "shim/recorder/device/recorder.h"
+#include "shim/recorder/device/spell.h"
 
 namespace meshwright {
 namespace {
@@ -169,6 +171,12 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 }
 
 at::Tensor upload(const at::Tensor& host, at::ScalarType dtype) {
+  // What came before a large one has most likely prepared it.
+  constexpr int64_t kNotableBytes = 16 << 10;
+  const ScriptTimes::Line line = line_at(current_site());
+  ScriptTimes& times = ScriptTimes::of_process();
+  if (host.numel() * host.element_size() < kNotableBytes) times.reach(line);
+  const auto charge = c10::make_scope_exit([&] { times.charge(ScriptTimes::Cause::kInputs, line); });
   const Geometry geometry = Geometry::row_major({dtype_of(dtype), host.sizes().vec()});
   const TensorType host_type{static_cast<DType>(host.scalar_type()), geometry.sizes};
   std::optional<Blob> mapped = is_known(host_type.dtype) ? borrow_from_host(host) : std::nullopt;

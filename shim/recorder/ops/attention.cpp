@@ -107,18 +107,26 @@ bool has_same_sizes(const Tensor& a, const Tensor& b) {
   });
 }
 
+// torch.func and forward-mode differentiation know nothing of the class Attention.
+bool is_transformed(const Tensor& tensor) {
+  return tensor.key_set().has_any(c10::functorch_transforms_ks) || tensor._fw_grad(0).defined();
+}
+
 Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, Optional given_mask, double dropout,
               bool causal, std::optional<double> scale, bool grouped) {
   TORCH_CHECK(dropout >= 0 && dropout <= 1, "dropout probability has to be between 0 and 1, but got ", dropout);
   // The tensors with which torch.compile traces have symbols for sizes, and nothing may be recorded or drawn for them.
   const bool traced = query.key_set().has(c10::DispatchKey::Python);
+  const bool has_mask = given_mask && given_mask->defined();
+  const bool transformed = is_transformed(query) || is_transformed(key) || is_transformed(value) ||
+                           (has_mask && is_transformed(*given_mask));
   std::optional<Tensor> mask;
-  if (given_mask && given_mask->defined())
-    mask = traced || given_mask->requires_grad() ? *given_mask : without_repeats(*given_mask);
+  if (has_mask)
+    mask = traced || transformed || given_mask->requires_grad() ? *given_mask : without_repeats(*given_mask);
   if (mask && mask->scalar_type() == at::kBool) {
     mask = at::zeros_like(*mask, query.scalar_type()).masked_fill_(mask->logical_not(), -INFINITY);
   }
-  if (traced || wants_plain_attention() || !fits_one_op(query, key, value, mask, causal, grouped)) {
+  if (traced || transformed || wants_plain_attention() || !fits_one_op(query, key, value, mask, causal, grouped)) {
     const Tensor result = std::get<0>(
         at::_scaled_dot_product_attention_math(query, key, value, mask, dropout, causal, std::nullopt, scale, grouped));
     // The one op's result has the strides of its query, on which a later view may count.
