@@ -124,6 +124,8 @@ Message PlanningService::ready(const Planned* planned) const {
     answer.memory_limit = planner_.memory_limit();
     answer.inputs = to_wire(planned->segment.inputs);
     answer.outputs = to_wire(planned->segment.outputs);
+    answer.sizing = planned->sizing.placements.flatten();
+    answer.has_range = !planned->sizing.stages.empty();
   }
   return Message(std::move(answer));
 }
@@ -136,9 +138,10 @@ bool PlanningService::takes(const Message& message) {
 
 Message PlanningService::reply_to(const Message& request) {
   if (const auto* asked = request.as<wire::PlanRequestT>()) {
-    if (!request.payload.bytes.empty()) planner_.add_segment(asked->segment, read_graph(request.payload));
+    if (!request.payload.bytes.empty())
+      planner_.add_segment(asked->segment, read_graph(request.payload), Sizing::parse(asked->sizing));
     try {
-      return ready(&planner_.plan(asked->segment, from_wire(asked->inputs), asked->held_bytes));
+      return ready(&planner_.plan(asked->segment, from_wire(asked->inputs), asked->held_bytes, asked->sizes));
     } catch (const Shortage& shortage) {
       wire::NoRoomT refusal;
       refusal.text = shortage.what();
@@ -178,6 +181,7 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
     load.plan = planned.id;
     load.memory_limit = planner_.memory_limit();
     for (size_t stage = 0; stage < plan.stages.size() && options_.settings.computes(); ++stage) {
+      if (!planned.sizing.stages.empty()) load.sizing = planned.sizing.stages[stage].flatten();
       load.ranks = plan.stages[stage].mesh.ranks();
       answer.loads.emplace_back(load, plan.stages[stage].mesh.first, Blob::of(encode(plan, stage)));
     }

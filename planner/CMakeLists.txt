@@ -2,6 +2,7 @@ add_subdirectory(memory/packing)
 
 meshwright_library(planner
   SOURCES choosing/choice.cpp choosing/forecast.cpp choosing/lower.cpp choosing/mesh_policy.cpp choosing/passes.cpp
+          choosing/ranges.cpp
           choosing/segment_plan.cpp choosing/space.cpp choosing/step_planning.cpp choosing/strategy_cache.cpp
           choosing/trials.cpp explain/details.cpp explain/memory_breakdown.cpp explain/page.cpp explain/shortage.cpp
           explain/summary.cpp graph/accumulation.cpp graph/casts.cpp graph/decompose.cpp graph/order.cpp

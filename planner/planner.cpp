@@ -26,6 +26,19 @@ bool serves(const Planned& planned, const Graph& graph, const std::vector<Placem
   return true;
 }
 
+// A move has a plan for each size. So a family first gets a few plans that take all inputs as they lie.
+bool serves_family(const Planned& planned, const Graph& graph, const std::vector<Placement>& placements,
+                   int64_t plans) {
+  constexpr int64_t kMostVariants = 2;
+  const std::vector<Placement> given = outline_of(placements);
+  const std::vector<Placement> wanted = outline_of(planned.segment.inputs);
+  for (size_t index = 0; index < given.size(); ++index) {
+    const bool matters = graph.inputs[index].weight || plans < kMostVariants;
+    if (matters && given[index].resident() && given[index] != wanted[index]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Planner::Planner(const Hardware& hardware, const Pins& pins, MeasureScratch measure_scratch)
@@ -43,7 +56,8 @@ std::vector<int64_t> Planner::spare_bytes(const Planned& planned) const {
   return spare;
 }
 
-void Planner::add_segment(int64_t segment, const Graph& graph) {
+void Planner::add_segment(int64_t segment, const Graph& graph, Sizing sizing) {
+  if (!sizing.formulas.empty()) segments_[segment].family = {graph, std::move(sizing)};
   const PassObserver observe = dumping_to(concat("segment-", segment));
   if (observe) observe("recorded", to_text(graph));
   run_graph_passes(segments_[segment].graph = graph, observe);
@@ -57,7 +71,7 @@ PassObserver Planner::dumping_to(std::string folder) const {
 }
 
 const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& placements,
-                             const std::vector<int64_t>& held_bytes) {
+                             const std::vector<int64_t>& held_bytes, const Ints& sizes) {
   Segment& known = segments_.at(segment);
   require(placements.size() == known.graph.inputs.size(), "the graph has ", known.graph.inputs.size(), " inputs, but ",
           placements.size(), " placements were given");
@@ -65,16 +79,28 @@ const Planned& Planner::plan(int64_t segment, const std::vector<Placement>& plac
     return held_bytes.empty() || std::ranges::equal(held_bytes, spare_bytes(plans_[id]), std::less_equal());
   };
   if (!known.step_plans.empty() && has_room(known.step_plans.back())) return plans_[known.step_plans.back()];
+  auto covers = [&](int id) { return plans_[id].sizing.placements.covers(sizes); };
+  const int64_t covering = std::ranges::count_if(known.plans, covers);
   for (const int id : known.plans) {
-    if (serves(plans_[id], known.graph, placements) && has_room(id)) return plans_[id];
+    const bool suits = known.family ? serves_family(plans_[id], known.graph, placements, covering)
+                                    : serves(plans_[id], known.graph, placements);
+    if (suits && covers(id) && has_room(id)) return plans_[id];
   }
-  return plans_[known.plans.emplace_back(plan_together({{&known.graph, 1, placements}}, {}, held_bytes, false))];
+  const SegmentFamily* family = known.family ? &*known.family : nullptr;
+  if (family != nullptr) {
+    std::optional<Graph> member = family->member(sizes);
+    if (!member) fail("a segment cannot have the sizes ", join(sizes, ", "));
+    known.graph = std::move(*member);
+  }
+  return plans_[known.plans.emplace_back(
+      plan_together({{&known.graph, 1, placements}}, {}, held_bytes, false, family, sizes))];
 }
 
 const Planned* Planner::plan_step(const StepTrace& trace) {
   std::vector<StepSegment> segments;
   std::map<int64_t, int64_t> positions;
   for (const StepTrace::Entry& entry : trace.segments) {
+    if (segments_.at(entry.segment).family) return nullptr;
     const Graph& graph = segments_.at(entry.segment).graph;
     std::vector<Placement> placements = plans_.at(entry.plan).segment.inputs;
     for (size_t index = 0; index < placements.size(); ++index) {
@@ -96,7 +122,8 @@ const Planned* Planner::plan_step(const StepTrace& trace) {
 
 // Returns the first segment's plan, which the others' follow. -1 if a repeating step is best left as it is.
 int Planner::plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links,
-                           const std::vector<int64_t>& held_bytes, bool repeats) {
+                           const std::vector<int64_t>& held_bytes, bool repeats, const SegmentFamily* family,
+                           const Ints& sizes) {
   Stopwatch watch;
   const StepProfile profile = profile_of(segments, hardware_.per_second);
   Step step = join_segments(segments, links);
@@ -123,6 +150,9 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     if (!tolerates_shortage_) throw Shortage(text);
     choice.notices.push_back(text);
   }
+  std::optional<RangedPlan> ranged =
+      family != nullptr ? plan_for_range(*family, sizes, answer, question, watch) : std::nullopt;
+  if (ranged) choice.plan.segments[0] = std::move(ranged->segment);
   const PassObserver observe = dumping_to(concat("plan-", plans_made_));
   if (observe) lower(choice.decisions, conditions, observe);
   for (SegmentPlan& segment : choice.plan.segments) run_final_passes(segment.plan, observe);
@@ -139,8 +169,10 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     meshes_.keep({choice.decisions.candidate, profile.trains ? profile.work_seconds : 0, runners_up, effort,
                   answer.space->has_backward()});
   }
-  return add_step(segments, answer, answer.space->has_work() ? summarise(choice, hardware_, runners_up, effort) : "",
-                  watch);
+  const int first = add_step(segments, answer,
+                             answer.space->has_work() ? summarise(choice, hardware_, runners_up, effort) : "", watch);
+  plans_[first].sizing = ranged ? std::move(ranged->sizing) : PlanSizing::only_for(sizes);
+  return first;
 }
 
 int Planner::add_step(const std::vector<StepSegment>& segments, StepAnswer& answer, const std::string& summary,

@@ -4,6 +4,7 @@
 
 #include "ir/step_trace.h"
 #include "planner/choosing/mesh_policy.h"
+#include "planner/choosing/ranges.h"
 #include "planner/choosing/step_planning.h"
 
 namespace meshwright {
@@ -19,6 +20,7 @@ struct Planned {
   std::vector<Module> modules;
   std::vector<int> step;  // The plans that were chosen with it, itself included.
   std::string summary;
+  PlanSizing sizing;  // For a family of segments.
 
   // Only the first plan of a step has these.
   std::optional<Stopwatch> effort;
@@ -45,11 +47,12 @@ class Planner {
   // Before the first plan. They count up from 0 otherwise.
   void number_plans_from(int first) { plans_made_ = first; }
 
-  void add_segment(int64_t segment, const Graph& graph);
+  // With a sizing it stands for a family, and each request for a plan gives the sizes.
+  void add_segment(int64_t segment, const Graph& graph, Sizing sizing = {});
   // `placements` say where the inputs lie. Those that the plan needs elsewhere must be moved before it runs.
   // `held_bytes` are as in Conditions. Throws a Shortage if no plan fits.
   const Planned& plan(int64_t segment, const std::vector<Placement>& placements,
-                      const std::vector<int64_t>& held_bytes = {});
+                      const std::vector<int64_t>& held_bytes = {}, const Ints& sizes = {});
   // Plans a repeating step's segments together, if that could be better. Gives the first one's new plan, or null.
   const Planned* plan_step(const StepTrace& trace);
   const Planned& plan_moves(const std::vector<Move>& moves);
@@ -67,13 +70,15 @@ class Planner {
  private:
   struct Segment {
     Graph graph;
+    std::optional<SegmentFamily> family;  // Its graph is then that of the last request.
     std::vector<int> plans;
     std::vector<int> step_plans;  // Within repeating steps. The last is the only one that it uses while that fits.
   };
 
   PassObserver dumping_to(std::string folder) const;
   int plan_together(const std::vector<StepSegment>& segments, const std::vector<StepTrace::Link>& links,
-                    const std::vector<int64_t>& held_bytes, bool repeats);
+                    const std::vector<int64_t>& held_bytes, bool repeats, const SegmentFamily* family = nullptr,
+                    const Ints& sizes = {});
   int add_step(const std::vector<StepSegment>& segments, StepAnswer& answer, const std::string& summary,
                const Stopwatch& watch);
   Planned& add(SegmentPlan segment);

@@ -14,7 +14,8 @@ add_executable(unit_tests
   client/journal_test.cpp client/recovery_test.cpp comm/channel_test.cpp comm/files_test.cpp
   comm/reduce_test.cpp comm/route_test.cpp
   comm/shared_inputs_test.cpp comm/verbs/ports_test.cpp configs/cluster_file_test.cpp configs/hostfile_test.cpp
-  configs/job_file_test.cpp daemon/leases_test.cpp ir/region_test.cpp ir/strides_test.cpp ir/wire_test.cpp
+  configs/job_file_test.cpp daemon/leases_test.cpp ir/region_test.cpp ir/sizing_test.cpp
+  ir/strides_test.cpp ir/wire_test.cpp
   kernels/direct_test.cpp kernels/pool_test.cpp launch/calibration_test.cpp launch/worker_spec_test.cpp
   ops/allowed_ops_test.cpp planner/gpu_passes_test.cpp planner/memory_test.cpp planner/packing_test.cpp
   planner/passes_test.cpp planner/planner_test.cpp planner/schedule_test.cpp planner/strategy_cache_test.cpp

@@ -51,4 +51,8 @@ void ConstantCache::end_run() {
   for (Group& group : groups_) group.is_kept = true;
 }
 
+void ConstantCache::forget() {
+  for (Group& group : groups_) group.is_kept = false;
+}
+
 }  // namespace meshwright

@@ -16,6 +16,8 @@ class ConstantCache {
   Action fold(int position, const Compute& compute, const std::vector<Slot*>& results, Action action);
   void begin_run(Scalars scalars);
   void end_run();
+  // The plan's sizes have changed.
+  void forget();
 
  private:
   struct Group {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <numeric>
 #include "base/overloaded.h"
 #include "ir/channels_last.h"
 #include "kernels/common/pool.h"
@@ -46,22 +47,77 @@ std::string text_of(const std::exception& error) {
   return from_torch == nullptr ? error.what() : from_torch->what_without_backtrace();
 }
 
-Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues)
+Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing)
     : plan_(std::move(plan)),
       stage_(stage_of(plan_, rank)),
       rank_(rank),
       target_(target),
       queues_(queues),
-      input_memory_(plan_.inputs.size()) {
+      input_memory_(plan_.inputs.size()),
+      sizing_(std::move(sizing)) {
   for (const Binding& output : plan_.outputs) {
     const TensorType& type = plan_.buffers[output.buffer].type;
     if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
   }
   if (target.can.folds_constants) constants_.emplace(plan_, stage_);
-  if (target.can.copies_may_differ) routes_ = copies_.emplace(stage_.mesh, rank, queues).routes();
+  if (target.can.copies_may_differ) copies_.emplace(stage_.mesh, rank, queues);
   for (Cursor at(stage_, plan_.micro_batches); !at.done(); at.advance())
     steps_.push_back(prepare(at.position(), at.micro_batch()));
   find_claims();
+  if (!sizing_.formulas.empty()) find_resized();
+}
+
+void Executor::find_resized() {
+  auto use = sizing_.uses.begin();
+  auto has_uses = [&](auto& part) {
+    numbers_.add(part);
+    const auto first = use;
+    while (use != sizing_.uses.end() && use->place < numbers_.size()) ++use;
+    return use != first;
+  };
+  for (Buffer& buffer : plan_.buffers) resized_buffers_.push_back(has_uses(buffer));
+  auto is_resized = [&](BufferId id) { return resized_buffers_[id]; };
+  for (Instruction& instruction : plan_.stages.at(0).instructions) {
+    resized_instructions_.push_back(has_uses(instruction) || std::ranges::any_of(instruction.reads(), is_resized) ||
+                                    std::ranges::any_of(instruction.writes(), is_resized));
+  }
+}
+
+void Executor::resize(const Ints& sizes) {
+  if (sizing_.formulas.empty() || sizes == sizes_) return;
+  require(sizing_.covers(sizes), "a run's sizes lie outside its plan's range");
+  sizing_.apply(sizes_ = sizes, numbers_);
+  for (auto& [key, own] : slots_) {
+    if (resized_buffers_[key.first]) own = new_slot(key.first, key.second);
+  }
+  std::erase_if(work_, [&](const auto& entry) { return resized_instructions_[std::get<0>(entry.first)]; });
+  for (Step& step : steps_) {
+    if (!resized_instructions_[step.position]) continue;
+    std::vector<int> claims = std::move(step.claims);
+    step = prepare(step.position, step.micro_batch);
+    step.claims = std::move(claims);
+  }
+  if (constants_) constants_->forget();
+}
+
+void Executor::connect() {
+  std::vector<std::shared_ptr<const Route>> routes;
+  if (copies_) routes = copies_->routes();
+  for (const Step& step : steps_) {
+    if (step.route) routes.push_back(step.route);
+  }
+  queues_.connect(routes);
+}
+
+int64_t Executor::flops() const {
+  return std::transform_reduce(steps_.begin(), steps_.end(), int64_t{0}, std::plus(),
+                               [](const Step& step) { return step.flops; });
+}
+
+int64_t Executor::sent_bytes() const {
+  return std::transform_reduce(steps_.begin(), steps_.end(), int64_t{0}, std::plus(), [](const Step& step) {
+    return step.route ? static_cast<int64_t>(step.route->sent_bytes()) : 0;
+  });
 }
 
 // A kernel may work in place on an operand that dies in it, wherever its result belongs.
@@ -94,11 +150,15 @@ const Block* Executor::block_of(BufferId buffer) const {
 // Null for an absent operand, and for a buffer on other ranks.
 Slot* Executor::slot(BufferId buffer, int micro_batch) {
   if (buffer == kNoValue || !holds(buffer)) return nullptr;
+  const std::pair key(buffer, plan_.buffers[buffer].micro_batch ? micro_batch : 0);
+  const auto known = slots_.find(key);
+  return &(known != slots_.end() ? known : slots_.emplace(key, new_slot(buffer, key.second)).first)->second;
+}
+
+Slot Executor::new_slot(BufferId buffer, int micro_batch) {
   const Block* block = block_of(buffer);
   std::byte* const* base = block == nullptr ? nullptr : (block->input < 0 ? &arena_ : &input_memory_.at(block->input));
-  const Seat seat{rank_, plan_.buffers[buffer].micro_batch ? micro_batch : 0, plan_.micro_batches};
-  return &slots_.try_emplace({buffer, seat.micro_batch}, plan_.buffers[buffer], seat, block, base, target_)
-              .first->second;
+  return {plan_.buffers[buffer], {rank_, micro_batch, plan_.micro_batches}, block, base, target_};
 }
 
 std::optional<Queues::Receipt>& Executor::receipt(int position, int micro_batch) {
@@ -121,12 +181,14 @@ Executor::Step Executor::prepare(int position, int micro_batch) {
   for (const BufferId id : instruction.writes()) {
     if (compute != nullptr && marks_.contains(id)) step.marks.push_back(&marks_[id]);
     if (!holds(id) || block_of(id) == nullptr || (compute != nullptr && compute->view)) continue;
-    require(slot(id, micro_batch)->bytes() <= static_cast<size_t>(block_of(id)->bytes), "the plan's block for ",
-            plan_.buffers[id].type, " is too small on rank ", rank_);
+    const Block& block = *block_of(id);
+    const size_t room = block.input < 0 ? block.bytes : slot(plan_.inputs.at(block.input).buffer, 0)->bytes();
+    require(slot(id, micro_batch)->bytes() <= room, "the plan's block for ", plan_.buffers[id].type,
+            " is too small on rank ", rank_);
   }
   const Overloaded prepare_action{
-      [&](const Compute& action) { return prepare(action, step.dying, micro_batch); },
-      [&](const Boxing& boxing) { return prepare(boxing, position, micro_batch); },
+      [&](const Compute& action) { return prepare(action, step); },
+      [&](const Boxing& boxing) { return prepare(boxing, step); },
       [&](const Wait& wait) -> std::function<void(Scalars)> {
         return [this, &running = receipt(wait.instruction, micro_batch)](Scalars) { await(running); };
       },
@@ -140,18 +202,18 @@ Executor::Step Executor::prepare(int position, int micro_batch) {
   return step;
 }
 
-Executor::Work& Executor::work_for(const Compute& compute, Seat seat) {
+Executor::Work& Executor::work_for(const Compute& compute, int position, Seat seat) {
   // The operands' shapes follow from the loops'. A fused op or a copy has no loops, and takes any shapes.
   const auto [entry, added] = work_.try_emplace(
-      {&compute, has(compute.op, Trait::kPositional) ? seat.micro_batch : 0, compute.loops.local_shape(seat)});
+      {position, has(compute.op, Trait::kPositional) ? seat.micro_batch : 0, compute.loops.local_shape(seat)});
   if (added) entry->second = {compute.share(seat), seat};
   return entry->second;
 }
 
-std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std::vector<Slot*>& dying,
-                                               int micro_batch) {
-  Work& work = work_for(compute, {rank_, micro_batch, plan_.micro_batches});
-  flops_ += work.share.flops;
+std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& step) {
+  const int micro_batch = step.micro_batch;
+  Work& work = work_for(compute, step.position, {rank_, micro_batch, plan_.micro_batches});
+  step.flops = work.share.flops;
   std::vector<Slot*> sources;
   std::vector<Slot*> targets;
   for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, micro_batch));
@@ -169,35 +231,36 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, const std
       }
     };
   }
-  return
-      [this, &work, sources, targets, dying, view = compute.view, fills = fills_results(compute.op)](Scalars scalars) {
-        const Op& op = work.share.op;
-        Kernel& kernel = work.kernel;
-        blaming(op, [&] {
-          if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, target_, &work.copies_differ});
-          Tensors inputs;
-          inputs.reserve(sources.size() + (fills ? targets.size() : 0));
-          for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
-          if (view) return targets[0]->borrow(std::move(kernel(inputs, scalars).at(0)));
-          if (fills) {
-            for (Slot* target : targets) inputs.push_back(target->make());
-            return void(kernel(inputs, scalars));
-          }
-          for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
-          compute_into(kernel, inputs, scalars, targets);
-          for (size_t index = 0; work.copies_differ && index < targets.size(); ++index) {
-            if (targets[index] != nullptr)
-              copies_.value().equalise(plan_.buffers[op.outputs[index]], targets[index]->tensor);
-          }
-        });
-      };
+  return [this, &work, sources, targets, dying = step.dying, view = compute.view,
+          fills = fills_results(compute.op)](Scalars scalars) {
+    const Op& op = work.share.op;
+    Kernel& kernel = work.kernel;
+    blaming(op, [&] {
+      if (!kernel) kernel = make_kernel({plan_.buffers, op, work.seat, target_, &work.copies_differ});
+      Tensors inputs;
+      inputs.reserve(sources.size() + (fills ? targets.size() : 0));
+      for (const Slot* source : sources) inputs.push_back(source == nullptr ? at::Tensor() : source->tensor);
+      if (view) return targets[0]->borrow(std::move(kernel(inputs, scalars).at(0)));
+      if (fills) {
+        for (Slot* target : targets) inputs.push_back(target->make());
+        return void(kernel(inputs, scalars));
+      }
+      for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
+      compute_into(kernel, inputs, scalars, targets);
+      for (size_t index = 0; work.copies_differ && index < targets.size(); ++index) {
+        if (targets[index] != nullptr)
+          copies_.value().equalise(plan_.buffers[op.outputs[index]], targets[index]->tensor);
+      }
+    });
+  };
 }
 
-std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, int position, int micro_batch) {
+std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, Step& step) {
+  const int position = step.position;
+  const int micro_batch = step.micro_batch;
   const auto route = std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, micro_batch, plan_.micro_batches},
                                                    queues_.style());
-  if (communicates(boxing.kind)) routes_.push_back(route);
-  sent_bytes_ += static_cast<int64_t>(route->sent_bytes());
+  if (communicates(boxing.kind)) step.route = route;
   std::vector<std::tuple<Slot*, Slot*, at::MemoryFormat>> ends;
   for (const auto& [from, to] : boxing.conversions) {
     const bool images = moves_channels_last(plan_.buffers[from], plan_.buffers[to]);

@@ -4,6 +4,7 @@
 
 #include "comm/collectives/queues.h"
 #include "comm/control/message.h"
+#include "ir/sizing.h"
 #include "worker/constant_cache.h"
 #include "worker/copies.h"
 #include "worker/slot.h"
@@ -37,7 +38,8 @@ class RunObserver {
 // Runs one rank's part of a plan, on its queues.
 class Executor {
  public:
-  Executor(Plan plan, int rank, const Target& target, Queues& queues);
+  // With a sizing, the plan has this rank's stage alone, and is written for the upper bound of its sizes.
+  Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
@@ -45,11 +47,13 @@ class Executor {
   const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
   // For each run.
-  int64_t flops() const { return flops_; }
-  int64_t sent_bytes() const { return sent_bytes_; }
+  int64_t flops() const;
+  int64_t sent_bytes() const;
 
-  // All ranks do so together, before the plan's first run.
-  void connect() { queues_.connect(routes_); }
+  // For the runs that follow. Only the instructions that depend on the sizes are prepared again.
+  void resize(const Ints& sizes);
+  // All ranks do so together, before the plan's first run at these sizes.
+  void connect();
   // All ranks run it together. On a GPU, the work has only been queued when it returns.
   //
   // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
@@ -67,6 +71,8 @@ class Executor {
     std::vector<int> claims;  // The inputs that it is the first to overwrite, if it does.
     int position = 0;
     int micro_batch = 0;
+    int64_t flops = 0;
+    std::shared_ptr<const Route> route;  // If it communicates.
   };
   // The micro-batches share one where they can, so that many micro-batches take little memory.
   struct Work {
@@ -77,17 +83,19 @@ class Executor {
   };
 
   void find_claims();
-  Work& work_for(const Compute& compute, Seat seat);
+  void find_resized();
+  Work& work_for(const Compute& compute, int position, Seat seat);
   Step prepare(int position, int micro_batch);
-  std::function<void(Scalars)> prepare(const Compute& compute, const std::vector<Slot*>& dying, int micro_batch);
-  std::function<void(Scalars)> prepare(const Boxing& boxing, int position, int micro_batch);
+  std::function<void(Scalars)> prepare(const Compute& compute, Step& step);
+  std::function<void(Scalars)> prepare(const Boxing& boxing, Step& step);
   std::optional<Queues::Receipt>& receipt(int position, int micro_batch);
   void await(std::optional<Queues::Receipt>& receipt);
   Slot* slot(BufferId buffer, int micro_batch);
+  Slot new_slot(BufferId buffer, int micro_batch);
   const Block* block_of(BufferId buffer) const;
   at::Tensor take_output(BufferId buffer, const Tensors& inputs);
 
-  const Plan plan_;
+  Plan plan_;
   const Stage& stage_;
   int rank_;
   const Target& target_;
@@ -97,14 +105,17 @@ class Executor {
   std::vector<std::byte*> input_memory_;
   std::map<std::pair<BufferId, int>, Slot> slots_;
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and micro-batch.
-  std::map<std::tuple<const Compute*, int, Shape>, Work> work_;  // By op, micro-batch if that matters, and loops.
-  std::optional<ConstantCache> constants_;  // A GPU would have to count the copies against its memory.
+  std::map<std::tuple<int, int, Shape>, Work> work_;  // By position, micro-batch if that matters, and loops.
+  std::optional<ConstantCache> constants_;            // A GPU would have to count the copies against its memory.
   std::optional<Copies> copies_;
   std::vector<Step> steps_;
-  std::vector<std::shared_ptr<const Route>> routes_;  // Those that communicate.
   std::map<BufferId, Mark> marks_;
-  int64_t flops_ = 0;
-  int64_t sent_bytes_ = 0;
+
+  Sizing sizing_;
+  Ints sizes_;
+  Numbers numbers_;
+  std::vector<bool> resized_buffers_;
+  std::vector<bool> resized_instructions_;
 };
 
 }  // namespace meshwright

@@ -27,16 +27,20 @@ void LoadedPlans::drop_executor(Entry& entry) {
   prepared_bytes_ -= entry.bytes;
 }
 
-void LoadedPlans::run(int id, const std::function<void(Executor&, bool)>& use) {
+void LoadedPlans::run(int id, const Ints& sizes, const std::function<void(Executor&, bool)>& use) {
   Entry& entry = plans_.at(id);
+  auto run_it = [&] {
+    entry.executor->resize(sizes);
+    use(*entry.executor, std::exchange(entry.last_sizes, sizes) != sizes);
+  };
   if (entry.executor) {
     prepared_.splice(prepared_.end(), prepared_, entry.place);
-    return use(*entry.executor, false);
+    return run_it();
   }
   const int64_t before = heap_bytes();
-  entry.executor = prepare_(entry.encoded.bytes);
+  entry.executor = prepare_(entry.encoded.bytes, entry.sizing);
   entry.place = prepared_.insert(prepared_.end(), id);
-  use(*entry.executor, !std::exchange(entry.has_run, true));  // Which makes its kernels.
+  run_it();  // Which makes its kernels.
   // What it has freed meanwhile, such as a library's cache of kernels, must not hide its own size.
   prepared_bytes_ += entry.bytes = std::max(heap_bytes() - before, std::ssize(entry.encoded.bytes));
   while (prepared_bytes_ > kMostPreparedBytes && prepared_.size() > kLeastPrepared)

@@ -11,19 +11,22 @@ namespace meshwright {
 // its encoded plan, and none of that is in the pool. So only the latest are kept, and the others are made again.
 class LoadedPlans {
  public:
-  using Prepare = std::function<std::unique_ptr<Executor>(std::span<const std::byte> encoded)>;
+  using Prepare = std::function<std::unique_ptr<Executor>(std::span<const std::byte> encoded, Sizing)>;
 
   explicit LoadedPlans(Prepare prepare) : prepare_(std::move(prepare)) {}
 
-  void load(int id, Blob encoded) { plans_.try_emplace(id, Entry{std::move(encoded)}); }
+  void load(int id, Blob encoded, Sizing sizing) {
+    plans_.try_emplace(id, Entry{std::move(encoded), std::move(sizing)});
+  }
   void unload(int id);
-  // `use` is told whether the plan has run before.
-  void run(int id, const std::function<void(Executor&, bool is_first)>& use);
+  // `use` is told whether this is the plan's first run, or its last had other sizes. All ranks are told the same.
+  void run(int id, const Ints& sizes, const std::function<void(Executor&, bool is_first)>& use);
 
  private:
   struct Entry {
     Blob encoded;
-    bool has_run = false;
+    Sizing sizing;
+    std::optional<Ints> last_sizes;
     std::unique_ptr<Executor> executor;
     int64_t bytes = 0;  // The executor's.
     std::list<int>::iterator place;

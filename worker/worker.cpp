@@ -75,8 +75,9 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
       rank_(rank),
       ranks_(setup.ranks),
       op_libraries_(setup.op_libraries),
-      plans_([this](std::span<const std::byte> encoded) {
-        return std::make_unique<Executor>(checked(decode_plan(encoded)), rank_, backend_->target(), backend_->queues());
+      plans_([this](std::span<const std::byte> encoded, Sizing sizing) {
+        return std::make_unique<Executor>(checked(decode_plan(encoded)), rank_, backend_->target(), backend_->queues(),
+                                          std::move(sizing));
       }),
       spans_left_(Settings::parse(setup.settings).traces ? kMostSpans / setup.ranks : 0),
       saver_(*backend_, [&activity] { activity.advance(); }),
@@ -107,7 +108,7 @@ void Worker::handle(const Message& message) {
   if (const auto* upload = message.as<wire::UploadT>()) {
     take_upload(*upload, message.payload);
   } else if (const auto* load = message.as<wire::LoadT>()) {
-    plans_.load(load->plan, message.payload);
+    plans_.load(load->plan, message.payload, Sizing::parse(load->sizing));
     store_.set_limit(memory_limit_ = load->memory_limit);
   } else if (const auto* unload = message.as<wire::UnloadT>()) {
     for (const int plan : unload->plans) plans_.unload(plan);
@@ -120,7 +121,7 @@ void Worker::handle(const Message& message) {
   } else if (const auto* measuring = message.as<wire::MeasureT>()) {
     measure(*measuring);
   } else if (const auto* order = message.as<wire::RunT>()) {
-    plans_.run(order->plan, [&](Executor& executor, bool is_first) { run(*order, executor, is_first); });
+    plans_.run(order->plan, order->sizes, [&](Executor& executor, bool is_first) { run(*order, executor, is_first); });
   } else if (const auto* wanted = message.as<wire::FetchT>()) {
     link_.send(Message(wire::PieceT(), rank_, blob_of(store_.download(wanted->handle, wanted->offset, wanted->bytes))));
   } else if (const auto* release = message.as<wire::ReleaseT>()) {

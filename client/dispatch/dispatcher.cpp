@@ -55,7 +55,7 @@ Dispatcher::PlanPtr Dispatcher::take_plan(const Message& reply) {
   next_plan_ = std::max(next_plan_, ready.plan + 1);
   return std::make_shared<KnownPlan>(KnownPlan{ready.plan, ready.has_work, from_wire(ready.inputs),
                                                from_wire(ready.outputs), ready.spare_bytes, ready.memory_limit,
-                                               loads_[ready.plan]});
+                                               loads_[ready.plan], Sizing::parse(ready.sizing), ready.has_range});
 }
 
 Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<int64_t>& held_bytes) {
@@ -66,9 +66,16 @@ Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<i
     const Holdings::Held& held = holdings_.at(order.inputs[index]);
     if (!held.parked) placements[index] = held.placement;
   }
+  const std::vector<Placement> key = order.sizes.empty() ? placements : outline_of(placements);
+  auto find_among = [&](auto& plans) {
+    const auto [first, last] = plans.equal_range(key);
+    const auto found =
+        std::find_if(first, last, [&](const auto& each) { return each.second->sizing.covers(order.sizes); });
+    return found == last ? plans.end() : found;
+  };
   const auto known = plans_.find(program.segment);
   if (known != plans_.end()) {
-    const auto plan = known->second.find(placements);
+    const auto plan = find_among(known->second);
     if (plan != known->second.end() && plan->second->leaves_room_for(held_bytes)) return plan->second;
   }
   wire::PlanRequestT request;
@@ -76,12 +83,16 @@ Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<i
   request.inputs = to_wire(placements);
   request.held_bytes = held_bytes;
   request.math = to_wire(order.math);
+  request.sizing = program.sizing.flatten();
+  request.sizes = order.sizes;
   const bool sends_graph = known == plans_.end() || unsent_graphs_.contains(program.segment);
   const Message reply = ask(Message(std::move(request), -1, sends_graph ? program.graph : Blob()));
   unsent_graphs_.erase(program.segment);
   auto& plans = plans_[program.segment];  // The planner has the graph now, even if it has found no plan.
   if (is_rewound_) throw Uplink::Interrupted();
-  return plans[placements] = take_plan(reply);
+  PlanPtr plan = take_plan(reply);
+  for (auto stale = find_among(plans); stale != plans.end(); stale = find_among(plans)) plans.erase(stale);
+  return plans.emplace(key, std::move(plan))->second;
 }
 
 Dispatcher::MovePlan Dispatcher::plan_for(const std::vector<Move>& moves) {
@@ -104,14 +115,15 @@ Dispatcher::MovePlan Dispatcher::plan_for(const std::vector<Move>& moves) {
 Dispatcher::Outcome Dispatcher::run(const Order& order) {
   std::vector<int64_t> held_bytes = holdings_.bytes(uplink_.roster().ranks(), order.inputs);
   const PlanPtr plan = plan_for(order, held_bytes);
+  const SizedRun sized(order, *plan);
   // What is moved stays where it has been put, so the next run finds it there.
   std::vector<Move> moves;
   std::vector<Handle> handles;
   for (size_t index = 0; index < order.inputs.size(); ++index) {
     if (order.uploads.contains(index)) continue;
     const Holdings::Held& held = holdings_.at(order.inputs[index]);
-    if (held.placement == plan->inputs[index]) continue;
-    moves.push_back({held.type, held.placement, plan->inputs[index], order.program->inputs[index].weight});
+    if (held.placement == sized.plan.inputs[index]) continue;
+    moves.push_back({held.type, held.placement, sized.plan.inputs[index], order.program->inputs[index].weight});
     handles.push_back(order.inputs[index]);
   }
   if (!moves.empty()) {
@@ -122,7 +134,7 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
   }
   commit(order, plan);
   if (plan->has_work && plan->id >= first_plan_) last_with_work_ = plan->id;
-  return {plan->id, plan->has_work, std::move(held_bytes)};
+  return {plan->id, plan->has_work, plan->has_range, std::move(held_bytes)};
 }
 
 // A value is held twice while it moves. If there is no room for that, they go in two lots: first those that shrink, or
@@ -162,8 +174,10 @@ void Dispatcher::commit(const Order& order, const PlanPtr& plan) {
   apply(Journal::Ran{order, plan});
 }
 
-void Dispatcher::account_for(const Order& order, const KnownPlan& plan) {
-  const Program& program = *order.program;
+void Dispatcher::account_for(const Order& order, const KnownPlan& known) {
+  const SizedRun sized(order, known);
+  const Program& program = sized.program;
+  const KnownPlan& plan = sized.plan;
   for (size_t index = 0; index < order.inputs.size(); ++index) {
     const Program::Port& port = program.inputs[index];
     if (!port.kept) {
@@ -331,7 +345,8 @@ void Dispatcher::send(const Journal::Entry& entry) {
 }
 
 void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
-  const Program& program = *order.program;
+  const SizedRun sized(order, plan);
+  const Program& program = sized.program;
   if (loaded_.insert(plan.id).second) {
     for (const Message& load : plan.loads) {
       const size_t last = uplink_.roster().node_of(load.rank() + load.as<wire::LoadT>()->ranks - 1);
@@ -342,7 +357,7 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   const auto start = ScriptTimes::Clock::now();
   for (const auto& [index, upload] : order.uploads) {
     const Program::Port& port = program.inputs[index];
-    courier_.upload(order.inputs[index], {port.type, plan.inputs[index], port.weight}, upload, lent);
+    courier_.upload(order.inputs[index], {port.type, sized.plan.inputs[index], port.weight}, upload, lent);
   }
   ScriptTimes::of_process().set_aside(ScriptTimes::Cause::kInputs, ScriptTimes::Clock::now() - start);
   if (program.segment >= 0) courier_.note_step();
@@ -353,6 +368,7 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   run.outputs = order.outputs;
   run.scalars = to_wire(order.scalars);
   run.math = to_wire(order.math);
+  run.sizes = order.sizes;
   run.ends_step = program.ends_step();
   uplink_.note_run(order.run, program.segment >= 0, std::move(lent));
   uplink_.send_to_nodes(Message(std::move(run)));

@@ -26,6 +26,7 @@ class Dispatcher {
   struct Outcome {
     int plan = 0;
     bool has_work = false;
+    bool has_range = false;
     std::vector<int64_t> held_bytes;  // By rank: what the script held there besides the inputs.
   };
 
@@ -91,7 +92,7 @@ class Dispatcher {
   int64_t move(const std::vector<Move>& moves, const std::vector<Handle>& handles);
   void drop_plans(wire::ForgetT request, std::vector<int64_t> segments = {});
   void commit(const Order& order, const PlanPtr& plan);
-  void account_for(const Order& order, const KnownPlan& plan);
+  void account_for(const Order& order, const KnownPlan& known);
   void apply(const Journal::Entry& entry);
   void send(const Journal::Entry& entry);
   void send_run(const Order& order, const KnownPlan& plan);
@@ -113,7 +114,8 @@ class Dispatcher {
   int next_decoder_ = 0;
   bool is_rewound_ = false;
   Holdings holdings_;
-  std::map<int64_t, std::map<std::vector<Placement>, PlanPtr>> plans_;  // By segment, and by where the inputs lie.
+  // By segment, and by where the inputs lie. Only a family has several for one key, each for its own sizes.
+  std::map<int64_t, std::multimap<std::vector<Placement>, PlanPtr>> plans_;
   std::map<std::vector<Move>, MovePlan> move_plans_;
   int64_t planned_moves_ = 0;
   std::map<int, std::vector<Message>> loads_;  // Of all the plans that the planner has.

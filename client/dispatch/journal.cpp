@@ -97,7 +97,7 @@ class Journal::Volume {
     std::vector<UploadPlace> uploads;
     for (const auto& [input, upload] : order.uploads) uploads.push_back(place_of(upload, input));
     write(Kind::kRan, &*jobs_.emplace(order.program, ran.plan).first, order.run, order.inputs, order.outputs,
-          order.scalars, order.math, uploads);
+          order.scalars, order.math, order.sizes, uploads);
     for (const auto& upload : order.uploads) spool_.append(upload.second.whole);
   }
   void append(const Released& released) { write(Kind::kReleased, released.handles); }
@@ -181,7 +181,7 @@ class Journal::Volume {
       const Job* job = nullptr;
       Order order;
       std::vector<UploadPlace> uploads;
-      fields.read(job, order.run, order.inputs, order.outputs, order.scalars, order.math, uploads);
+      fields.read(job, order.run, order.inputs, order.outputs, order.scalars, order.math, order.sizes, uploads);
       order.program = job->first;
       for (const UploadPlace& upload : uploads) order.uploads[upload.input] = next_upload(upload);
       return Ran{std::move(order), job->second};

@@ -17,4 +17,18 @@ bool KnownPlan::leaves_room_for(const std::vector<int64_t>& held_bytes) const {
   return std::ranges::equal(held_bytes, spare_bytes, std::less_equal());
 }
 
+SizedRun::SizedRun(const Order& order, const KnownPlan& known)
+    : program(order.sizes.empty() ? *order.program : own_program_), plan(order.sizes.empty() ? known : own_plan_) {
+  if (order.sizes.empty()) return;
+  own_program_ = {
+      .segment = order.program->segment, .inputs = order.program->inputs, .outputs = order.program->outputs};
+  own_plan_ = {.inputs = known.inputs, .outputs = known.outputs};
+  Numbers shapes;
+  for (auto* ports : {&own_program_.inputs, &own_program_.outputs}) {
+    for (Program::Port& port : *ports) shapes.add(port.type.shape);
+  }
+  order.program->port_sizing.apply(order.sizes, shapes);
+  known.sizing.apply(order.sizes, Numbers(own_plan_.inputs, own_plan_.outputs));
+}
+
 }  // namespace meshwright

@@ -3,6 +3,7 @@
 #include "client/dispatch/stored.h"
 #include "comm/control/message.h"
 #include "ir/math_mode.h"
+#include "ir/sizing.h"
 
 namespace meshwright {
 
@@ -18,6 +19,9 @@ struct Program {
   Blob graph;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  // For a family of segments: of the graph, and of the ports' shapes. Those are written for any one member.
+  Sizing sizing;
+  Sizing port_sizing;
 
   // It writes weights.
   bool ends_step() const;
@@ -32,6 +36,7 @@ struct Order {
   std::vector<Handle> outputs;
   std::vector<Scalar> scalars;
   MathMode math;
+  Ints sizes;  // If the program is a family's.
 };
 
 struct KnownPlan {
@@ -42,10 +47,28 @@ struct KnownPlan {
   std::vector<int64_t> spare_bytes;  // By rank: what the script may hold there besides the inputs.
   int64_t memory_limit = 0;
   std::vector<Message> loads;  // By stage.
+  Sizing sizing;               // Of the placements, and so the sizes for which it holds.
+  bool has_range = false;      // It holds for more than the sizes that it was made for.
 
   bool leaves_room_for(const std::vector<int64_t>& held_bytes) const;
   // On the fullest rank.
   int64_t peak_bytes(const std::vector<int64_t>& held_bytes) const;
+};
+
+// The ports of an order's program and their placements in its plan, at the order's sizes.
+class SizedRun {
+ public:
+  SizedRun(const Order& order, const KnownPlan& known);
+  SizedRun(const SizedRun&) = delete;
+  SizedRun& operator=(const SizedRun&) = delete;
+
+ private:
+  Program own_program_;
+  KnownPlan own_plan_;
+
+ public:
+  const Program& program;
+  const KnownPlan& plan;
 };
 
 }  // namespace meshwright

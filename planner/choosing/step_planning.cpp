@@ -54,4 +54,10 @@ StepAnswer plan_one_step(Step step, const StepQuestion& question, Stopwatch& wat
   return answer;
 }
 
+StepPlan follow(Step step, const CachedStrategy& strategy, const StepQuestion& question, Stopwatch& watch) {
+  hold_in_place(step, question.mesh.value());
+  Space space(std::move(step), question.conditions.hardware, question.conditions.pins, question.mesh);
+  return choose_and_measure(space, &strategy, question, watch).plan;
+}
+
 }  // namespace meshwright

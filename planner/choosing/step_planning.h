@@ -28,4 +28,7 @@ struct StepAnswer {
 // It keeps no state, so equal questions get equal answers. `step` is the question's segments, joined.
 StepAnswer plan_one_step(Step step, const StepQuestion& question, Stopwatch& watch);
 
+// With no search, on the question's mesh. The plan may not fit.
+StepPlan follow(Step step, const CachedStrategy& strategy, const StepQuestion& question, Stopwatch& watch);
+
 }  // namespace meshwright

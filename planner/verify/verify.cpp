@@ -254,10 +254,19 @@ class Checker {
 
 }  // namespace
 
+void verify_layouts(const Plan& plan) {
+  for (const Buffer& buffer : plan.buffers) validate(buffer.layout, buffer.type.shape, buffer.mesh);
+  for (const Stage& stage : plan.stages) {
+    for (Site at{plan, stage}; at.position < std::ssize(stage.instructions); ++at.position) {
+      std::visit([&](const auto& action) { check_layouts(at, action); }, stage.instructions[at.position].action);
+    }
+  }
+}
+
 void verify(const Plan& plan) {
+  verify_layouts(plan);
   World world;
   for (const Buffer& buffer : plan.buffers) {
-    validate(buffer.layout, buffer.type.shape, buffer.mesh);
     world.first_cell.push_back(world.cells.size());
     world.cells.resize(world.cells.size() + (buffer.micro_batch ? plan.micro_batches : 1));
   }
@@ -266,9 +275,6 @@ void verify(const Plan& plan) {
   for (const Stage& stage : plan.stages) {
     require(std::exchange(next_rank, next_rank + stage.mesh.ranks()) == stage.mesh.first,
             "invalid plan: its stages do not tile the ranks");
-    for (Site at{plan, stage}; at.position < std::ssize(stage.instructions); ++at.position) {
-      std::visit([&](const auto& action) { check_layouts(at, action); }, stage.instructions[at.position].action);
-    }
     checkers.emplace_back(plan, stage, world);
   }
   while (!std::ranges::all_of(checkers, &Checker::done)) {

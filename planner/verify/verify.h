@@ -13,5 +13,7 @@ namespace meshwright {
 //    same instructions, so their collectives match;
 //  - that holds too with a single queue on each rank, which launches sends in the stage's send_order.
 void verify(const Plan& plan);
+// Only its types and layouts.
+void verify_layouts(const Plan& plan);
 
 }  // namespace meshwright

@@ -99,7 +99,7 @@ while True:
 def test_the_notice_of_a_slow_script_names_the_cause_and_its_line(script, line, cause, advice):
     with watched(script(STARVING.format(line))) as job:
         notice = job.await_text(job.err, "the script is the bottleneck.*\n")[0]
-    assert re.search(rf"Its time goes to {cause} \d+% \(\d+% at \w+.py:11\b.*{advice}", notice)
+    assert re.search(rf"Its time goes to {cause} \d+% \(\d+% at \w+.py:10\b.*{advice}", notice)
 
 
 def test_a_trace_has_each_ranks_compute_and_communication(script, tmp_path):

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -108,16 +109,23 @@ class Program:
         self.reads.append(self.part(x).detach().cpu().clone())
         return x
 
+    def inputs(self):
+        return [(*self.shape(), 6)] * 3
+
+    def is_small(self, result):
+        return result.numel() <= MOST_ELEMENTS
+
     def run(self):
         ops = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("op_")]
+        shapes = self.inputs()
         start = self.random.getstate()
-        for _ in range(3):
+        for step, shape in enumerate(shapes):
             self.random.setstate(start)
-            self.next_weight = 0
-            values = [self.op_linear(self.make.data(*self.shape(), 6), None)]
+            self.step, self.next_weight = step, 0
+            values = [self.op_linear(self.make.data(*shape), None)]
             for _ in range(self.random.randint(5, 20)):
                 result = self.random.choice(ops)(self.random.choice(values[-3:]), values)
-                if result.numel() <= MOST_ELEMENTS:
+                if self.is_small(result):
                     values.append(result)
             loss = sum(value.sin().sum() / math.sqrt(value.numel()) for value in (values[0], *values[-3:]))
             loss.backward()
@@ -132,4 +140,65 @@ class Program:
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + GRAPHS))
 def test_a_random_graph_equals_eager(seed):
     got, expected = (on_host(Program(seed, device).run()) for device in ("mesh", "cpu"))
+    torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9)
+
+
+class Resized(Program):
+    """Its input is [rows, length, width], and the first two change in each step. No choice depends on them."""
+
+    def op_broadcast(self, x, _):
+        return x * self.weight(x.size(-1)) + self.weight(300, x.size(-1))[3 : 3 + x.size(1)]
+
+    def op_join(self, x, earlier):
+        return x + self.random.choice(earlier).mean().sin()
+
+    def op_gram(self, x, _):
+        if self.random.random() < 0.5:
+            return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], is_causal=True)[:, 0]
+        return (x @ x.mT).tanh().tril() @ x / x.size(1)
+
+    def op_reshape(self, x, _):
+        return self.op_linear(x.flatten(0, 1), None).unflatten(0, x.shape[:2])
+
+    def op_permute(self, x, _):
+        return x.transpose(0, 1)
+
+    def part(self, x):
+        return self.random.choice((x[:, 1:], x[:, :-1], x[:, -2:], x[:, self.step % 3 :], x[1:]))
+
+    def op_slice(self, x, _):
+        return self.part(F.pad(x, (0, 0, 1, 1, 1, 0), value=0.5))
+
+    def op_expand(self, x, _):
+        return x + torch.arange(self.step, self.step + x.size(1), device=x.device)[:, None].double().cos()
+
+    def op_cat(self, x, _):
+        return torch.cat([x, self.weight(self.random.choice(SIZES), x.size(-1)).expand(len(x), -1, -1)], 1)
+
+    def op_reduce(self, x, _):
+        op = self.random.choice((torch.sum, torch.mean, torch.amax, partial(torch.var, correction=0)))
+        return x - op(x.detach() if op is torch.amax else x, self.dim(x), keepdim=True).tanh()
+
+    def op_pick(self, x, _):
+        return x.index_select(1, self.make.ints(x.size(1), x.size(1) + 2))
+
+    def op_write(self, x, _):
+        copy = x.clone()
+        self.part(copy).add_(self.weight(x.size(-1)))
+        return copy
+
+    def op_convolve(self, x, _):
+        return F.conv1d(x.mT, self.weight(5, x.size(-1), 3), padding=1).mT.tanh()
+
+    def inputs(self):
+        draws, has_fixed_rows = random.Random(self.random.random()), self.random.random() < 0.5
+        return [(4 if has_fixed_rows else draws.randint(1, 9), draws.randint(1, 16), 6) for _ in range(9)]
+
+    def is_small(self, result):
+        return True
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + GRAPHS // 4))
+def test_a_random_graph_whose_sizes_change_equals_eager(seed):
+    got, expected = (on_host(Resized(seed, device).run()) for device in ("mesh", "cpu"))
     torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9)

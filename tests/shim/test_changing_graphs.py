@@ -1,7 +1,8 @@
 """Scripts whose graphs change from step to step, and ops whose shapes or kernels the script's process lacks."""
 
 import pytest
-from jobs import launch
+from jobs import descendants, launch
+from watching import watched
 
 LENGTHS = """
 import sys, torch, torch.nn.functional as F
@@ -12,8 +13,8 @@ def train(device):
     block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     model = nn.Sequential(nn.Embedding(20, 16), nn.TransformerEncoder(block, 2), nn.Linear(16, 20)).double().to(device)
     optimizer = torch.optim.Adam(model.parameters(), eps=1e-3)
-    for step in range(30):
-        tokens = torch.randint(20, (8 - step % 3, 6 + step % 12)).to(device)
+    for step in range(60):
+        tokens = torch.randint(20, (8 - step % 3, 6 + step * 7 % 60)).to(device)
         loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
@@ -25,15 +26,83 @@ torch.testing.assert_close(train("mesh"), train("cpu"), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize(
-    ("pins", "plans"),
-    [("parallel.data=2", 13), ("parallel.pipeline=2 parallel.micro_batches=3 plans.cached_ops=2000", 30)],
+    "pins", ["parallel.data=2", "parallel.pipeline=2 parallel.micro_batches=2", "parallel.data=2 plans.cached_ops=0"]
 )
-def test_new_shapes_need_no_search_and_evicted_plans_are_made_again(script, pins, plans):
+def test_changing_rows_and_lengths_share_a_few_plans(script, pins):
     settings = [word for pin in pins.split() for word in ("--set", pin)]
     report = launch("--nodes", 2, *settings, script(LENGTHS)).succeeded().report
-    assert (len(report["plans"]), report["searches"], report["moves"]) == (plans, 2, 0)
+    assert len(report["plans"]) <= 8
+    assert (report["searches"], report["moves"]) == (2, 0)
     work = [rank["flops"] for rank in report["ranks"]]
     assert min(work) > 0.4 * sum(work)
+
+
+DECODING = """
+import sys, torch, transformers as hf
+torch.manual_seed(0)
+sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2)
+model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=64, pad_token_id=0, initializer_range=0.3, **sizes)).double()
+prompt, mask = torch.randint(3, 64, (2, 8)), torch.arange(8) >= torch.tensor([[0], [3]])
+options = dict(max_new_tokens=512, min_new_tokens=512, do_sample=False, cache_implementation=sys.argv[1])
+expected = model.generate(prompt, attention_mask=mask, **options)
+assert model.cuda().generate(prompt.cuda(), attention_mask=mask.cuda(), **options).cpu().equal(expected)
+"""
+
+
+@pytest.mark.parametrize(("cache", "pin"), [("dynamic", "data"), ("dynamic", "tensor"), ("static", "data")])
+def test_decoding_gives_the_cpus_tokens_with_a_few_plans(script, cache, pin):
+    report = launch("--nodes", 2, "--set", f"parallel.{pin}=2", script(DECODING), cache).succeeded().report
+    assert len([plan for plan in report["plans"] if plan["ops"] > 100]) <= 8
+    assert len(report["plans"]) < 40
+
+
+LIMITED = """
+import torch
+weight = torch.nn.Parameter(torch.ones(64, 256, device="cuda"))
+def total(rows):
+    return (torch.ones(rows, 64, device="cuda") @ weight).cumsum(0).tanh().sum().item()
+assert all(total(rows) == 256 * rows for rows in (1000, 1100, 1250, 900, 2, 1, 0, 4000))
+try:
+    total(10**6)
+except torch.OutOfMemoryError:
+    print("refused")
+assert all(total(rows) == 256 * rows for rows in [1300, *[700] * 30])
+"""
+
+
+def test_a_size_beyond_the_bound_gets_a_new_plan_or_an_error_and_a_frequent_one_its_own(script):
+    outcome = launch("--set", "memory.limit=16MiB", script(LIMITED)).succeeded()
+    assert outcome.out == "refused\n"
+    assert outcome.report["ranks"][0]["peak_bytes"] <= 16 << 20
+    assert outcome.report["plans"][-1]["runs"] == 15
+
+
+GROWING = """
+import sys, torch
+def grow(device):
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(6, 6).double().to(device), torch.ones(4, 1, 6).double().to(device)
+    for step in range(40):
+        rows = torch.cat([rows, layer(rows).mean(1, keepdim=True).sin().detach()], 1)
+        rows.sum().item()
+        if step == 20 and device == "cuda":
+            print("half", flush=True)
+            sys.stdin.read()
+    return rows.cpu()
+torch.testing.assert_close(grow("cuda"), grow("cpu"))
+"""
+
+
+@pytest.mark.parametrize("loses_node", [False, True])
+def test_runs_of_changing_sizes_are_replayed_after_a_failure(daemon, script, loses_node):
+    daemons = [daemon() for _ in range(2)]
+    with watched(
+        "--nodes", ",".join(each.address for each in daemons), "--set", "parallel.data=2", script(GROWING)
+    ) as job:
+        job.await_text(job.out, "half")
+        (daemons[0] if loses_node else descendants(daemons[0], "meshwright-worker")[0]).kill()
+        job.await_text(job.err, "recovered in")
+        assert len(job.finish().succeeded().report["plans"]) < 20
 
 
 WINDOWS = """

@@ -13,7 +13,7 @@ from meshwright._patches import wrap
 from meshwright.device._cuda import is_on, replace
 
 # These run on any accelerator, and ask for CUDA in order to choose a kernel that only CUDA has.
-PORTABLE_LIBRARIES = ("torch", "torchvision", "transformers", "diffusers", "meshwright")
+PORTABLE_LIBRARIES = ("torch", "torchvision", "transformers", "diffusers", "trl", "meshwright")
 
 
 class DeviceName(str):

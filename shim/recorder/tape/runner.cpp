@@ -26,12 +26,14 @@ constexpr int64_t kStatePerWeight = 4;
 // The number of a run that has none yet.
 constexpr int64_t kUnsent = INT64_MAX;
 
-std::shared_ptr<const Program> program_of(const Segment& segment, int64_t id, const Cut& cut) {
-  auto program = std::make_shared<Program>(Program{id, Blob::of(encode(build_graph(segment)))});
-  for (const Segment::Input& input : segment.inputs)
-    program->inputs.push_back({input.geometry->type(), input.weight, input.kept});
-  for (size_t index = 0; index < cut.outputs.size(); ++index)
-    program->outputs.push_back({cut.outputs[index]->geometry->type(), segment.outputs[index].weight});
+std::shared_ptr<const Program> program_of(const Graph& graph, int64_t id, const Sizing& sizing = {}) {
+  auto program = std::make_shared<Program>(Program{id, Blob::of(encode(graph))});
+  for (const GraphInput& input : graph.inputs)
+    program->inputs.push_back({graph.values[input.value], input.weight, input.kept});
+  for (const GraphOutput& output : graph.outputs)
+    program->outputs.push_back({graph.values[output.value], output.weight});
+  program->sizing = sizing;
+  if (!sizing.formulas.empty()) program->port_sizing = {sizing.formulas, uses_in_ports(graph, sizing)};
   return program;
 }
 
@@ -80,18 +82,20 @@ int64_t Runner::run(Cut cut) try {
   const Segment& segment = undo->segment();
   Sent& sent = sent_.emplace_back(Sent{kUnsent, undo, {}, std::move(cut.inputs)});
   trim_cache();
-  PlanCache::Entry& entry = cache_.use(segment);
   if (!computes()) note_detour();
-  if (!entry.program && !computes() && !is_worth_planning(*undo)) return settled_;
-  if (!entry.program) entry.program = program_of(segment, entry.id, cut);
+  auto [found, sizes] = entry_for(*undo);
+  const PlanCache::Entry& entry = *found;
+  if (!entry.program) return settled_;
 
   std::vector<Session::Input> inputs;
   for (const ValuePtr& input : sent.unsent) {
     inputs.push_back(input->resident ? Session::Input(input->resident->handle) : input->upload.value_or(Upload()));
   }
-  const Order order = job.prepare(entry.program, std::move(inputs), std::move(cut.scalars), cut.math);
+  Order order = job.prepare(entry.program, std::move(inputs), std::move(cut.scalars), cut.math);
+  order.sizes = std::move(sizes);
   sent.run = order.run;
   const Session::Ran ran = job.run(order, [undo](int origin) { return undo->note(origin).site.describe(); });
+  if (!order.sizes.empty()) families_.note_plan(ran.plan, ran.has_range);
 
   sent.inputs = order.inputs;
   std::vector<StepTrace::Port> sources;
@@ -116,6 +120,25 @@ int64_t Runner::run(Cut cut) try {
 } catch (const std::exception& error) {
   failure_ = error.what();
   throw;
+}
+
+std::pair<PlanCache::Entry*, Ints> Runner::entry_for(const Undo& cut) {
+  const Segment& segment = cut.segment();
+  PlanCache::Entry* entry = cache_.find(segment);
+  if (entry != nullptr && entry->program) return {entry, {}};
+  if (!computes() && !is_worth_planning(cut)) return {&cache_.use(segment), {}};
+  Graph graph = build_graph(segment);
+  std::optional<Families::Member> member = computes() ? families_.find(graph) : std::nullopt;
+  if (!member) {
+    entry = &cache_.use(segment);
+    entry->program = program_of(graph, entry->id);
+    return {entry, {}};
+  }
+  Families::Family& family = *member->family;
+  entry = family.segment < 0 ? &cache_.add_family(segment) : &cache_.use_family(family.segment);
+  family.segment = entry->id;
+  if (!entry->program) entry->program = program_of(graph, entry->id, family.sizing);
+  return {entry, std::move(member->sizes)};
 }
 
 void Runner::drop_finished() {
@@ -197,7 +220,10 @@ void Runner::trim_cache() {
   const std::vector<int64_t> evicted = cache_.evict(last_segment_);
   if (evicted.empty()) return;
   session().forget(evicted);
-  for (const int64_t segment : evicted) steps_.forget(segment);
+  for (const int64_t segment : evicted) {
+    steps_.forget(segment);
+    families_.forget(segment);
+  }
 }
 
 void Runner::end_lap() {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include "shim/recorder/tape/cut.h"
+#include "shim/recorder/tape/families.h"
 #include "shim/recorder/tape/plan_cache.h"
 #include "shim/recorder/tape/steps.h"
 #include "shim/recorder/tape/tape.h"
@@ -48,6 +49,8 @@ class Runner {
     std::vector<ValuePtr> unsent;  // The inputs, until the session has taken the run.
   };
 
+  // With the sizes of this run, if the entry is a family's.
+  std::pair<PlanCache::Entry*, Ints> entry_for(const Undo& cut);
   void drop_finished();
   bool is_worth_planning(const Undo& cut);
   void note_detour();
@@ -61,6 +64,7 @@ class Runner {
   Arithmetic arithmetic_;
   std::shared_ptr<Session> session_;
   PlanCache cache_;
+  Families families_;
   std::deque<Sent> sent_;  // The runs that may still fail.
   int64_t settled_ = 0;
   bool spares_script_ = false;
