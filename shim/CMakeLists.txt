@@ -2,7 +2,8 @@
 meshwright_library(tape
   SOURCES recorder/tape/capture.cpp recorder/tape/cut.cpp recorder/tape/families.cpp
           recorder/tape/module_log.cpp recorder/tape/plan_cache.cpp
-          recorder/tape/runner.cpp recorder/tape/segment.cpp recorder/tape/steps.cpp recorder/tape/tape.cpp
+          recorder/tape/runner.cpp recorder/tape/segment.cpp recorder/tape/slice_log.cpp
+          recorder/tape/steps.cpp recorder/tape/tape.cpp
           recorder/tape/undo.cpp recorder/tape/value.cpp recorder/tape/views.cpp
   USES client)
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include <map>
 #include <numeric>
 #include "ops/layouts.h"
 #include "planner/choosing/passes.h"
@@ -91,6 +92,25 @@ class Lowerer {
   Stopwatch& watch_;
 };
 
+// A rule may find factors that some sizes have by accident, as that of cat does. Those that stay whole make no
+// difference.
+void drop_whole_loops(Compute& compute) {
+  Buffer& loops = compute.loops;
+  Shape kept;
+  std::map<int, int> numbers;
+  auto keep = [&](int& factor) {
+    const auto [entry, added] = numbers.try_emplace(factor, kept.size());
+    if (added) kept.push_back(loops.type.shape.at(factor));
+    factor = entry->second;
+  };
+  for (Sbp& state : loops.layout) {
+    if (state.is_split()) keep(state.dim);
+  }
+  if (loops.micro_batch && loops.micro_batch->is_split()) keep(loops.micro_batch->dim);
+  for (SizeArg& size : compute.size_args) keep(size.factor);
+  loops.type.shape = std::move(kept);
+}
+
 Plan with_one_stage(const Plan& plan, size_t stage) {
   return {plan.micro_batches, plan.buffers, plan.inputs, {plan.stages[stage]}, plan.outputs};
 }
@@ -137,6 +157,13 @@ class PlanFit {
  public:
   PlanFit(const Sizing& graph, const std::vector<Ints>& samples, std::vector<SegmentPlan> plans)
       : fit_(graph, samples), plans_(std::move(plans)) {
+    for (SegmentPlan& each : plans_) {
+      for (Stage& stage : each.plan.stages) {
+        for (Instruction& instruction : stage.instructions) {
+          if (auto* compute = std::get_if<Compute>(&instruction.action)) drop_whole_loops(*compute);
+        }
+      }
+    }
     const Ints at_bound = graph.evaluate(samples[0]).value();
     for (size_t index = 0; index < at_bound.size(); ++index) {
       if (is_dimension(fit_.formulas[index])) fit_.formulas[index].most = at_bound[index];

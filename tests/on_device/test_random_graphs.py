@@ -192,7 +192,7 @@ class Resized(Program):
 
     def inputs(self):
         draws, has_fixed_rows = random.Random(self.random.random()), self.random.random() < 0.5
-        return [(4 if has_fixed_rows else draws.randint(1, 9), draws.randint(1, 16), 6) for _ in range(9)]
+        return [(4 if has_fixed_rows else draws.randint(1, 9), draws.randint(1, 30), 6) for _ in range(12)]
 
     def is_small(self, result):
         return True

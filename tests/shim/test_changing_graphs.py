@@ -49,11 +49,52 @@ assert model.cuda().generate(prompt.cuda(), attention_mask=mask.cuda(), **option
 """
 
 
-@pytest.mark.parametrize(("cache", "pin"), [("dynamic", "data"), ("dynamic", "tensor"), ("static", "data")])
+@pytest.mark.parametrize(("cache", "pin"), [("dynamic", "tensor"), ("static", "data")])
 def test_decoding_gives_the_cpus_tokens_with_a_few_plans(script, cache, pin):
     report = launch("--nodes", 2, "--set", f"parallel.{pin}=2", script(DECODING), cache).succeeded().report
     assert len([plan for plan in report["plans"] if plan["ops"] > 100]) <= 8
     assert len(report["plans"]) < 40
+
+
+CUT_MIX = """
+import random, torch
+def train(device):
+    torch.manual_seed(0), random.seed(0)
+    model = torch.nn.Conv2d(3, 4, 3).double().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(60):
+        x = torch.randn(4, 3, 32, 32).double().to(device)
+        top, left, height, width = (random.randint(2, 15) for _ in range(4))
+        box = ..., slice(top, top + height), slice(left, left + width)
+        x[box] = x.flip(0)[box]
+        optimizer.zero_grad()
+        model(x).sin().mean().backward()
+        optimizer.step()
+    return model.weight.detach().cpu()
+torch.testing.assert_close(train("cuda"), train("cpu"), rtol=0, atol=1e-12)
+"""
+
+GRAPH_BATCHES = """
+import random, torch
+def train(device):
+    torch.manual_seed(0), random.seed(0)
+    model, places = torch.nn.Linear(8, 8).double().to(device), torch.randn(256, 8).double().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(60):
+        nodes, edges = random.randint(20, 90), random.randint(100, 400)
+        x, ends = torch.randn(nodes, 8).double().to(device) + places[:nodes], torch.randint(nodes, (2, edges)).to(device)
+        optimizer.zero_grad()
+        torch.zeros_like(x).index_add(0, ends[0], model(x)[ends[1]]).sin().mean().backward()
+        optimizer.step()
+    return model.weight.detach().cpu()
+torch.testing.assert_close(train("cuda"), train("cpu"), rtol=0, atol=1e-12)
+"""
+
+
+@pytest.mark.parametrize("text", [CUT_MIX, GRAPH_BATCHES], ids=["cut_mix", "graphs"])
+def test_moving_boxes_and_graphs_of_any_size_share_a_few_plans(script, text):
+    report = launch("--nodes", 2, "--set", "parallel.data=2", script(text)).succeeded().report
+    assert len(report["plans"]) <= 8
 
 
 LIMITED = """

@@ -27,6 +27,15 @@ constexpr size_t kMostLonePlansAtFirst = 3;
 // A dimension of 1 broadcasts, and one of 0 has no pieces.
 constexpr int64_t kLeastDimension = 2;
 
+// A collision only makes some slices look as if they changed.
+uint64_t hash_of_ops(const Segment& segment) {
+  uint64_t hash = 0;
+  auto add = [&](uint64_t fact) { hash = hash * 0x9e3779b97f4a7c15 + fact; };
+  for (const CallPtr& call : segment.steps) add(std::hash<std::string>()(call->op.name.text()));
+  for (const Segment::Input& input : segment.inputs) add(input.weight ? product(input.geometry->sizes) : 0);
+  return hash;
+}
+
 enum class Kind : uint8_t { kDimension, kOffset, kArgument };
 
 // By place.
@@ -106,13 +115,21 @@ Families::Outline& Families::outline_for(uint64_t hash) {
   return by_use_.front();
 }
 
-std::optional<Families::Member> Families::find(Graph& graph) {
+std::pair<Graph, std::optional<Families::Member>> Families::find(const Segment& segment) {
+  if (slices_.size() > kMostOutlines) slices_.clear();
+  SliceLog& log = slices_[hash_of_ops(segment)];
+  Graph graph = build_graph(segment, &log);
+  std::optional<Member> member = find(graph, log.spelling());
+  return {std::move(graph), std::move(member)};
+}
+
+std::optional<Families::Member> Families::find(Graph& graph, int spelling) {
   const Numbers places(graph);
   const Ints numbers = places.take();
   const Bytes blank = encode(graph);
   places.restore(numbers);
-  Outline& outline =
-      outline_for(std::hash<std::string_view>()({reinterpret_cast<const char*>(blank.data()), blank.size()}));
+  Outline& outline = outline_for(
+      std::hash<std::string_view>()({reinterpret_cast<const char*>(blank.data()), blank.size()}) + spelling);
   if (outline.lone_plans.size() >= (outline.has_had_range ? kMostLonePlans : kMostLonePlansAtFirst))
     return std::nullopt;
 

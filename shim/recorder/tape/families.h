@@ -5,6 +5,8 @@
 
 #include <set>
 #include "client/dispatch/order.h"
+#include "shim/recorder/tape/segment.h"
+#include "shim/recorder/tape/slice_log.h"
 
 namespace meshwright {
 
@@ -25,8 +27,8 @@ class Families {
     Ints sizes;
   };
 
-  // Nothing if the graph should have plans of its own. It is left as it was.
-  std::optional<Member> find(Graph& graph);
+  // The segment's graph, and its family unless it should have plans of its own.
+  std::pair<Graph, std::optional<Member>> find(const Segment& segment);
   // The plan on which the last member has run. Without a range it holds for that member alone.
   void note_plan(int plan, bool has_range);
   void forget(int64_t segment);
@@ -44,8 +46,10 @@ class Families {
   };
 
   Outline& outline_for(uint64_t hash);
+  std::optional<Member> find(Graph& graph, int spelling);
 
-  std::list<Outline> by_use_;  // The latest is first.
+  std::list<Outline> by_use_;            // The latest is first.
+  std::map<uint64_t, SliceLog> slices_;  // By the segment's ops and weights.
 };
 
 // For a graph of that sizing: how the shapes of its inputs and outputs follow from the sizes.

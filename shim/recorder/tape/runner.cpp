@@ -127,8 +127,8 @@ std::pair<PlanCache::Entry*, Ints> Runner::entry_for(const Undo& cut) {
   PlanCache::Entry* entry = cache_.find(segment);
   if (entry != nullptr && entry->program) return {entry, {}};
   if (!computes() && !is_worth_planning(cut)) return {&cache_.use(segment), {}};
-  Graph graph = build_graph(segment);
-  std::optional<Families::Member> member = computes() ? families_.find(graph) : std::nullopt;
+  auto [graph, member] =
+      computes() ? families_.find(segment) : std::pair(build_graph(segment), std::optional<Families::Member>());
   if (!member) {
     entry = &cache_.use(segment);
     entry->program = program_of(graph, entry->id);

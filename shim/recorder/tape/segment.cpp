@@ -1,16 +1,22 @@
 #include "shim/recorder/tape/segment.h"
 
 #include <unordered_map>
+#include "shim/recorder/tape/slice_log.h"
 
 namespace meshwright {
 namespace {
 
 // Appends one call. `bases` holds the storage of each operand. Returns what Value::Id::output numbers.
 std::vector<ValueId> append_call(GraphBuilder& builder, const Call& call, const std::vector<ValueId>& bases,
-                                 int& scalar_inputs) {
+                                 int& scalar_inputs, size_t step, SliceLog* log) {
+  auto log_for = [&](size_t operand) {
+    if (log != nullptr) log->begin(step, operand);
+    return log;
+  };
   auto read = [&](size_t index) {
     const Call::Operand& operand = call.operands[index];
-    return operand.view == nullptr ? kNoValue : read_view(builder, bases[index], *operand.base, *operand.view);
+    return operand.view == nullptr ? kNoValue
+                                   : read_view(builder, bases[index], *operand.base, *operand.view, log_for(index));
   };
   std::vector<ValueId> results;
   if (call.op.name.text().empty()) {
@@ -37,7 +43,8 @@ std::vector<ValueId> append_call(GraphBuilder& builder, const Call& call, const 
   for (size_t index = 0; index < call.operands.size(); ++index) {
     const Call::Operand& operand = call.operands[index];
     if (!operand.writes) continue;
-    if (!operand.replaces) *result = write_view(builder, bases[index], *operand.base, *operand.view, *result);
+    if (!operand.replaces)
+      *result = write_view(builder, bases[index], *operand.base, *operand.view, *result, log_for(index));
     ++result;
   }
   return results;
@@ -45,7 +52,7 @@ std::vector<ValueId> append_call(GraphBuilder& builder, const Call& call, const 
 
 }  // namespace
 
-Graph build_graph(const Segment& segment) {
+Graph build_graph(const Segment& segment, SliceLog* log) {
   Graph graph;
   GraphBuilder builder(graph);
   for (const Segment::Input& input : segment.inputs) {
@@ -69,7 +76,7 @@ Graph build_graph(const Segment& segment) {
     for (ValueId& base : bases) base = resolve(*operand++);
     const Scope& scope = segment.scopes[results.size()];
     builder.set_origin(static_cast<int>(results.size()), number_of(scope.module), scope.backward);
-    results.push_back(append_call(builder, *call, bases, graph.scalar_inputs));
+    results.push_back(append_call(builder, *call, bases, graph.scalar_inputs, results.size(), log));
   }
   for (const Segment::Output& output : segment.outputs) graph.outputs.push_back({resolve(output.ref), output.weight});
   remove_dead_ops(graph);

@@ -41,6 +41,6 @@ struct Segment {
 };
 
 // Spells out views and writes through them. An op's origin is the position of its step.
-Graph build_graph(const Segment& segment);
+Graph build_graph(const Segment& segment, SliceLog* log = nullptr);
 
 }  // namespace meshwright

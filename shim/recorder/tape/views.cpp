@@ -5,6 +5,7 @@
 #include <optional>
 #include "ops/layouts.h"
 #include "ops/sources.h"
+#include "shim/recorder/tape/slice_log.h"
 
 namespace meshwright {
 namespace {
@@ -61,10 +62,19 @@ struct Grid {
   Shape shape;
   std::vector<Cut> cuts;
 
-  bool add(int64_t extent, Cut cut) {
+  // `place` is the distance between its elements in the storage.
+  bool add(int64_t extent, Cut cut, int64_t place, const Shape& storage, SliceLog* log) {
     if (cut.start + (cut.length - 1) * cut.step >= extent) return false;
     // A slice of whole blocks, such as Q from QKV, shows the block as a dimension, which can then be split.
-    const int64_t block = cut.step == 1 ? std::gcd(std::gcd(cut.start, cut.length), extent) : 1;
+    int64_t block = cut.step == 1 ? std::gcd(std::gcd(cut.start, cut.length), extent) : 1;
+    if (log != nullptr && block < extent) {
+      int64_t own = 1;
+      for (size_t dims = 1; dims <= storage.size(); ++dims) {
+        const int64_t inner = product(std::span(storage).last(dims));
+        if (inner % place == 0 && block % (inner / place) == 0) own = inner / place;
+      }
+      block = log->choose_block({extent, cut.start, cut.length}, block, own);
+    }
     if (block < extent) {
       shape.push_back(extent / block);
       cuts.push_back({cut.start / block, cut.length / block, cut.step});
@@ -92,15 +102,16 @@ struct Grid {
   }
 };
 
-std::optional<Grid> find_grid(const Shape& storage, const Geometry& view) {
+std::optional<Grid> find_grid(const Shape& storage, const Geometry& view, SliceLog* log) {
   Grid grid;
   int64_t outer = product(storage);  // The stride of the last dimension added.
   for (const Stride& stride : merged_strides(view)) {
     const int64_t place = std::gcd(stride.step, outer);
-    if (!grid.add(outer / place, {view.offset % outer / place, stride.size, stride.step / place})) return std::nullopt;
+    if (!grid.add(outer / place, {view.offset % outer / place, stride.size, stride.step / place}, place, storage, log))
+      return std::nullopt;
     outer = place;
   }
-  grid.add(outer, {view.offset % outer, 1, 1});
+  grid.add(outer, {view.offset % outer, 1, 1}, 1, storage, nullptr);
   // A plan may keep images channels-last, and would have to copy them to merge the channels with another dimension.
   if (storage.size() == 4 && !std::ranges::equal(grid.cuts, grid.shape, {}, &Grid::Cut::length))
     grid.divide_as(storage);
@@ -148,11 +159,11 @@ Geometry Geometry::row_major(const TensorType& type) {
   return geometry;
 }
 
-ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view) {
+ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view, SliceLog* log) {
   if (view == base) return value;
   if (product(view.sizes) == 0) return builder.emit(ops::Full::kName, {int64_t{0}}, {}, view.type());
   const ValueId memory = memory_of(builder, value, base, view.dtype);
-  const std::optional<Grid> grid = find_grid(builder.type(memory).shape, view);
+  const std::optional<Grid> grid = find_grid(builder.type(memory).shape, view, log);
   if (!grid) {
     return builder.emit(ops::Strided::kName, {TensorArg{}, view.strides, view.offset}, {flatten(builder, memory)},
                         view.type());
@@ -164,10 +175,11 @@ ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, co
   return builder.expand(builder.permute(part, inverse(order)), view.sizes);
 }
 
-ValueId write_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view, ValueId part) {
+ValueId write_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view, ValueId part,
+                   SliceLog* log) {
   if (product(view.sizes) == 0) return value;
   const ValueId memory = memory_of(builder, value, base, view.dtype);
-  if (const std::optional<Grid> grid = find_grid(builder.type(memory).shape, view)) {
+  if (const std::optional<Grid> grid = find_grid(builder.type(memory).shape, view, log)) {
     const std::vector<ValueId> stages = narrow_down(builder, memory, *grid);
     part = builder.reshape(builder.permute(part, memory_order(view)), builder.type(stages.back()).shape);
     for (int64_t dim = std::ssize(grid->cuts) - 1; dim >= 0; --dim) {

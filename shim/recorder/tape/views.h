@@ -6,6 +6,8 @@
 // slices and permutations behind the strides, so view ops themselves need never be recorded.
 namespace meshwright {
 
+class SliceLog;
+
 // How a tensor sees its storage. Strides and offset count elements.
 struct Geometry {
   DType dtype = DType::kFloat32;
@@ -19,8 +21,10 @@ struct Geometry {
 };
 
 // `value` is the whole storage, as `base` sees it. The result is what `view` sees.
-ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view);
+ValueId read_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view,
+                  SliceLog* log = nullptr);
 // The result is the whole storage, as `base` sees it, after `part` is written through `view`.
-ValueId write_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view, ValueId part);
+ValueId write_view(GraphBuilder& builder, ValueId value, const Geometry& base, const Geometry& view, ValueId part,
+                   SliceLog* log = nullptr);
 
 }  // namespace meshwright
