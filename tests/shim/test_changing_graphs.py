@@ -82,7 +82,8 @@ def train(device):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(60):
         nodes, edges = random.randint(20, 90), random.randint(100, 400)
-        x, ends = torch.randn(nodes, 8).double().to(device) + places[:nodes], torch.randint(nodes, (2, edges)).to(device)
+        x = torch.randn(nodes, 8).double().to(device) + places[:nodes]
+        ends = torch.randint(nodes, (2, edges)).to(device)
         optimizer.zero_grad()
         torch.zeros_like(x).index_add(0, ends[0], model(x)[ends[1]]).sin().mean().backward()
         optimizer.step()

@@ -74,7 +74,7 @@ class Task(lightning.LightningModule):
 accelerator = accelerate.Accelerator()
 model = copy.deepcopy(base)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), batches())
-assert accelerator.distributed_type == "MULTI_GPU" and accelerator.device.type == "mesh"
+assert accelerator.distributed_type == "MULTI_GPU" and next(model.parameters()).device.type == "mesh"
 for batch in [*loader] * 3:
     optimizer.zero_grad()
     accelerator.backward(model(batch).square().mean())
