@@ -45,8 +45,8 @@ Environment WorkerGroup::environment() const {
     environment[name] = network.job_variables[name] = setting.substr(name.size() + 1);
   }
   environment["OMP_NUM_THREADS"] = std::to_string(spec_.threads);
-  // By default OpenMP's idle threads spin for milliseconds, on the cores that the script needs between two runs.
-  environment.try_emplace("GOMP_SPINCOUNT", "2000");
+  // OpenMP's idle threads would spin for milliseconds, on the cores that the script needs between two runs.
+  environment.try_emplace("GOMP_SPINCOUNT", "1000");
   if (transport_.prepare_workers != nullptr) transport_.prepare_workers(environment, network);
   return environment;
 }

@@ -152,7 +152,10 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   }
   std::optional<RangedPlan> ranged =
       family != nullptr ? plan_for_range(*family, sizes, answer, question, watch) : std::nullopt;
-  if (ranged) choice.plan.segments[0] = std::move(ranged->segment);
+  if (ranged) {
+    choice.plan.peak_bytes = ranged->segment.peak_bytes();
+    choice.plan.segments[0] = std::move(ranged->segment);
+  }
   const PassObserver observe = dumping_to(concat("plan-", plans_made_));
   if (observe) lower(choice.decisions, conditions, observe);
   for (SegmentPlan& segment : choice.plan.segments) run_final_passes(segment.plan, observe);
@@ -170,7 +173,10 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
                   answer.space->has_backward()});
   }
   const int first = add_step(segments, answer,
-                             answer.space->has_work() ? summarise(choice, hardware_, runners_up, effort) : "", watch);
+                             answer.space->has_work() ? summarise(choice, hardware_, runners_up, effort,
+                                                                  ranged ? ranged->sizing.describe(sizes) : "")
+                                                      : "",
+                             watch);
   plans_[first].sizing = ranged ? std::move(ranged->sizing) : PlanSizing::only_for(sizes);
   return first;
 }

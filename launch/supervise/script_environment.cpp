@@ -57,6 +57,7 @@ ScriptEnvironment::ScriptEnvironment(const LaunchRequest& request, const Ticket&
   std::erase_if(variables, [](const auto& entry) { return is_rank_variable(entry.first); });
   for (const auto& [name, value] : request.config.torchrun ? torchrun_variables() : Environment())
     variables[name] = value;
+  variables.try_emplace("GOMP_SPINCOUNT", "1000");  // Its idle threads would take the cores from local workers.
   for (const auto& [name, value] : request.config.env) variables[name] = value;
   variables[kTicketVariable] = ticket.text();
   const std::string pins = module_pins_text(request.config, ticket.ranks);

@@ -15,6 +15,7 @@ namespace {
 
 // Of the bound over the largest size so far. The first is taken whose plan is not too large.
 constexpr std::array kHeadrooms = {16.0, 4.0, 2.0, 1.25, 1.0};
+constexpr size_t kSamples = 3;
 constexpr int64_t kMostGrowth = 2;  // Of the peak.
 constexpr int kMostMisfits = 2;     // A pass may have changed its mind at a threshold between the samples.
 constexpr int64_t kNegligibleBytes = int64_t{64} << 20;
@@ -28,30 +29,28 @@ bool is_prime(int64_t number) {
 
 bool is_dimension(const Sizing::Formula& formula) { return formula.most != INT64_MAX; }
 
-// Each dimension is a prime that divides no other, so that the plan counts on no accident, such as an even split.
-Ints upper_bound_for(const SegmentFamily& family, Ints sizes, double headroom) {
+// The upper bound, and two samples just above it. Each dimension is a prime that divides no other, so that the plans
+// count on no accident, such as an even split. No two sizes have the same values.
+std::vector<Ints> samples_for(const SegmentFamily& family, const Ints& sizes, double headroom) {
   Graph graph = family.recorded;
   const Numbers numbers(graph);
   for (const Sizing::Use& use : family.sizing.uses) numbers.set(use.place, 0);
   std::set<int64_t> taken = {2};
   for (const TensorType& type : graph.values) taken.insert(type.shape.begin(), type.shape.end());
   taken.erase(0);
-  for (const Sizing::Formula& formula : family.sizing.formulas) {
-    if (formula.size < 0 || !is_dimension(formula)) continue;
-    int64_t& size = sizes.at(formula.size);
-    size = std::llround(headroom * static_cast<double>(std::max(size, formula.most)));
-    while (!is_prime(size) || std::ranges::any_of(taken, [&](int64_t other) { return other % size == 0; })) ++size;
-    taken.insert(size);
-  }
-  return sizes;
-}
-
-// No two sizes move in proportion, so that a formula cannot take one for another.
-std::vector<Ints> samples_from(const Ints& bound) {
-  std::vector<Ints> samples(3, bound);
-  for (int64_t index = 0; index < std::ssize(bound); ++index) {
-    samples[1][index] += 1 + index;
-    samples[2][index] += 2 + 3 * index;
+  std::vector<Ints> samples(kSamples, sizes);
+  for (size_t number = 0; number < kSamples; ++number) {
+    for (const Sizing::Formula& formula : family.sizing.formulas) {
+      if (formula.size < 0) continue;
+      int64_t& size = samples[number].at(formula.size);
+      if (!is_dimension(formula)) {
+        size += static_cast<int64_t>(number * number) * (1 + formula.size);
+        continue;
+      }
+      size = std::llround(headroom * static_cast<double>(std::max(size, formula.most)));
+      while (!is_prime(size) || std::ranges::any_of(taken, [&](int64_t other) { return other % size == 0; })) ++size;
+      taken.insert(size);
+    }
   }
   return samples;
 }
@@ -153,6 +152,10 @@ void list_factors(const Buffer& buffer, int micro_batches, Ints& factors, Ints& 
   }
 }
 
+// No script will ever confirm it, and with a free constant three samples may agree by chance. The passes only multiply
+// sizes, but for a variance, which takes its correction off a count.
+bool is_plausible(const Sizing::Formula& formula) { return formula.plus < 0 && std::abs(formula.constant) <= 1; }
+
 class PlanFit {
  public:
   PlanFit(const Sizing& graph, const std::vector<Ints>& samples, std::vector<SegmentPlan> plans)
@@ -197,8 +200,9 @@ class PlanFit {
     for (size_t place = 0; place < samples[0].size(); ++place) {
       const std::optional<Ints> seen = differences_at(samples, place);
       if (!seen) continue;
-      const std::optional<int> formula = fit_.explain(*seen, SizeFit::Form::kAny);
-      if (!formula) return false;
+      const size_t known = fit_.formulas.size();
+      const std::optional<int> formula = fit_.explain(*seen, SizeFit::Form::kGrowing);
+      if (!formula || (fit_.formulas.size() > known && !is_plausible(fit_.formulas.back()))) return false;
       sizing.uses.push_back({place, *formula});
     }
     sizing.formulas = fit_.formulas;
@@ -271,6 +275,15 @@ PlanSizing PlanSizing::only_for(const Ints& sizes) {
   return sizing;
 }
 
+std::string PlanSizing::describe(const Ints& sizes) const {
+  std::vector<std::string> parts;
+  for (const Sizing::Formula& formula : placements.formulas) {
+    if (formula.size >= 0 && is_dimension(formula))
+      parts.push_back(concat(sizes.at(formula.size), " now, up to ", formula.most));
+  }
+  return parts.empty() ? "any offsets" : join(parts, "; ");
+}
+
 std::optional<RangedPlan> plan_for_range(const SegmentFamily& family, const Ints& sizes, const StepAnswer& exact,
                                          const StepQuestion& question, Stopwatch& watch) {
   const Lowerer lowerer(family, exact, question, watch);
@@ -279,7 +292,7 @@ std::optional<RangedPlan> plan_for_range(const SegmentFamily& family, const Ints
       std::min(std::max(kMostGrowth * model.peak_bytes, kNegligibleBytes), question.conditions.usable_bytes());
   int misfits = 0;
   for (const double headroom : kHeadrooms) {
-    const std::vector<Ints> samples = samples_from(upper_bound_for(family, sizes, headroom));
+    const std::vector<Ints> samples = samples_for(family, sizes, headroom);
     std::vector<SegmentPlan> plans;
     for (const Ints& sample : samples) {
       std::optional<StepPlan> lowered = lowerer.at(sample);

@@ -20,6 +20,8 @@ struct PlanSizing {
   std::vector<Sizing> stages;  // Each for the plan with that stage alone. None if it holds for one set of sizes only.
 
   static PlanSizing only_for(const Ints& sizes);
+  // 11 now, up to 179
+  std::string describe(const Ints& sizes) const;
 };
 
 struct RangedPlan {

@@ -206,7 +206,7 @@ std::string describe_effort(const Stopwatch& watch) {
 }
 
 std::string summarise(const Choice& choice, const Hardware& hardware, const std::vector<std::string>& runners_up,
-                      const std::string& effort) {
+                      const std::string& effort, const std::string& sizes) {
   const Decisions& decisions = choice.decisions;
   const Candidate& candidate = decisions.candidate;
   const Step& step = decisions.analysis->step;
@@ -227,6 +227,7 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
     line(stage == 0 ? "stages" : "") << stage << " on " << candidate.mesh(static_cast<int>(stage));
     if (!stages[stage].first.empty()) text << ": " << stages[stage].first << " to " << stages[stage].last;
   }
+  if (!sizes.empty()) line("sizes") << sizes;
   line("rows") << describe_rows(decisions);
   line("work") << describe_work(decisions);
   line("time") << spell_seconds(plan.time.total()) << " a step: " << spell_seconds(plan.time.computing)

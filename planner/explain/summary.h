@@ -13,7 +13,7 @@ std::string describe_effort(const Stopwatch& watch);
 
 // A choice in a few lines, for a person.
 std::string summarise(const Choice& choice, const Hardware& hardware, const std::vector<std::string>& runners_up,
-                      const std::string& effort);
+                      const std::string& effort, const std::string& sizes = "");
 
 // 1.5 MiB, 12 GiB
 std::string spell_bytes(double bytes);

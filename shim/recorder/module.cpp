@@ -131,6 +131,8 @@ PYBIND11_MODULE(_recorder, module) {
       },
       without_gil);
   module.def(
+      "begin_inference", [](py::handle model) { Recorder::get().begin_inference(model.ptr()); }, without_gil);
+  module.def(
       "spare_script", [] { Recorder::get().spare_script(); }, without_gil);
   module.def("call_for_inputs", [](const py::function& load, const py::object& loader) {
     const meshwright::Spell spell(meshwright::ScriptTimes::Cause::kInputs);

@@ -222,3 +222,16 @@ def test_calibration_times_16_bits_apart_and_follows_the_scripts_tf32(script, tm
     files = [file.read_text() for file in tmp_path.glob("meshwright/cluster-*.yaml")]
     assert len(files) == 2
     assert all("half_attention_flops" in text and "half_convolution_flops" in text for text in files)
+
+
+def test_plans_for_a_range_of_sizes_packed_attention_and_float8():
+    files = [ON_DEVICE / f"test_{name}.py" for name in ("random_graphs", "packed_attention", "stored_types")]
+    chosen = "-k", "not test_a_random_graph_equals_eager" if THOROUGH else "change_equals_eager[0] or flash or dtype3"
+    run_on_device(pinned("data=2"), *files, *chosen, **on(2)).succeeded()
+
+
+@pytest.mark.skipif(not THOROUGH, reason="run scripts/test-gpu --host")
+def test_distributed_scripts():
+    run_on_device(
+        ["--torchrun", *pinned("data=2")], ON_DEVICE.parent / "shim" / "distributed_on_device.py", **on(2)
+    ).succeeded()

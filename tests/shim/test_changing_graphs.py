@@ -56,6 +56,28 @@ def test_decoding_gives_the_cpus_tokens_with_a_few_plans(script, cache, pin):
     assert len(report["plans"]) < 40
 
 
+SAMPLING = """
+import torch
+from torch import nn
+@torch.no_grad()
+def sample(device):
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+    model = nn.Sequential(nn.Embedding(20, 16), nn.TransformerEncoder(block, 4), nn.Linear(16, 20)).double().to(device)
+    tokens = torch.randint(20, (2, 3)).to(device)
+    for _ in range(100):
+        tokens = torch.cat([tokens, model(tokens[:, -32:]).sum(1).sin().argmax(1, keepdim=True)], 1)
+    return tokens.tolist()
+assert sample("cuda") == sample("cpu")
+"""
+
+
+def test_a_sampler_that_never_reads_is_cut_where_it_repeats(script):
+    plans = launch("--nodes", 2, script(SAMPLING)).succeeded().report["plans"]
+    assert len(plans) <= 10
+    assert max(plan["ops"] for plan in plans) <= 3 * min(plan["ops"] for plan in plans)
+
+
 CUT_MIX = """
 import random, torch
 def train(device):

@@ -92,7 +92,7 @@ def attend(
     # It is part of the graph, and so takes few values.
     longest = min(keys.longest, sum(window) + 1) if min(window) >= 0 else keys.longest
     longest = max(min(1 << (max(longest, _FEWEST_KEYS) - 1).bit_length(), len(key)), 1)
-    streams = torch.randint(1 << 32, query.shape[:2], device=query.device) if dropout else None
+    streams = query.new_empty(query.shape[:2], dtype=torch.float64).uniform_(0, 1 << 32).long() if dropout else None
     settings = longest, float(1 / math.sqrt(query.shape[2]) if scale is None else scale), float(softcap), float(dropout)
     results: tuple[Tensor, Tensor] = _Attention.apply(
         query, key, value, start + first, longest - seen, streams, *settings

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from meshwright import _recorder
@@ -48,6 +48,8 @@ def track_modules() -> None:
         if is_dynamo_compiling():
             return plain_call(self, *args, **kwargs)
         calls = _THREAD.calls
+        if not calls and not is_grad_enabled():
+            _recorder.begin_inference(self)
         call = find_call(self, calls)
         depth, recorder_depth = len(calls), _recorder.module_depth()
         try:

@@ -362,6 +362,14 @@ int64_t Recorder::begin_update() {
   return tape_.begin_update();
 }
 
+void Recorder::begin_inference(const void* model) {
+  if (CaptureWriter::current() != nullptr || updating_ || torch::autograd::get_current_graph_task_id() >= 0) return;
+  std::unique_lock lock(mutex_);
+  if (!tape_.begin_inference(model)) return;
+  lock.unlock();
+  flush();
+}
+
 void Recorder::finish_planning() {
   const std::lock_guard lock(mutex_);
   runner_.print_plan("it ended");

@@ -69,6 +69,7 @@ class Recorder {
 
   // As the tape's.
   int64_t begin_update();
+  void begin_inference(const void* model);
   // Whether a copy of the storage must have memory of its own from the start, as an optimizer's state must. Otherwise
   // the first step would need less memory than the later ones.
   bool keeps_copy_apart(const Cell& from) const { return updating_ && from.value()->tainted; }

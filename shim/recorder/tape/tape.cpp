@@ -10,6 +10,9 @@ constexpr int64_t kMostNodes = 50000;
 // The script's process holds them until then.
 constexpr int64_t kMostInputBytes = int64_t{1} << 30;
 constexpr size_t kMostSeamsTried = 4;
+// A shorter pass, such as a recurrent cell's, takes less time than a run of its own would.
+constexpr int64_t kFewestPassNodes = 50;
+constexpr int64_t kPassesOfLoop = 2;
 
 bool has_failed(const ValuePtr& value) { return value && value->failure; }
 bool is_input(const ValuePtr& value) { return value && value->upload && !value->weight; }
@@ -89,6 +92,18 @@ void Tape::flush() {
   restart_counts();
   if (!updates_.empty()) updates_.back().end = std::min(updates_.back().end, next_sequence_);
   cut(held(true), std::nullopt, next_sequence_);
+}
+
+bool Tape::begin_inference(const void* model) {
+  const int64_t nodes = next_sequence_ - std::exchange(inference_.start, next_sequence_);
+  const bool repeats =
+      std::exchange(inference_.model, model) == model && nodes >= kFewestPassNodes && nodes_since_cut_ >= nodes;
+  inference_.passes = repeats ? inference_.passes + 1 : 0;
+  // A teacher may be asked in the middle of a training step.
+  auto awaits_backward = [&](const ValuePtr& value) {
+    return value->producer && value->producer->note.differentiable && value->producer->note.sequence >= forward_start_;
+  };
+  return inference_.passes >= kPassesOfLoop && std::ranges::none_of(held(true), awaits_backward);
 }
 
 int64_t Tape::begin_update() {

@@ -49,6 +49,9 @@ class Tape {
   // repeats one segment.
   void end_backward();
   void begin_backward();
+  // The script calls a model, from outside any other and without gradients. Returns whether it is in a loop of such
+  // passes that nothing has cut, as a sampler is that never reads. The tape should then be flushed.
+  bool begin_inference(const void* model);
   // An optimizer's step begins, which ends with the next flush. Returns the number of its first node.
   int64_t begin_update();
 
@@ -91,6 +94,12 @@ class Tape {
   std::vector<std::weak_ptr<Value>> kept_activations_;
   int64_t next_sequence_ = 0;
   int64_t forward_start_ = 0;  // The first node after the last backward pass.
+  // The last pass without gradients, and how many like it have come in a row with no other cut between them.
+  struct {
+    const void* model = nullptr;
+    int64_t start = 0;
+    int64_t passes = 0;
+  } inference_;
   int64_t nodes_since_cut_ = 0;
   int64_t input_bytes_since_cut_ = 0;
   int64_t weighed_bytes_ = 0;  // Of those, when a cut was last found to gain too little.
