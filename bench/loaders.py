@@ -64,11 +64,11 @@ def train(folder: Path) -> None:
         print(json.dumps({"rate": rate, "losses": losses}))
 
 
-def launch(folder: str, on_nodes: bool) -> tuple[float, list[float], float]:
+def launch(folder: str, on_nodes: bool, *more: str) -> tuple[float, list[float], float]:
     """Also gives the share of the batches' bytes that has crossed the launcher's link."""
     with star(WORKERS, "--allow-loaders") as network:
         options = *network.options, *settings({"data": WORKERS, "zero": 0}), f"--set=data.on_nodes={on_nodes}".lower()
-        words = *network.launcher, *meshwright("launch", *options, __file__, "--train", folder)
+        words = *network.launcher, *meshwright("launch", *options, *more, __file__, "--train", folder)
         result = json.loads(subprocess.check_output(words, stderr=subprocess.DEVNULL))
         return (
             result["rate"],
@@ -100,7 +100,8 @@ def main() -> int:
         print(f"  beside the script: {beside:.0f} images a second")
         for _ in range(args.rounds):
             (ours, losses, share), theirs = launch(folder, True), run_peer(folder)
-            print(f"  on the nodes: {ours:.0f}, and torchrun: {theirs:.0f}", flush=True)
+            bare = launch(folder, True, "--set=recovery.max_restarts=0")[0]
+            print(f"  on the nodes: {ours:.0f}, without recovery: {bare:.0f}, and torchrun: {theirs:.0f}", flush=True)
             ratios.append(ours / theirs)
     verdict("the losses are those of loaders beside the script", losses == expected)
     verdict(f"{share:.2%} of the batches' bytes cross the launcher's link, at most 5%", share < 0.05)

@@ -19,7 +19,7 @@ QUICK = ["mixtral", "bart", "wav2vec2", "mobilenet_v3", "vq_vae"]
 JOBS = [[name for name in ARCHITECTURES if name not in SELECTING], *([name] for name in sorted(SELECTING))]
 
 
-REFUSED = {"to_sparse", "sparse.mm.reduce", "sparse.sampled_addmm", "chalf", "hash_tensor"}
+REFUSED = {"to_sparse", "sparse.mm.reduce", "sparse.sampled_addmm", "chalf"}
 # One for each way in which a Meta kernel's types or strides have to be mended.
 MENDED = """native_layer_norm/bfloat16 nn.functional.layer_norm/float16 native_batch_norm/bfloat16 linalg.svd/float32
     nn.functional.conv2d/channels_last nn.functional.pad.reflect/channels_last nn.functional.pixel_shuffle/channels_last
