@@ -18,6 +18,8 @@ constexpr std::array kHeadrooms = {16.0, 4.0, 2.0, 1.25, 1.0};
 constexpr size_t kSamples = 3;
 constexpr int64_t kMostGrowth = 2;  // Of the peak.
 constexpr int kMostMisfits = 2;     // A pass may have changed its mind at a threshold between the samples.
+constexpr double kMostSlowdown = 32;
+constexpr double kNegligibleSeconds = 1;
 constexpr int64_t kNegligibleBytes = int64_t{64} << 20;
 
 bool is_prime(int64_t number) {
@@ -64,7 +66,7 @@ class Lowerer {
         strategy_(*exact.space, exact.choice.decisions),
         watch_(watch) {}
 
-  std::optional<StepPlan> at(const Ints& sizes) const {
+  std::optional<StepPlan> at(const Ints& sizes, bool measures = false) const {
     const std::optional<Graph> graph = family_.member(sizes);
     if (!graph) return std::nullopt;
     std::vector<StepSegment> segments = {{&*graph, 1, exact_.choice.plan.segments.at(0).inputs}};
@@ -79,7 +81,7 @@ class Lowerer {
         placement = {};
     }
     StepQuestion question{segments, question_.links, question_.conditions, exact_.choice.decisions.candidate};
-    question.measure_scratch = question_.measure_scratch;
+    if (measures) question.measure_scratch = question_.measure_scratch;
     return follow(join_segments(segments, {}), strategy_, question, watch_);
   }
 
@@ -290,20 +292,25 @@ std::optional<RangedPlan> plan_for_range(const SegmentFamily& family, const Ints
   const StepPlan& model = exact.choice.plan;
   const int64_t most_bytes =
       std::min(std::max(kMostGrowth * model.peak_bytes, kNegligibleBytes), question.conditions.usable_bytes());
+  const double most_seconds = std::max(kMostSlowdown * model.time.total(), kNegligibleSeconds);
+  auto suits = [&](const std::optional<StepPlan>& plan) {
+    if (!plan || plan->peak_bytes > most_bytes || plan->time.total() > most_seconds) return false;
+    // Room for larger sizes must not slow down the present ones.
+    return plan->segments[0].recomputed_ops <= model.segments[0].recomputed_ops || question.conditions.pins.random_plan;
+  };
   int misfits = 0;
   for (const double headroom : kHeadrooms) {
     const std::vector<Ints> samples = samples_for(family, sizes, headroom);
+    // Measuring the kernels' scratch memory runs them at the bound, so that waits until the bound looks good.
+    std::optional<StepPlan> lowered = lowerer.at(samples[0]);
+    if (suits(lowered) && is_near_limit(*lowered, question.conditions)) lowered = lowerer.at(samples[0], true);
+    if (!suits(lowered)) continue;
     std::vector<SegmentPlan> plans;
-    for (const Ints& sample : samples) {
-      std::optional<StepPlan> lowered = lowerer.at(sample);
-      if (!lowered || (plans.empty() && lowered->peak_bytes > most_bytes)) break;
-      // Room for larger sizes must not slow down the present ones.
-      if (lowered->segments[0].recomputed_ops > model.segments[0].recomputed_ops &&
-          !question.conditions.pins.random_plan)
-        break;
+    while (lowered) {
       plans.push_back(std::move(lowered->segments[0]));
+      lowered = plans.size() < kSamples ? lowerer.at(samples[plans.size()]) : std::nullopt;
     }
-    if (plans.size() < samples.size()) continue;
+    if (plans.size() < kSamples) continue;
     PlanFit fit(family.sizing, samples, std::move(plans));
     std::optional<PlanSizing> sizing = fit.run();
     watch.lap(Stopwatch::kLowering);

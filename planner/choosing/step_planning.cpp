@@ -13,13 +13,11 @@ void hold_in_place(Step& step, const Candidate& candidate) {
   }
 }
 
-// Measuring takes about as long as running each kind of op once, which is worth it only near a limit.
 Choice choose_and_measure(Space& space, const CachedStrategy* cached, const StepQuestion& question, Stopwatch& watch) {
   const Conditions& conditions = question.conditions;
   for (int round = 1;; ++round) {
     Choice choice = cached != nullptr ? cached->follow(space, conditions, watch) : choose(space, conditions, watch);
-    const bool is_near = conditions.pins.memory_limit || choice.plan.peak_bytes >= conditions.hardware.memory_bytes / 2;
-    if (!question.measure_scratch || !is_near) return choice;
+    if (!question.measure_scratch || !is_near_limit(choice.plan, conditions)) return choice;
     bool learnt = false;
     for (const SegmentPlan& segment : choice.plan.segments) learnt = question.measure_scratch(segment.plan) || learnt;
     if (learnt) choice.plan = lower(choice.decisions, conditions).value();
@@ -29,6 +27,10 @@ Choice choose_and_measure(Space& space, const CachedStrategy* cached, const Step
 }
 
 }  // namespace
+
+bool is_near_limit(const StepPlan& plan, const Conditions& conditions) {
+  return conditions.pins.memory_limit || plan.peak_bytes >= conditions.hardware.memory_bytes / 2;
+}
 
 StepAnswer plan_one_step(Step step, const StepQuestion& question, Stopwatch& watch) {
   const Conditions& conditions = question.conditions;

@@ -28,6 +28,9 @@ struct StepAnswer {
 // It keeps no state, so equal questions get equal answers. `step` is the question's segments, joined.
 StepAnswer plan_one_step(Step step, const StepQuestion& question, Stopwatch& watch);
 
+// Measuring scratch memory takes about as long as running each kind of op once, which is worth it only then.
+bool is_near_limit(const StepPlan& plan, const Conditions& conditions);
+
 // With no search, on the question's mesh. The plan may not fit.
 StepPlan follow(Step step, const CachedStrategy& strategy, const StepQuestion& question, Stopwatch& watch);
 

@@ -19,7 +19,7 @@ CUDA_AS_ON_THE_DEVICE = Patch(
     "torch.cuda",
     """_is_in_bad_fork current_device current_stream default_stream device_count get_device_properties get_rng_state
     initial_seed is_available is_initialized manual_seed manual_seed_all mem_get_info seed seed_all set_device
-    set_rng_state set_stream synchronize""",
+    get_rng_state_all set_rng_state set_rng_state_all set_stream synchronize""",
     "they answer as `torch.mesh` does",
 )
 CUDA_WITHOUT_EFFECT = Patch(
@@ -181,8 +181,8 @@ PATCHES = (
         "torch.cuda",
         """_exchange_device _maybe_exchange_device device_memory_used get_allocator_backend
         get_per_process_memory_fraction
-        get_rng_state_all get_sync_debug_mode is_current_stream_capturing memory_stats_as_nested_dict
-        reset_accumulated_memory_stats reset_peak_memory_stats set_rng_state_all _get_device_index
+        get_sync_debug_mode is_current_stream_capturing memory_stats_as_nested_dict
+        reset_accumulated_memory_stats reset_peak_memory_stats _get_device_index
         memory._get_device_index Event Stream streams.Event streams.Stream default_generators""",
         "they answer for the device",
     ),

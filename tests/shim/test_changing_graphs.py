@@ -130,6 +130,8 @@ try:
     total(10**6)
 except torch.OutOfMemoryError:
     print("refused")
+cube = torch.arange(4.0**5).view(4, 4, 4, 4, 4)
+assert all(cube.cuda()[dim].cumsum(dim).cpu().equal(cube[dim].cumsum(dim)) for dim in (1, 2, 3, 0))
 assert all(total(rows) == 256 * rows for rows in [1300, *[700] * 30])
 """
 

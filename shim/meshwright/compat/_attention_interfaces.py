@@ -81,8 +81,9 @@ def _jagged(plain: Callable[..., object], given: Arguments) -> object:
     from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
     from torch.nested._internal.sdpa import _autocast, _validate_sdpa_input
 
-    *operands, mask = _autocast(given["query"], given["key"], given["value"], given.get("attn_mask"))
-    _validate_sdpa_input(*operands, mask)
+    cast: Any = _autocast(given["query"], given["key"], given["value"], given.get("attn_mask"))
+    _validate_sdpa_input(*cast)
+    operands = cast[:3]
     if any(each.dim() != 4 or each._ragged_idx != 2 for each in operands):
         return plain(**given)
     query, key, value = (each.transpose(1, 2) for each in operands)
@@ -122,7 +123,7 @@ def _flash(plain: Callable[..., object], given: Arguments) -> Tensor:
     if query.dim() == 3:
         queries, keys = (
             Sequences.between(
-                given.get(f"cu_seqlens_{side}", given.get("cu_seqlens")),
+                given["cu_seqlens" if "cu_seqlens" in given else f"cu_seqlens_{side}"],
                 given.get(f"max_seqlen_{side}") or given.get("max_seqlen") or len(key),
             )
             for side in "qk"

@@ -1,7 +1,7 @@
 """The CUDA stand-in for `torch.cuda`. What is not named here is built on what is, or is refused."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -50,10 +50,6 @@ def install() -> None:
 
 
 def _functions() -> dict[str, Callable[..., object]]:
-    def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
-        for index, state in enumerate(new_states):
-            _device.set_rng_state(state, index)
-
     def exchange_device(index: int) -> int:
         _device.set_device(index)
         return -1 if index < 0 else 0
@@ -65,13 +61,11 @@ def _functions() -> dict[str, Callable[..., object]]:
         "device_memory_used": lambda device=None: accelerator.memory_allocated(device),
         "get_allocator_backend": lambda: "native",
         "get_per_process_memory_fraction": lambda device=None: 1.0,
-        "get_rng_state_all": lambda: [_device.get_rng_state()],
         "get_sync_debug_mode": lambda: 0,
         "is_current_stream_capturing": lambda: False,
         "memory_stats_as_nested_dict": lambda device=None: torch._C._accelerator_getDeviceStats(_index_of(device)),
         "reset_accumulated_memory_stats": lambda device=None: accelerator.reset_accumulated_memory_stats(device),
         "reset_peak_memory_stats": lambda device=None: accelerator.reset_peak_memory_stats(device),
-        "set_rng_state_all": set_rng_state_all,
     }
 
 

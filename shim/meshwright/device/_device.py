@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -168,6 +168,25 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     default_generator.set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for state in new_states:
+        set_rng_state(state)
+
+
+# Libraries ask an accelerator's own module for these.
+memory_allocated, max_memory_allocated = torch.accelerator.memory_allocated, torch.accelerator.max_memory_allocated
+memory_reserved, max_memory_reserved = torch.accelerator.memory_reserved, torch.accelerator.max_memory_reserved
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
+
+
+def empty_cache() -> None:
+    """The workers' memory is the plans' to give back."""
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

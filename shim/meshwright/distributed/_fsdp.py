@@ -129,7 +129,7 @@ def _by_name(
 ) -> State:
     state = _rekeyed(optim_state_dict or optim.state_dict(), dict(enumerate(_names(model, optim))))
     offloads = Wrapper.get_state_dict_type(model).optim_state_dict_config.offload_to_cpu
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, state) if offloads else state  # type: ignore[no-any-return]
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, state) if offloads else state
 
 
 def _by_number(

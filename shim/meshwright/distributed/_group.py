@@ -77,7 +77,7 @@ class OneRank(dist.ProcessGroup):
     _device_types: Sequence[torch.device] = ()  # type: ignore[assignment]
 
     def __init__(self) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 1)
         self._name = self._description = ""
         self._sent: defaultdict[int, deque[list[Tensor]]] = defaultdict(deque)  # By tag.
         self._awaited: defaultdict[int, deque[_Receiving]] = defaultdict(deque)

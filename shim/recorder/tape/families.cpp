@@ -36,7 +36,8 @@ uint64_t hash_of_ops(const Segment& segment) {
   return hash;
 }
 
-enum class Kind : uint8_t { kDimension, kOffset, kArgument };
+// In the order in which they are explained, each by those before.
+enum class Kind : uint8_t { kDimension, kArgument, kOffset };
 
 // By place.
 std::vector<Kind> kinds_in(Graph& graph) {
@@ -54,7 +55,7 @@ std::vector<Kind> kinds_in(Graph& graph) {
   return kinds;
 }
 
-// Any other argument may be a dimension's index or a choice, so it must be a multiple of what is known to be a size.
+// Any other argument may be a dimension's index or a choice, so it must be a multiple of dimensions.
 std::optional<Family> fit(std::span<const Ints> samples, const std::vector<Kind>& kinds) {
   std::map<std::pair<Kind, Ints>, std::vector<size_t>> places;  // The smaller ones come first.
   for (size_t place = 0; place < kinds.size(); ++place) {
