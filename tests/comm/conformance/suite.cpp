@@ -20,7 +20,8 @@ struct Crossing {
 std::vector<DType> all_types() {
   std::vector<DType> types;
   for (int number = 0; number <= UINT8_MAX; ++number) {
-    if (is_known(static_cast<DType>(number))) types.push_back(static_cast<DType>(number));
+    const auto dtype = static_cast<DType>(number);
+    if (is_known(dtype) && !lacks_format(dtype)) types.push_back(dtype);  // The others only ever move as bytes.
   }
   return types;
 }
