@@ -110,7 +110,8 @@ Families::Outline& Families::outline_for(uint64_t hash) {
   by_use_.erase(std::find_if(std::next(by_use_.begin()), by_use_.end(),
                              [&](const Outline& each) {
                                for (const Ints& sample : each.samples) numbers += sample.size();
-                               return ++count > kMostOutlines || (count > kMostSamples && numbers > kMostKeptNumbers);
+                               ++count;
+                               return count > kMostOutlines || (count > kMostSamples && numbers > kMostKeptNumbers);
                              }),
                 by_use_.end());
   return by_use_.front();
