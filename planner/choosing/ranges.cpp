@@ -158,6 +158,20 @@ void list_factors(const Buffer& buffer, int micro_batches, Ints& factors, Ints& 
 // sizes, but for a variance, which takes its correction off a count.
 bool is_plausible(const Sizing::Formula& formula) { return formula.plus < 0 && std::abs(formula.constant) <= 1; }
 
+// Other rules rest on sizes being equal, which the formulas prove. That of an arbitrary view rests on one being
+// smaller.
+bool splits_arbitrary_view(const Plan& plan) {
+  return std::ranges::any_of(plan.stages, [](const Stage& stage) {
+    return std::ranges::any_of(stage.instructions, [](const Instruction& instruction) {
+      const auto* compute = std::get_if<Compute>(&instruction.action);
+      if (compute == nullptr || !(ops::is<ops::Strided>(compute->op) || ops::is<ops::StridedScatter>(compute->op)))
+        return false;
+      return std::ranges::any_of(compute->loops.layout, &Sbp::is_split) ||
+             compute->loops.micro_batch.value_or(Sbp()).is_split();
+    });
+  });
+}
+
 class PlanFit {
  public:
   PlanFit(const Sizing& graph, const std::vector<Ints>& samples, std::vector<SegmentPlan> plans)
@@ -178,6 +192,7 @@ class PlanFit {
   std::optional<PlanSizing> run() {
     const Plan outline = outline_of(plans_[0].plan);
     auto differs = [&](const SegmentPlan& each) { return outline_of(each.plan) != outline; };
+    if (splits_arbitrary_view(outline)) return std::nullopt;
     if (std::any_of(plans_.begin() + 1, plans_.end(), differs) || !bound_factors()) return std::nullopt;
     PlanSizing sizing{.stages = std::vector<Sizing>(outline.stages.size())};
     bool fits =

@@ -56,7 +56,8 @@ torch.manual_seed(0)
 model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1, groups=8) for _ in range(6))).cuda()
 def loss(height, width):
     model.zero_grad()
-    model(torch.ones(1, 32, height, width).cuda()).square().mean().backward()
+    # The order is part of the graph, so no two sizes share a plan.
+    model(torch.ones(1, 32, height, width).cuda()).norm(2 + 1 / (64 * height + width)).backward()
     return model[0].weight.grad.sum().item()
 first = loss(8, 8)
 for count in range(int(sys.argv[1])):
@@ -64,5 +65,7 @@ for count in range(int(sys.argv[1])):
 assert loss(8, 8) == first
 """
     options = "--set", "cluster.threads_per_device=1", script(text)
-    some, many = (launch(*options, count).succeeded().report["ranks"][0]["peak_rss_bytes"] for count in (250, 750))
+    reports = [launch(*options, count).succeeded().report for count in (250, 750)]
+    assert len(reports[1]["plans"]) > 750
+    some, many = (report["ranks"][0]["peak_rss_bytes"] for report in reports)
     assert many - some < 40 << 20

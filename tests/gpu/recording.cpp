@@ -3,7 +3,9 @@
 #include <ATen/ops/empty_strided.h>
 #include <fcntl.h>
 
+#include <map>
 #include "comm/control/worker_link.h"
+#include "ir/sizing.h"
 #include "ir/strides.h"
 #include "worker/scratch_measurement.h"
 
@@ -11,8 +13,18 @@ namespace meshwright {
 
 void for_each_plan(const char* orders, const std::function<void(const Plan&, int rank)>& visit) {
   const WorkerLink recording(Descriptor(open(orders, O_RDONLY | O_CLOEXEC)));
+  std::map<int, Message> unsized;
   while (const auto order = recording.receive([](const Message&, size_t size) { return Blob::allocate(size); })) {
-    if (order->kind() == wire::Body::Load) visit(decode_plan(order->payload.bytes), order->rank());
+    const auto* load = order->as<wire::LoadT>();
+    const auto* run = order->as<wire::RunT>();
+    if (load != nullptr && load->sizing.empty()) visit(decode_plan(order->payload.bytes), order->rank());
+    if (load != nullptr && !load->sizing.empty()) unsized.emplace(load->plan, *order);
+    // A plan for a range only ever runs at a run's sizes, and not as it is written.
+    if (const auto ranged = unsized.extract(run == nullptr ? -1 : run->plan)) {
+      Plan plan = decode_plan(ranged.mapped().payload.bytes);
+      Sizing::parse(ranged.mapped().as<wire::LoadT>()->sizing).apply(run->sizes, Numbers(plan));
+      visit(plan, ranged.mapped().rank());
+    }
   }
 }
 

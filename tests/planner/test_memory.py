@@ -151,15 +151,22 @@ import sys, torch
 from torch import nn
 model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(6))).to("mesh")
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for rows in sys.argv[1:]:
+for rows in map(int, sys.argv[2:]):
     optimizer.zero_grad()
-    model(torch.randn(int(rows), 64, device="mesh")).sum().backward()
+    order = 2 + 1 / rows if sys.argv[1] == "apart" else 2  # It is part of the graph.
+    model(torch.randn(rows, 64, device="mesh")).sum(0).norm(order).backward()
     optimizer.step()
 """
-    one, many = (
-        launch(script(text), *rows).succeeded().report["ranks"][0] for rows in ([32000] * 2, range(20000, 32001, 2000))
+    one, many, ranged = (
+        launch(script(text), kind, *rows).succeeded().report["ranks"][0]["reserved_bytes"]
+        for kind, rows in (
+            ("apart", [32000] * 2),
+            ("apart", range(20000, 32001, 2000)),
+            ("alike", range(20000, 32001, 2000)),
+        )
     )
-    assert many["reserved_bytes"] <= one["reserved_bytes"] + 2 * MIB
+    assert many <= one + 2 * MIB
+    assert ranged <= 2 * one  # Its one plan has room for larger sizes.
 
 
 def test_no_optimizer_makes_a_temporary_of_a_weights_size(script):

@@ -25,9 +25,7 @@ torch.testing.assert_close(train("mesh"), train("cpu"), rtol=0, atol=1e-10)
 """
 
 
-@pytest.mark.parametrize(
-    "pins", ["parallel.data=2", "parallel.pipeline=2 parallel.micro_batches=2", "parallel.data=2 plans.cached_ops=0"]
-)
+@pytest.mark.parametrize("pins", ["parallel.data=2", "parallel.pipeline=2 parallel.micro_batches=2"])
 def test_changing_rows_and_lengths_share_a_few_plans(script, pins):
     settings = [word for pin in pins.split() for word in ("--set", pin)]
     report = launch("--nodes", 2, *settings, script(LENGTHS)).succeeded().report
@@ -35,6 +33,22 @@ def test_changing_rows_and_lengths_share_a_few_plans(script, pins):
     assert (report["searches"], report["moves"]) == (2, 0)
     work = [rank["flops"] for rank in report["ranks"]]
     assert min(work) > 0.4 * sum(work)
+
+
+TAKING_TURNS = """
+import torch
+def total(device, order, rows):
+    return torch.arange(rows * 4.0).view(rows, 4).to(device).sin().norm(order).item()
+for rows in range(3, 11):
+    for order in 1.5, 2.5, 3.5:
+        assert abs(total("cuda", order, rows) - total("cpu", order, rows)) < 1e-4
+"""
+
+
+@pytest.mark.parametrize(("cached_ops", "plans"), [(1000, 3 * 3), (0, 3 * 8)])
+def test_evicted_plans_are_made_again(script, cached_ops, plans):
+    report = launch("--nodes", 2, "--set", f"plans.cached_ops={cached_ops}", script(TAKING_TURNS)).succeeded().report
+    assert len(report["plans"]) == plans
 
 
 DECODING = """
