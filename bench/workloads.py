@@ -65,6 +65,28 @@ def llama(
     return language_model(LlamaForCausalLM(config), vocabulary, rows, tokens)
 
 
+def mixture(
+    layers: int = 4,
+    width: int = 256,
+    hidden: int = 256,
+    experts: int = 32,
+    chosen: int = 2,
+    heads: int = 4,
+    groups: int = 2,
+    head_size: int = 64,
+    vocabulary: int = 4096,
+    rows: int = 8,
+    tokens: int = 128,
+) -> Workload:
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers, "use_cache": False}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": head_size}
+    routing = {"moe_intermediate_size": hidden, "num_experts": experts, "num_experts_per_tok": chosen}
+    config = Qwen3MoeConfig.from_dict(sizes | attention | routing)
+    return language_model(Qwen3MoeForCausalLM(config), vocabulary, rows, tokens)
+
+
 def gpt2(layers: int = 12, rows: int = 4, tokens: int = 128) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -119,6 +141,7 @@ def mlp(rows: int = 16) -> Workload:
 CLASSIFIERS = "resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "densenet121"
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "llama": llama,
+    "mixture": mixture,
     "gpt2": gpt2,
     "bert": bert,
     "vit": vit,
@@ -127,6 +150,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "llama-400m": partial(llama, layers=23, width=1024, hidden=4096, heads=16, groups=16, rows=4, tokens=64),
     "llama-1b": partial(llama, layers=16, width=2048, hidden=8192, heads=32, groups=8, tokens=2048),
     "llama-8b": partial(llama, layers=32, width=4096, hidden=14336, heads=32, groups=8, vocabulary=128256, tokens=2048),
+    "qwen3-30b": partial(mixture, 48, 2048, 768, 128, 8, 32, 4, 128, 151936, tokens=4096),
     "llama-70b": partial(
         llama, layers=80, width=8192, hidden=28672, heads=64, groups=8, vocabulary=128256, tokens=2048
     ),

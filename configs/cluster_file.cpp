@@ -53,7 +53,7 @@ void fill_in(Hardware& hardware, const std::set<std::string>& given) {
 Hardware read_cluster_file(const std::filesystem::path& file) {
   Hardware hardware;
   const std::vector<Figure> figures = figures_of(hardware);
-  std::vector<std::string> keys = {"version", "nodes", "devices_per_node", "memory"};
+  std::vector<std::string> keys = {"version", "nodes", "devices_per_node", "memory", "device"};
   for (const Figure& figure : figures) keys.insert(keys.end(), {figure.section, figure.key()});
   auto classify = [&](const std::string& key) {
     if (std::ranges::count(keys, key) == 0) refuse_key(key, keys);
@@ -67,6 +67,7 @@ Hardware read_cluster_file(const std::filesystem::path& file) {
     if (key == "version") value.one_of({concat(kVersion)});
     if (key == "nodes") hardware.nodes = value.count();
     if (key == "devices_per_node") hardware.devices_per_node = value.count();
+    if (key == "device") value.one_of({"cpu", "cuda"}), hardware.has_gpus = value.text() == "cuda";
     if (key == "memory") hardware.memory_bytes = value.bytes();
     const auto figure = std::ranges::find(figures, key, &Figure::key);
     if (figure != figures.end()) *figure->value = value.number(figure->least, figure->most);
@@ -87,7 +88,7 @@ std::string cluster_file_text(const Hardware& hardware) {
   std::ostringstream text;
   text << "version: " << kVersion << "\nnodes: " << hardware.nodes
        << "\ndevices_per_node: " << hardware.devices_per_node << "\nmemory: " << hardware.memory_bytes
-       << std::setprecision(std::numeric_limits<double>::max_digits10);
+       << (hardware.has_gpus ? "\ndevice: cuda" : "") << std::setprecision(std::numeric_limits<double>::max_digits10);
   Hardware copy = hardware;
   std::string section;
   for (const Figure& figure : figures_of(copy)) {

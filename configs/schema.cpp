@@ -116,11 +116,13 @@ void set_module_key(JobConfig& config, const std::string& key, const Reading& va
 
 // Those of the mesh's degrees that are pinned.
 struct Degrees {
-  explicit Degrees(const JobConfig& config) {
+  explicit Degrees(const JobConfig& config)
+      : all_pinned(config.pins.data && config.pins.tensor && config.pins.pipeline) {
     const Pins& pins = config.pins;
     for (const auto& [key, degree] :
          {std::pair("parallel.pipeline", pins.pipeline), std::pair("parallel.tensor", pins.tensor),
-          std::pair("parallel.data", pins.data)}) {
+          std::pair("parallel.context", pins.context),
+          pins.data ? std::pair("parallel.data", pins.data) : std::pair("parallel.expert", pins.expert)}) {
       if (!degree) continue;
       if (terms.empty()) place = config.place_of(key);
       terms.push_back(concat(key, " (", *degree, ')'));
@@ -130,6 +132,7 @@ struct Degrees {
 
   std::string text() const { return join(terms, " x "); }
 
+  bool all_pinned;
   std::string place;
   std::vector<std::string> terms;
   int64_t product = 1;
@@ -140,7 +143,7 @@ void validate_degrees(const Degrees& degrees, int ranks) {
   if (degrees.terms.size() == 1) {
     require(divides, degrees.place, degrees.text(), " does not divide the cluster's ", ranks, " ranks");
   }
-  const bool all_pinned = degrees.terms.size() == 3;
+  const bool all_pinned = degrees.all_pinned;
   require(all_pinned ? degrees.product == ranks : divides, degrees.place, degrees.text(), " is ", degrees.product,
           " ranks, but the cluster has ", ranks,
           all_pinned || degrees.product > ranks ? "" : ", which is not a multiple of that");
@@ -151,7 +154,8 @@ void validate_random_plan(const JobConfig& config) {
   const std::map<std::string, bool> pinned = {
       {"parallel.data", pins.data.has_value()},         {"parallel.tensor", pins.tensor.has_value()},
       {"parallel.pipeline", pins.pipeline.has_value()}, {"parallel.micro_batches", pins.micro_batches.has_value()},
-      {"parallel.schedule", pins.schedule.has_value()}, {"parallel.zero", pins.zero.has_value()}};
+      {"parallel.schedule", pins.schedule.has_value()}, {"parallel.zero", pins.zero.has_value()},
+      {"parallel.expert", pins.expert.has_value()},     {"parallel.context", pins.context.has_value()}};
   for (const auto& [key, is_pinned] : pinned) {
     require(!is_pinned, config.place_of(key), key, " cannot be pinned together with parallel.random_plan");
   }
@@ -232,6 +236,11 @@ void validate(const JobConfig& config, std::optional<int> ranks) {
           " in cluster.nodes to train");
   if (!ranks) ranks = config.ranks();
   if (config.pins.random_plan) validate_random_plan(config);
+  if (const Pins& pins = config.pins; pins.data && pins.expert) {
+    require(*pins.data % *pins.expert == 0, config.place_of("parallel.expert"), "parallel.expert (", *pins.expert,
+            ") does not divide parallel.data (", *pins.data,
+            "). The ranks that divide the experts are among those that divide the batch.");
+  }
   // Where a host has no port, that depends on whether a daemon answers.
   auto has_port = [](const std::string& host) { return host.find(':') != std::string::npos && !host.ends_with(']'); };
   require(config.op_libraries.empty() || std::ranges::none_of(config.hosts, has_port),

@@ -11,8 +11,8 @@ namespace {
 using Json = nlohmann::json;
 
 std::optional<Schedule> read_schedule(const Reading& value) {
-  return value.kind_or_auto<Schedule>(
-      {name_of(Schedule::kGpipe), name_of(Schedule::kOneForwardOneBackward), name_of(Schedule::kZeroBubble)});
+  return value.kind_or_auto<Schedule>({name_of(Schedule::kGpipe), name_of(Schedule::kOneForwardOneBackward),
+                                       name_of(Schedule::kZeroBubble), name_of(Schedule::kInterleaved)});
 }
 
 Recompute read_recompute(const Reading& value) {
@@ -24,6 +24,8 @@ void each_key(auto& s, auto visit) {
   using R = const Reading;
   visit("parallel.data", s.pins.data, &Reading::count_or_auto);
   visit("parallel.tensor", s.pins.tensor, &Reading::count_or_auto);
+  visit("parallel.expert", s.pins.expert, &Reading::count_or_auto);
+  visit("parallel.context", s.pins.context, &Reading::count_or_auto);
   visit("parallel.pipeline", s.pins.pipeline, &Reading::count_or_auto);
   visit("parallel.micro_batches", s.pins.micro_batches, &Reading::count_or_auto);
   visit("parallel.schedule", s.pins.schedule, read_schedule);

@@ -30,6 +30,7 @@ struct Rates {
   double half_convolution_flops = 0;
   double half_attention_flops = 0;
   double half_dropout_attention_flops = 0;
+  double peak_flops = 0;  // Its maker's figure for 16 bits, if that is known. No forecast uses it.
 
   bool operator==(const Rates&) const = default;
 };
@@ -38,7 +39,7 @@ struct NamedRate {
   const char* name;
   double Rates::*rate;
 };
-constexpr std::array<NamedRate, 13> kRates = {{
+constexpr std::array<NamedRate, 14> kRates = {{
     {"ops", &Rates::ops},
     {"matmul_flops", &Rates::matmul_flops},
     {"half_matmul_flops", &Rates::half_matmul_flops},
@@ -52,13 +53,15 @@ constexpr std::array<NamedRate, 13> kRates = {{
     {"half_convolution_flops", &Rates::half_convolution_flops},
     {"half_attention_flops", &Rates::half_attention_flops},
     {"half_dropout_attention_flops", &Rates::half_dropout_attention_flops},
+    {"peak_flops", &Rates::peak_flops},
 }};
 
 // What a job's back end and transport can do, as they state it. No cluster file holds it.
 struct Capabilities {
-  bool fuses = true;             // Chains of pointwise ops, with their sums.
-  bool channels_last = true;     // Its kernels keep images so.
-  bool has_collectives = false;  // Its transport has its own.
+  bool fuses = true;                 // Chains of pointwise ops, with their sums.
+  bool channels_last = true;         // Its kernels keep images so.
+  bool has_collectives = false;      // Its transport has its own, which pass round a ring.
+  bool answers_reads_early = false;  // Before their run has ended, so that the script records the next one meanwhile.
 
   bool operator==(const Capabilities&) const = default;
 };
@@ -73,6 +76,7 @@ struct Hardware {
   Link between_nodes = {50e-6, 1.25e9, 0.5};
   Link from_script = {300e-6, 0.4e9, 0};  // To all ranks together.
   Capabilities capabilities;
+  bool has_gpus = false;  // Only a described cluster says so, and only its launcher asks.
 
   int ranks() const { return nodes * devices_per_node; }
   bool operator==(const Hardware&) const = default;

@@ -1,16 +1,17 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
 namespace meshwright {
 
 // The order in which a stage takes its micro-batches.
-enum class Schedule : uint8_t { kGpipe, kOneForwardOneBackward, kZeroBubble };
+enum class Schedule : uint8_t { kGpipe, kOneForwardOneBackward, kZeroBubble, kInterleaved };
 
 constexpr const char* name_of(Schedule schedule) {
-  if (schedule == Schedule::kGpipe) return "gpipe";
-  return schedule == Schedule::kZeroBubble ? "zero_bubble" : "1f1b";
+  constexpr std::array kNames = {"gpipe", "1f1b", "zero_bubble", "interleaved"};
+  return kNames.at(static_cast<size_t>(schedule));
 }
 
 // Whether the backward pass makes the forward pass's values again, instead of finding them kept.
@@ -27,6 +28,11 @@ struct Pins {
   std::optional<int64_t> random_plan;
   std::optional<int64_t> memory_limit;  // For each device.
   Recompute recompute = Recompute::kAuto;
+  std::optional<int> expert;   // Of the ranks that divide the batch, those that divide the experts.
+  std::optional<int> context;  // Ranks that divide a row's positions.
+
+  bool has_degrees() const { return data || tensor || pipeline || expert || context; }
+  void release_degrees() { data = tensor = pipeline = expert = context = std::nullopt; }
 };
 
 }  // namespace meshwright

@@ -26,6 +26,7 @@ endif()
 
 meshwright_library(kernels
   SOURCES common/allocator.cpp common/aten_convolution.cpp common/aten_kernel.cpp common/attention.cpp
+          common/attention_by_position.cpp
           common/determinism.cpp common/fused.cpp common/grouped_matmul.cpp common/kernel.cpp
           common/layout_kernels.cpp common/micro_batches.cpp common/packed_attention.cpp
           common/source_kernels.cpp common/table.cpp

@@ -8,9 +8,12 @@ namespace {
 // `spec` is written with q, k and l for operands shaped like the query, the key and the logsumexp.
 ShardingRule attention(const char* spec, int64_t matmuls) {
   return [=](B& b) {
-    // A causal mask needs every row's position.
-    const std::string rows = Attention{{b.op()}}.causal() ? "b(hr)_" : "b(hr)t";
-    b.einsum(spell(spec, {{'q', rows + "_"}, {'k', "bh__"}, {'l', rows}}), {{'h', b.input(1)[1]}});
+    b.einsum(spell(spec, {{'q', "b(hr)t_"}, {'k', "bh__"}, {'l', "b(hr)t"}}), {{'h', b.input(1)[1]}});
+    Factor& queries = b.rule().factors[b.rule().inputs[Attention::kQuery][Attention::kPositions].at(0)];
+    queries.positions = true;
+    queries.triangular = Attention{{b.op()}}.causal();
+    // Parts of the keys are merged by their log-sum-exp, which does not tell that a mask has hidden a whole part.
+    queries.splittable = !queries.triangular || b.op().inputs[Attention::kMask] == kNoValue;
     b.flops(2 * matmuls * product(b.input(0)) * b.input(1)[2]);
   };
 }
@@ -21,7 +24,10 @@ int64_t attention_scratch(const Plan& plan, const Op& op) {
   const Shape key = plan.buffers[op.inputs[Attention::kKey]].largest_shape(plan.micro_batches);
   // With dropout the probabilities are written out.
   const int64_t scores = view.dropout() > 0 ? int64_t{4} * query[0] * query[1] * query[2] * key[2] : 0;
-  return (view.is_backward() ? 3 : 2) * scores +
+  // A piece of the positions is computed in parts, each with results of its own.
+  const bool in_parts = view.causal() && query[2] < plan.buffers[op.inputs[Attention::kQuery]].type.shape[2];
+  const int64_t parts = in_parts && view.is_backward() ? int64_t{4} * 4 * product(key) : 0;
+  return (view.is_backward() ? 3 : 2) * scores + parts +
          (view.is_backward() ? 4 : 1) * largest_bytes(plan, op.inputs[Attention::kQuery]) / (scores > 0 ? 1 : 4);
 }
 

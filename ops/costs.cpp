@@ -18,8 +18,18 @@ std::pair<double, double> flop_rates(const Op& op, const Rates& rates) {
 
 }  // namespace
 
+double needed_flops(const Graph& graph, const Op& op, int64_t flops) {
+  const auto attention = ops::as<ops::Attention>(op);
+  if (!attention || !attention->causal() || flops == 0) return static_cast<double>(flops);
+  auto length = [&](ops::Attention::Input which) {
+    return static_cast<double>(graph.values[op.inputs[which]].shape[ops::Attention::kPositions]);
+  };
+  const double ratio = length(ops::Attention::kQuery) / length(ops::Attention::kKey);
+  return static_cast<double>(flops) * (ratio <= 1 ? ratio / 2 : 1 - 1 / (2 * ratio));
+}
+
 double arithmetic_seconds(const Graph& graph, const Op& op, int64_t flops, const Rates& rates) {
-  if (const auto count = static_cast<double>(flops); count > 0) {
+  if (const double count = needed_flops(graph, op, flops); count > 0) {
     const auto [single, half] = flop_rates(op, rates);
     const int64_t size = item_size(graph.values[op.inputs[0]].dtype);
     if (size != 2) return count / single * (static_cast<double>(size) / 4);

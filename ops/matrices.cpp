@@ -81,7 +81,44 @@ Replacement by_rows_groups(Decomposer& d, const Op& op) {
   return {{d.permute(emit(GroupedMatmul::kName, rows, d.permute(a, {0, 2, 1}), transposed[0], transposed), {1, 0})}};
 }
 
+// A kernel gathers each group's rows, at worst all at once.
+int64_t grouped_scratch(const Plan& plan, const Op& op) {
+  constexpr int64_t kIndexCopies = 8;
+  int64_t bytes = kIndexCopies * largest_bytes(plan, op.inputs[Grouped::kGroups]);
+  for (const BufferId id : Grouped{{op}}.row_operands()) bytes += largest_bytes(plan, id);
+  return bytes;
+}
+
 }  // namespace
+
+std::optional<int> Grouped::row_dim(size_t input) const {
+  if (input == kHeld || (input == 1 && !sums_rows())) return std::nullopt;
+  return input == 0 && sums_rows() ? 1 : 0;
+}
+
+std::vector<ValueId> Grouped::row_operands() const {
+  return {op.inputs[0], op.inputs[kGroups], sums_rows() ? op.inputs[1] : op.outputs.at(0)};
+}
+
+std::optional<int> routed_axis(const std::vector<Buffer>& buffers, const Op& op) {
+  if (!is<Grouped>(op)) return std::nullopt;
+  const Layout& groups = buffers[op.inputs.at(Grouped::kGroups)].layout;
+  for (int axis = 0; axis < std::ssize(groups); ++axis) {
+    if (Grouped::routes(groups[axis], buffers[op.inputs.at(Grouped::kHeld)].layout.at(axis))) return axis;
+  }
+  return std::nullopt;
+}
+
+// Each operand is there in the order of its owners and as a round's rows, which are more than the kernel was measured
+// on.
+int64_t routing_scratch(const Plan& plan, const Op& op) {
+  if (!routed_axis(plan.buffers, op)) return 0;
+  const Grouped view{{op}};
+  const int64_t rows = plan.buffers[op.inputs[Grouped::kGroups]].largest_shape(plan.micro_batches)[0];
+  const int64_t row_bytes = (grouped_scratch(plan, op) + rows - 1) / rows;
+  const int64_t terms = view.sums_rows() ? largest_bytes(plan, op.outputs[0]) : 0;
+  return 2 * Grouped::capacity(rows) * row_bytes + terms;
+}
 
 void define_matrices(Registry& op) {
   for (const auto& [name, spec] : {std::pair("dot vdot", "k,k->"),
@@ -98,8 +135,10 @@ void define_matrices(Registry& op) {
   op("mm addmm bmm baddbmm").traits({kAnyStrides, kWorthMerging});
   op("addmm").traits({kConstantNumbers});
   op("_grouped_mm").decomposition(of_reals(by_rows_groups));
-  op(GroupedMatmul::kName).rule(grouped_matmul("mk,gkn,m,g->mn")).work(Work::kMatmul).traits({kAnyStrides});
-  op(MatmulPerGroup::kName).rule(grouped_matmul("mk,kn,k,g->gmn")).work(Work::kMatmul).traits({kAnyStrides});
+  op(GroupedMatmul::kName).rule(grouped_matmul("mk,gkn,m,g->mn"));
+  op(MatmulPerGroup::kName).rule(grouped_matmul("mk,kn,k,g->gmn"));
+  for (const char* name : {GroupedMatmul::kName, MatmulPerGroup::kName})
+    op(name).work(Work::kMatmul).scratch(grouped_scratch).traits({kAnyStrides});
   op("_trilinear").rule(trilinear);
   op("_euclidean_dist _cdist_forward").rule(einsum("*m_,*n_->*mn"));
   op("_cdist_backward").rule(einsum("*mn,*m_,*n_,*mn->*m_"));

@@ -30,4 +30,33 @@ struct MatmulPerGroup : View {
   static constexpr const char* kName = "meshwright::matmul_per_group";
 };
 
+// Either of those two. On a mesh axis that splits both its rows and its groups it is routed: each row goes to the rank
+// that holds its group, and its result comes back.
+struct Grouped : View {
+  static constexpr size_t kGroups = 2;  // The inputs that say which group each row has, and which groups are held.
+  static constexpr size_t kHeld = 3;
+
+  static bool matches(const Op& op) { return is<GroupedMatmul>(op) || is<MatmulPerGroup>(op); }
+  // Its result then has the groups, and not the rows.
+  bool sums_rows() const { return is<MatmulPerGroup>(op); }
+  // Nothing for an input without rows.
+  std::optional<int> row_dim(size_t input) const;
+  // Its inputs and outputs that have rows.
+  std::vector<ValueId> row_operands() const;
+
+  // For pieces of its first two inputs.
+  int64_t row_flops(const Shape& left, const Shape& right) const {
+    return 2 * left[sums_rows() ? 0 : 1] * right.back();
+  }
+
+  static bool routes(const Sbp& groups, const Sbp& held) { return groups.is_split() && held.is_split(); }
+  // The most rows that a rank takes in one round, where each has `rows` of its own.
+  static int64_t capacity(int64_t rows) { return rows + rows / 4 + 1; }
+};
+
+// For any op of a plan.
+std::optional<int> routed_axis(const std::vector<Buffer>& buffers, const Op& op);
+// What routing takes besides the kernel's own scratch memory.
+int64_t routing_scratch(const Plan& plan, const Op& op);
+
 }  // namespace meshwright::ops

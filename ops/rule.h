@@ -12,6 +12,8 @@ namespace meshwright {
 struct Factor {
   int64_t extent = 1;
   bool splittable = true;
+  bool positions = false;   // It runs along an attention's queries.
+  bool triangular = false;  // The work grows along it, as it does under a causal mask.
 };
 
 // The factors whose product is a dimension, outermost first. A dimension without any must stay whole.

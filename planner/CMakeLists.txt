@@ -6,7 +6,8 @@ meshwright_library(planner
           choosing/segment_plan.cpp choosing/space.cpp choosing/step_planning.cpp choosing/strategy_cache.cpp
           choosing/trials.cpp explain/details.cpp explain/memory_breakdown.cpp explain/page.cpp explain/shortage.cpp
           explain/summary.cpp graph/accumulation.cpp graph/casts.cpp graph/decompose.cpp graph/order.cpp
-          graph/repeats.cpp graph/widening.cpp lowering/accumulating_matmuls.cpp lowering/boxing.cpp
+          graph/repeats.cpp graph/unsorting.cpp graph/widening.cpp
+          graph/widest_stretch.cpp lowering/accumulating_matmuls.cpp lowering/boxing.cpp
           lowering/carried_casts.cpp lowering/draft.cpp lowering/draft_text.cpp lowering/fusion.cpp
           lowering/lifetimes.cpp lowering/narrowing.cpp lowering/recompute.cpp lowering/reorder.cpp
           lowering/saved_chains.cpp lowering/schedule.cpp lowering/send_order.cpp lowering/small_updates.cpp

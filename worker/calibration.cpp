@@ -105,7 +105,7 @@ class Probe {
                     args,
                     {q, q, q, kNoValue, output, log_sum, q},
                     {graph.add_value(type), graph.add_value(type), graph.add_value(type)}});
-    work += static_cast<double>(2 * 7 * type.elements() * type.shape[2]);
+    work += static_cast<double>(7 * type.elements() * type.shape[2]);  // The mask hides half.
   }
 
   // Appends the ops to a plan's one stage. Each result dies at its last use. To get the kernels that a step would, its

@@ -110,12 +110,14 @@ void Executor::connect() {
 }
 
 int64_t Executor::flops() const {
-  return std::transform_reduce(steps_.begin(), steps_.end(), int64_t{0}, std::plus(),
-                               [](const Step& step) { return step.flops; });
+  return std::transform_reduce(steps_.begin(), steps_.end(), int64_t{0}, std::plus(), [](const Step& step) {
+    return step.flops * (step.router ? step.router->figures().rows : 1);
+  });
 }
 
 int64_t Executor::sent_bytes() const {
   return std::transform_reduce(steps_.begin(), steps_.end(), int64_t{0}, std::plus(), [](const Step& step) {
+    if (step.router) return step.router->figures().sent_bytes;
     return step.route ? static_cast<int64_t>(step.route->sent_bytes()) : 0;
   });
 }
@@ -210,17 +212,30 @@ Executor::Work& Executor::work_for(const Compute& compute, int position, Seat se
   return entry->second;
 }
 
+// A rank without rows still takes those of others, unless its share of another loop is empty, as theirs then is.
+void Executor::route_rows(const Compute& compute, Step& step) {
+  const std::optional<int> axis = ops::routed_axis(plan_.buffers, compute.op);
+  if (!axis) return;
+  const KernelSpec spec{plan_.buffers, compute.op, {rank_, step.micro_batch, plan_.micro_batches}, target_};
+  const int64_t row_flops = ops::Grouped{{compute.op}}.row_flops(spec.input_shape(0), spec.input_shape(1));
+  if (row_flops == 0) return;
+  step.router = std::make_shared<Router>(spec, *axis, queues_);
+  step.route = step.router->widest_route();
+  step.flops = row_flops;
+}
+
 std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& step) {
   const int micro_batch = step.micro_batch;
   Work& work = work_for(compute, step.position, {rank_, micro_batch, plan_.micro_batches});
   step.flops = work.share.flops;
+  route_rows(compute, step);
   std::vector<Slot*> sources;
   std::vector<Slot*> targets;
   for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, micro_batch));
   for (const BufferId id : compute.op.outputs) targets.push_back(slot(id, micro_batch));
   if (has(compute.op, Trait::kAccumulates)) sources.push_back(targets.at(0));
 
-  if (work.share.idle) {
+  if (work.share.idle && !step.router) {
     if (has(compute.op, Trait::kAccumulates) && micro_batch > 0) return [](Scalars) {};
     return [this, &outputs = compute.op.outputs, targets](Scalars) {
       for (size_t index = 0; index < outputs.size(); ++index) {
@@ -231,7 +246,7 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& ste
       }
     };
   }
-  return [this, &work, sources, targets, dying = step.dying, view = compute.view,
+  return [this, &work, sources, targets, dying = step.dying, view = compute.view, router = step.router,
           fills = fills_results(compute.op)](Scalars scalars) {
     const Op& op = work.share.op;
     Kernel& kernel = work.kernel;
@@ -246,7 +261,8 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& ste
         return void(kernel(inputs, scalars));
       }
       for (Slot* gone : dying) gone->tensor.reset();  // So that the kernel may overwrite them.
-      compute_into(kernel, inputs, scalars, targets);
+      const auto routed = [&](Tensors& operands, Scalars numbers) { return router->run(kernel, operands, numbers); };
+      router ? compute_into(routed, inputs, scalars, targets) : compute_into(kernel, inputs, scalars, targets);
       for (size_t index = 0; work.copies_differ && index < targets.size(); ++index) {
         if (targets[index] != nullptr)
           copies_.value().equalise(plan_.buffers[op.outputs[index]], targets[index]->tensor);

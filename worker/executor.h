@@ -7,6 +7,7 @@
 #include "ir/sizing.h"
 #include "worker/constant_cache.h"
 #include "worker/copies.h"
+#include "worker/router.h"
 #include "worker/slot.h"
 
 namespace meshwright {
@@ -46,7 +47,7 @@ class Executor {
   const Plan& plan() const { return plan_; }
   const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
-  // For each run.
+  // Of the last run.
   int64_t flops() const;
   int64_t sent_bytes() const;
 
@@ -73,6 +74,7 @@ class Executor {
     int micro_batch = 0;
     int64_t flops = 0;
     std::shared_ptr<const Route> route;  // If it communicates.
+    std::shared_ptr<Router> router;      // With one, `flops` is for each row that it has taken.
   };
   // The micro-batches share one where they can, so that many micro-batches take little memory.
   struct Work {
@@ -87,6 +89,7 @@ class Executor {
   Work& work_for(const Compute& compute, int position, Seat seat);
   Step prepare(int position, int micro_batch);
   std::function<void(Scalars)> prepare(const Compute& compute, Step& step);
+  void route_rows(const Compute& compute, Step& step);
   std::function<void(Scalars)> prepare(const Boxing& boxing, Step& step);
   std::optional<Queues::Receipt>& receipt(int position, int micro_batch);
   void await(std::optional<Queues::Receipt>& receipt);

@@ -17,6 +17,7 @@ struct Class {
   int64_t operands = 0;  // That it splits in them. Time splits only the queries of an attention, and the batch all.
   Sbp place;             // In the first of them.
   FactorKind kind = FactorKind::kOther;
+  bool positions = false;
 };
 
 // Numbers each value's splits as they are met, so from the first values on and from the outermost factor inwards.
@@ -80,6 +81,10 @@ FactorClasses::FactorClasses(const Graph& graph, const RefinedRules& refined, co
     for (size_t loop = 0; loop < ids[op].size(); ++loop) {
       Class& own = classes[ids[op][loop] = splits.sets.find(ids[op][loop])];
       own.extent = loops_[op][loop].split.extent;
+      if (const Factor& factor = refined.rules[op]->factors[loops_[op][loop].split.dim]; factor.positions) {
+        own.positions = true;
+        positions_ = std::max(positions_, factor.extent);
+      }
       if (refined.rules[op]->flops == 0 || (!own.heavy_ops.empty() && own.heavy_ops.back() == op)) continue;
       own.flops += static_cast<double>(refined.rules[op]->flops);
       if (own.heavy_ops.empty()) own.place = loops_[op][loop].split;
@@ -107,7 +112,12 @@ FactorClasses::FactorClasses(const Graph& graph, const RefinedRules& refined, co
     if (each->flops < ranked.front()->flops / 100) break;
     for (const size_t op : each->heavy_ops) divided[op] = true;
     each->kind = FactorKind::kBatch;
-    if (rows_ == 0) rows_ = each->extent;
+    if (rows_ > 0) continue;
+    rows_ = each->extent;
+    batch_is_positions_ = each->positions;
+  }
+  for (auto& [id, each] : classes) {
+    if (each.positions && each.kind == FactorKind::kOther) each.kind = FactorKind::kPosition;
   }
   for (size_t op = 0; op < graph.ops.size(); ++op) {
     for (size_t loop = 0; loop < ids[op].size(); ++loop) loops_[op][loop].kind = classes[ids[op][loop]].kind;

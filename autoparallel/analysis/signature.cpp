@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/matrices.h"
+
 namespace meshwright {
 namespace {
 
@@ -52,6 +54,17 @@ std::optional<Signature> linear_signature(const Graph& graph, const Op& op, cons
   return signature;
 }
 
+// Where the work grows along a factor, each rank takes a part of every block. The last then has at most one block's
+// share more than the first.
+std::optional<SubFactor> dealt_in_blocks(int64_t extent) {
+  constexpr int64_t kMostBlocks = 16;
+  constexpr int64_t kLeastBlock = 16;
+  for (int64_t blocks = std::min(kMostBlocks, extent / kLeastBlock); blocks > 1; --blocks) {
+    if (extent % blocks == 0) return SubFactor{blocks, extent / blocks};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 RefinedRules analyse(const Graph& graph) {
@@ -74,9 +87,35 @@ std::vector<Signature> signatures_of(const Graph& graph, const RefinedRules& ref
     for (const SubFactor part : sub_factors(refined.cuts.factors[index][factor], ranks)) {
       offer(split_signature(op, rule, factor, part, ranks));
     }
+    if (!rule.factors[factor].triangular || ranks == 1) continue;
+    if (const std::optional<SubFactor> part = dealt_in_blocks(rule.factors[factor].extent))
+      offer(split_signature(op, rule, factor, *part, ranks));
   }
   for (const std::vector<int>& group : rule.linear) offer(linear_signature(graph, op, group));
   return signatures;
+}
+
+std::vector<Signature> routed_signatures_of(const Graph& graph, const RefinedRules& refined, size_t index, int ranks) {
+  const Op& op = graph.ops[index];
+  std::vector<Signature> routed;
+  if (!ops::is<ops::Grouped>(op)) return routed;
+  const std::vector<Signature> plain = signatures_of(graph, refined, index, ranks);
+  for (const Signature& by_rows : plain) {
+    for (const Signature& by_groups : plain) {
+      if (!ops::Grouped::routes(by_rows.inputs[ops::Grouped::kGroups], by_groups.inputs[ops::Grouped::kHeld])) continue;
+      Signature& both = routed.emplace_back(by_rows);
+      for (const auto side : {&Signature::inputs, &Signature::outputs}) {
+        std::ranges::transform(both.*side, by_groups.*side, (both.*side).begin(),
+                               [](const Sbp& own, const Sbp& other) { return other.is_split() ? other : own; });
+      }
+    }
+  }
+  return routed;
+}
+
+bool routes(const Op& op, const Signature& signature) {
+  return ops::is<ops::Grouped>(op) &&
+         ops::Grouped::routes(signature.inputs[ops::Grouped::kGroups], signature.inputs[ops::Grouped::kHeld]);
 }
 
 std::vector<Sbp> splits_of(const Graph& graph, const RefinedRules& refined, ValueId value, int ranks) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include "ops/costs.h"
+#include "ops/matrices.h"
 #include "ops/micro_batches.h"
 
 namespace meshwright {
@@ -42,6 +43,7 @@ CostModel::CostModel(const Hardware& hardware, Mesh mesh, int micro_batches)
         hardware.devices_per_node % (size * stride) == 0 || (size * stride) % hardware.devices_per_node == 0;
     const int local =
         hardware.nodes == 1 ? size : (tiles ? std::clamp(hardware.devices_per_node / stride, 1, size) : 1);
+    local_.push_back(local);
     remote_.push_back(size == 1 ? 0 : static_cast<double>(size - local) / (size - 1));
   }
 }
@@ -106,11 +108,43 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
           ops::is<ops::EnterMicroBatch>(op) ? analysis.step.micro_batches[op.outputs[0]] : none);
   touch(op.outputs, &Signature::outputs,
         ops::is<ops::LeaveMicroBatch>(op) ? analysis.step.micro_batches[op.inputs[0]] : none);
-  const double part =
-      share(layout([](const Signature* each) { return each->loop; }), analysis.step.places[index].micro_batch);
-  return (fusing.result_stays ? 0 : overhead) + part * arithmetic_seconds(analysis, index, hardware_.per_second) +
-         memory_seconds(touched) + cold / hardware_.per_second.memory_bytes +
-         passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
+  const States loops = layout([](const Signature* each) { return each->loop; });
+  const double part = share(loops, analysis.step.places[index].micro_batch) * imbalance(analysis, index, loops);
+  double seconds = (fusing.result_stays ? 0 : overhead) +
+                   part * arithmetic_seconds(analysis, index, hardware_.per_second) + memory_seconds(touched) +
+                   cold / hardware_.per_second.memory_bytes +
+                   passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
+  for (int axis = 0; axis < std::ssize(signatures); ++axis) {
+    if (!routes(op, *signatures[axis])) continue;
+    double row_bytes = 0;
+    for (const ValueId value : ops::Grouped{{op}}.row_operands())
+      row_bytes += static_cast<double>(analysis.graph().values[value].bytes());
+    seconds += routing(part * row_bytes, axis).seconds();
+  }
+  return seconds;
+}
+
+// Along a triangular factor the last rank has the most work, and the less so the more blocks it has a part of.
+double CostModel::imbalance(const StepAnalysis& analysis, size_t index, States loops) const {
+  double takers = 1;
+  int64_t blocks = 1;
+  for (size_t axis = 0; axis < loops.size(); ++axis) {
+    if (!loops[axis].is_split() || !analysis.refined.rules[index]->factors[loops[axis].dim].triangular) continue;
+    takers *= mesh_.axes[axis];
+    blocks = loops[axis].outer;
+  }
+  return 1 + (1 - 1 / takers) / static_cast<double>(blocks);
+}
+
+// The counts go first, and then the rows there and back. Each is put in order on the way.
+Price CostModel::routing(double row_bytes, int axis) const {
+  constexpr int kExchanges = 3;
+  constexpr int kSmallOps = 20;
+  const int ranks = mesh_.axes[axis];
+  Price price = travel(row_bytes * (1 - 1.0 / ranks), ranks - 1, remote_[axis]);
+  price.latency *= kExchanges;
+  price.busy += kSmallOps / hardware_.per_second.ops + memory_seconds(2 * row_bytes);
+  return price;
 }
 
 Price CostModel::travel(double bytes, int peers, double remote) const {
@@ -121,6 +155,19 @@ Price CostModel::travel(double bytes, int peers, double remote) const {
   const double waiting = local * near.overlap + distant * far.overlap;
   const double latency = (remote > 0 ? far : near).latency_seconds * (1 + kLatencyPerPeer * (peers - 1));
   return {local + distant - waiting, waiting, latency, bytes};
+}
+
+// Every hop carries all that a rank sends. The rings leave a node by the links of all its ranks, and the slowest hop
+// sets the pace.
+Price CostModel::round_a_ring(double bytes, int axis) const {
+  Price price = travel(bytes, mesh_.axes[axis] - 1, remote_[axis]);
+  if (remote_[axis] == 0) return price;
+  const Link& far = hardware_.between_nodes;
+  const double seconds = std::max(bytes / local_[axis] / far.bytes_per_second,
+                                  local_[axis] > 1 ? bytes / hardware_.within_node.bytes_per_second : 0);
+  price.waiting = seconds * far.overlap;
+  price.busy = seconds - price.waiting;
+  return price;
 }
 
 Price CostModel::boxing(const TensorType& type, const std::optional<Sbp>& micro_batch, BoxingKind kind, int axis,
@@ -137,7 +184,8 @@ Price CostModel::boxing(const TensorType& type, const std::optional<Sbp>& micro_
   };
 
   double sent = 0;
-  double copied = (dense ? 0 : 4 * before) + packing(from[axis]) + packing(to[axis]);
+  const double packed = (dense ? 0 : 4 * before) + packing(from[axis]) + packing(to[axis]);
+  double copied = 0;
   switch (kind) {
     case BoxingKind::kSlice:
     case BoxingKind::kMask:
@@ -164,10 +212,15 @@ Price CostModel::boxing(const TensorType& type, const std::optional<Sbp>& micro_
       copied += before + before / ranks;
       break;
   }
-  Price price =
-      communicates(kind) ? travel(sent, ranks - 1, everyone ? std::ranges::max(remote_) : remote_[axis]) : Price();
+  Price price;
+  if (communicates(kind) && hardware_.capabilities.has_collectives && !everyone && kind != BoxingKind::kAllToAll) {
+    price = round_a_ring(sent, axis);
+    copied = 0;  // The collective copies and adds as it goes.
+  } else if (communicates(kind)) {
+    price = travel(sent, ranks - 1, everyone ? std::ranges::max(remote_) : remote_[axis]);
+  }
   if (kind == BoxingKind::kAllReduce) price.latency *= 2;
-  price.busy += 1 / hardware_.per_second.ops + memory_seconds(copied);
+  price.busy += 1 / hardware_.per_second.ops + memory_seconds(packed + copied);
   return price;
 }
 

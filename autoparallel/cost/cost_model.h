@@ -44,6 +44,8 @@ class CostModel {
   // All the boxings from one layout to another.
   Price conversion(const TensorType& type, const std::optional<Sbp>& micro_batch, const Layout& from, const Layout& to,
                    bool dense = true) const;
+  // For a routed op, whose operands with rows take so many bytes on a rank. `compute` includes it.
+  Price routing(double row_bytes, int axis) const;
   // Of each rank's piece, to its counterpart in another mesh.
   Price transfer(double bytes, int from_rank, int to_rank) const;
   double upload(const TensorType& type, States layout) const;
@@ -52,10 +54,13 @@ class CostModel {
 
  private:
   Price travel(double bytes, int peers, double remote) const;
+  Price round_a_ring(double bytes, int axis) const;
+  double imbalance(const StepAnalysis& analysis, size_t index, States loops) const;
 
   Hardware hardware_;
   Mesh mesh_;
   int micro_batches_;
+  std::vector<int> local_;      // By axis: the ranks of a group that share a node.
   std::vector<double> remote_;  // By axis: the part of a rank's peers that are on other nodes.
 };
 

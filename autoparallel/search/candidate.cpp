@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -9,19 +10,20 @@ namespace meshwright {
 
 int Candidate::data_ranks() const {
   int ranks = 1;
-  for (size_t axis = 0; axis < axes.size(); ++axis) ranks *= roles[axis] == Role::kTensor ? 1 : axes[axis];
+  for (size_t axis = 0; axis < axes.size(); ++axis)
+    ranks *= roles[axis] == Role::kTensor || roles[axis] == Role::kContext ? 1 : axes[axis];
   return ranks;
 }
 
 std::string Candidate::name() const {
-  constexpr std::array kRoles = {"data", "tensor", "mixed"};
+  constexpr std::array kRoles = {"data", "tensor", "mixed", "expert", "context"};
   std::vector<std::string> degrees;
   if (stages > 1) degrees.push_back(concat("pipeline ", stages));
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     if (axes[axis] > 1) degrees.push_back(concat(kRoles.at(static_cast<size_t>(roles[axis])), ' ', axes[axis]));
   }
   std::string text = degrees.empty() ? "one device" : join(degrees, " x ");
-  if (micro_batches > 1) text += concat(", ", micro_batches, " micro-batches");
+  if (micro_batches > 1) text += concat(", ", micro_batches, chunked ? " chunks" : " micro-batches");
   return zero ? concat(text, ", ZeRO-", *zero) : text;
 }
 
@@ -36,25 +38,37 @@ std::vector<int> divisors_of(int number) {
 std::vector<Candidate> list_meshes(const Hardware& hardware, const MeshNeeds& needs) {
   const int ranks = hardware.ranks() / needs.stages;
   std::vector<Candidate> found;
-  auto offer = [&](int across, int within, int tensor) {
+  auto offer = [&](int across, int within, int context, int tensor) {
     Candidate candidate{.stages = needs.stages};
-    for (const auto& [size, role] : {std::pair(across, Role::kData), {within, Role::kData}, {tensor, Role::kTensor}}) {
+    for (const auto& [size, role] : {std::pair(across, Role::kData),
+                                     {within, needs.expert > 1 ? Role::kExpert : Role::kData},
+                                     {context, Role::kContext},
+                                     {tensor, Role::kTensor}}) {
       if (size == 1) continue;
       candidate.axes.push_back(size);
       candidate.roles.push_back(role);
     }
     if (needs.axes.value_or(candidate.axes.size()) != candidate.axes.size() && (hardware.ranks() > 1 || needs.axes > 1))
       return;
+    if (candidate.axes.size() > kMostAxes) return;
     if (candidate.axes.empty()) candidate = {{1}, {Role::kMixed}, needs.stages};
     found.push_back(std::move(candidate));
   };
-  for (const int tensor : divisors_of(ranks)) {
-    const int data = ranks / tensor;
+  const int context = needs.context.value_or(1);
+  for (const int tensor : divisors_of(ranks / context)) {
+    const int data = ranks / context / tensor;
     if (needs.data.value_or(data) != data || needs.tensor.value_or(tensor) != tensor) continue;
-    offer(1, data, tensor);
+    if (needs.expert > 1) {
+      if (data % *needs.expert == 0) offer(data / *needs.expert, *needs.expert, context, tensor);
+      continue;
+    }
+    offer(data, 1, context, tensor);
+    if (const auto filled = static_cast<int>(std::gcd(needs.long_rows, data));
+        needs.long_rows > 0 && needs.long_rows < data && !needs.data && !needs.context)
+      offer(filled, 1, data / filled, tensor);
     for (const int within : divisors_of(data)) {
-      const bool fills_node = within * tensor == hardware.devices_per_node;
-      if (within > 1 && within < data && (fills_node || needs.axes)) offer(data / within, within, tensor);
+      const bool fills_node = within * context * tensor == hardware.devices_per_node;
+      if (within > 1 && within < data && (fills_node || needs.axes)) offer(data / within, within, context, tensor);
     }
   }
   return found;

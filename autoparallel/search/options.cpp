@@ -3,6 +3,7 @@
 #include <algorithm>
 #include "ir/elements.h"
 #include "ops/layouts.h"
+#include "ops/matrices.h"
 #include "ops/micro_batches.h"
 
 namespace meshwright {
@@ -46,12 +47,18 @@ bool leaves_a_rank_idle(const Signature& option, const Candidate& candidate, siz
   return option.splits() && option.loop.extent < takers;
 }
 
+// Rows travel along one axis, so no other may divide the groups.
+bool share_routed_groups(const Op& op, const Signature& one, const Signature& other) {
+  return (routes(op, one) || routes(op, other)) && one.inputs[ops::Grouped::kHeld].is_split() &&
+         other.inputs[ops::Grouped::kHeld].is_split();
+}
+
 void narrow_port(const StepAnalysis& analysis, const Step::Slot& slot, const Candidate& candidate, Role role,
                  std::vector<Signature>& options) {
   const Op& port = analysis.graph().ops[slot.first_port];
   if (role == Role::kTensor && slot.weight && analysis.graph().values[port.outputs[0]].rank() > 1)
     prefer(options, is_split);
-  if (role != Role::kData || !candidate.zero) return;
+  if (!divides_tokens(role) || !candidate.zero) return;
   const int zero = *candidate.zero;
   if (slot.weight) return prefer(options, [&](const Signature& each) { return each.splits() == (zero == 3); });
   // What is left is an optimizer's state, or a gradient.
@@ -74,12 +81,16 @@ std::vector<Signature> legal_options(const StepAnalysis& analysis, int node, con
   std::vector<Signature> options = place.slot >= 0
                                        ? port_options(analysis, analysis.step.slots[place.slot], ranks, axis)
                                        : signatures_of(analysis.graph(), analysis.refined, index, ranks);
+  std::ranges::move(routed_signatures_of(analysis.graph(), analysis.refined, index, ranks),
+                    std::back_inserter(options));
   if (ranks == 1) options.resize(1);
 
   const std::optional<Rule>& rule = analysis.refined.rules[index];
   std::erase_if(options, [&](const Signature& option) {
     for (size_t other = 0; other < chosen.size(); ++other) {
-      if (other != axis && !compatible(option.loop, chosen[other].loop)) return true;
+      if (other != axis &&
+          (!compatible(option.loop, chosen[other].loop) || share_routed_groups(op, option, chosen[other])))
+        return true;
     }
     if (!rule || !rule->addend) return false;
     const bool takes_terms = option.inputs[*rule->addend].is_partial();
@@ -124,7 +135,10 @@ void narrow_options(const StepAnalysis& analysis, int node, const Candidate& can
     return [&, kind](const Signature& each) { return analysis.classes.kind(index, each.loop) == kind; };
   };
   if (role == Role::kTensor && analysis.flops(index) > 0) prefer(options, of_kind(FactorKind::kWeight));
-  if (role != Role::kData) return;
+  if (!divides_tokens(role)) return;
+  if (role == Role::kExpert)
+    prefer(options, [&](const Signature& each) { return routes(analysis.graph().ops[index], each); });
+  if (role == Role::kContext) prefer(options, of_kind(FactorKind::kPosition));
   prefer(options, of_kind(FactorKind::kBatch));
   if (analysis.classes.has_batch(index)) return;
   const bool accumulates = ops::is<ops::LeaveMicroBatch>(analysis.graph().ops[index]);

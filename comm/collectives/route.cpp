@@ -257,6 +257,20 @@ Route::Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat
   Builder(*this, buffers, boxing, seat).build(style);
 }
 
+Route::Route(int lane, const std::vector<Message>& outgoing, const std::vector<Message>& incoming) : lane_(lane) {
+  auto add = [&](const std::vector<Message>& messages, std::vector<Parcel>& parcels) {
+    for (const auto& [buffer, peer, bytes] : messages) {
+      if (bytes.length == 0) continue;
+      const Region all = whole_region({bytes.length});
+      parcels.push_back({buffer, peer, Slice(all, all, DType::kUInt8), false, false, static_cast<size_t>(bytes.start)});
+      elements_.resize(std::max(elements_.size(), buffer + 1), {DType::kUInt8});
+    }
+  };
+  add(outgoing, phases_[0].outgoing);
+  add(incoming, phases_[0].incoming);
+  for (const Parcel& parcel : phases_[0].outgoing) sent_bytes_ += parcel.slice.bytes();
+}
+
 bool Route::has_messages() const {
   return std::ranges::any_of(phases_,
                              [](const Phase& phase) { return !phase.outgoing.empty() || !phase.incoming.empty(); });

@@ -46,7 +46,16 @@ class Route {
     bool empty() const { return sends.empty() && receives.empty() && collectives.empty(); }
   };
 
+  // Bytes of one of the memory's sources or results, on their way to or from one peer.
+  struct Message {
+    size_t buffer;
+    int peer;
+    Run bytes;
+  };
+
   Route(const std::vector<Buffer>& buffers, const Boxing& boxing, Seat seat, Style style = Style::kExchanges);
+  // For an exchange whose sizes only the data decides. Both ends list the messages between them in the same order.
+  Route(int lane, const std::vector<Message>& outgoing, const std::vector<Message>& incoming);
 
   int lane() const { return lane_; }
   // The ranks that have a part in the same exchange, in order, which they all agree on. Empty if this rank has none.

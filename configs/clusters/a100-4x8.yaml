@@ -4,7 +4,9 @@ version: 1
 nodes: 4
 devices_per_node: 8
 memory: 40GB
+device: cuda
 per_second:
+  peak_flops: 312e12
   ops: 2.5e5
   matmul_flops: 105e12
   half_matmul_flops: 210e12

@@ -4,7 +4,9 @@ version: 1
 nodes: 32
 devices_per_node: 8
 memory: 80GB
+device: cuda
 per_second:
+  peak_flops: 989e12
   ops: 2.5e5
   matmul_flops: 330e12
   half_matmul_flops: 660e12

@@ -11,7 +11,9 @@ namespace {
 class WrittenOutAttention {
  public:
   explicit WrittenOutAttention(const KernelSpec& spec)
-      : view_{{spec.op}}, dtype_(spec.input(kQuery).type.dtype == DType::kFloat64 ? at::kDouble : at::kFloat) {
+      : view_{{spec.op}},
+        dtype_(spec.input(kQuery).type.dtype == DType::kFloat64 ? at::kDouble : at::kFloat),
+        positions_(spec.input(kQuery).piece(spec.seat)[ops::Attention::kPositions]) {
     if (view_.dropout() > 0) noise_ = spec.target.make_draw(dropout_noise(spec));
   }
 
@@ -54,9 +56,13 @@ class WrittenOutAttention {
   at::Tensor scores(const Tensors& in) const {
     at::Tensor scores = in[kQuery].to(dtype_).mul(view_.scale()).matmul(per_head(in, kKey).transpose(2, 3));
     if (in[kMask].defined()) scores.add_(in[kMask]);
-    if (view_.causal())
-      scores.masked_fill_(at::ones({scores.size(2), scores.size(3)}, scores.options().dtype(at::kBool)).triu_(1),
-                          -INFINITY);
+    if (!view_.causal()) return scores;
+    int64_t row = 0;
+    for (const Run& run : positions_) {
+      const at::Tensor hidden =
+          at::ones({run.length, scores.size(3)}, scores.options().dtype(at::kBool)).triu_(run.start + 1);
+      scores.narrow(2, std::exchange(row, row + run.length), run.length).masked_fill_(hidden, -INFINITY);
+    }
     return scores;
   }
 
@@ -68,6 +74,7 @@ class WrittenOutAttention {
 
   ops::Attention view_;
   at::ScalarType dtype_;
+  std::vector<Run> positions_;  // Of the queries.
   std::function<at::Tensor(int64_t)> noise_;
 };
 

@@ -12,6 +12,12 @@ using enum ops::Attention::Input;
 // The probabilities are written out, and made again for the backward pass.
 Kernel written_out_attention(const KernelSpec& spec);
 
+// Whether the op is causal, and the rank has only some of its queries.
+bool has_some_positions(const KernelSpec& spec);
+// For such an op without dropout. `make` gives the kernels for its parts, in each of which it has all queries.
+using MakeKernel = std::function<Kernel(const KernelSpec&)>;
+Kernel attention_by_position(const KernelSpec& spec, const MakeKernel& make);
+
 // The draws that decide what is dropped.
 RandomPiece dropout_noise(const KernelSpec& spec);
 

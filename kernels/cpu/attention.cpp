@@ -96,6 +96,9 @@ Kernel flash_kernel(const KernelSpec& spec) {
 // In single precision it goes band by band. Otherwise PyTorch's flash kernel serves, which refuses dropout, and values
 // of another width than the keys.
 Kernel cpu_attention_kernel(const KernelSpec& spec) {
+  if (has_some_positions(spec))
+    return ops::Attention{{spec.op}}.dropout() > 0 ? written_out_attention(spec)
+                                                   : attention_by_position(spec, cpu_attention_kernel);
   const bool flashes =
       ops::Attention{{spec.op}}.dropout() == 0 && spec.input_shape(kKey)[3] == spec.input_shape(kValue)[3];
   auto usable = [&](BufferId id) {

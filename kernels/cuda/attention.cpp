@@ -115,13 +115,18 @@ class GpuAttention {
   Region piece_;  // Of the query.
 };
 
+Kernel gpu_attention_kernel(const KernelSpec& spec, Gpu& gpu) {
+  if (has_some_positions(spec) && ops::Attention{{spec.op}}.dropout() == 0)
+    return attention_by_position(spec, [&gpu](const KernelSpec& part) { return gpu_attention_kernel(part, gpu); });
+  const std::optional<FusedAttention> fused = FusedAttention::choose(gpu, spec);
+  return fused ? GpuAttention(spec, *fused) : written_out_attention(spec);
+}
+
 }  // namespace
 
 void add_cuda_attention_kernels(KernelTable& table, Gpu& gpu) {
-  table[ops::Attention::kForward] = table[ops::Attention::kBackward] = [&gpu](const KernelSpec& spec) {
-    const std::optional<FusedAttention> fused = FusedAttention::choose(gpu, spec);
-    return fused ? GpuAttention(spec, *fused) : written_out_attention(spec);
-  };
+  table[ops::Attention::kForward] =
+      table[ops::Attention::kBackward] = [&gpu](const KernelSpec& spec) { return gpu_attention_kernel(spec, gpu); };
 }
 
 }  // namespace meshwright

@@ -138,7 +138,7 @@ BackendInfo cuda_backend() {
     gpus.describe(facts);
   };
   return {"cuda", "meshwright-cuda-worker", probe,
-          [](bool tuned) { return Capabilities{.fuses = tuned, .channels_last = tuned}; }};
+          [](bool tuned) { return Capabilities{.fuses = tuned, .channels_last = tuned, .answers_reads_early = true}; }};
 }
 
 }  // namespace meshwright

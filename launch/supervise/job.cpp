@@ -70,6 +70,7 @@ void Job::choose_worker_spec() {
   if (!request_.cluster) first_roster_.ids.resize(hosts.size() - config_.recovery.spare_nodes);
   for (const int node : first_roster_.ids) first_roster_.nodes.push_back(connections_.endpoint(node));
   hardware_ = request_.cluster;
+  if (request_.cluster && request_.cluster->has_gpus) worker_spec_.transport = &default_transport("cuda");
   if (request_.cluster) return;
   worker_spec_ = meshwright::choose_worker_spec(config_, hosts);
   first_roster_.devices_per_node = worker_spec_.devices_per_node;
@@ -188,7 +189,7 @@ void Job::relax_pins(int ranks) {
   try {
     validate(config_, ranks);
   } catch (const Error& error) {
-    config_.pins.data = config_.pins.tensor = config_.pins.pipeline = std::nullopt;
+    config_.pins.release_degrees();
     job_report_.notice(concat(error.what(), ". The degrees are no longer pinned."));
   }
 }

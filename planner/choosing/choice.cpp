@@ -33,6 +33,8 @@ constexpr double kKeptCheaply = 0.5;
 constexpr double kKeptAtLeast = 0.125;
 // Of a step's time, what a second forward pass adds.
 constexpr double kForwardShare = 0.3;
+// Laps are tried for a pipeline that idles for more than this part of a step.
+constexpr double kIdleWorthLaps = 0.1;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
 struct Searched {
@@ -59,7 +61,7 @@ class Chooser {
     const Form& form = space_.form(candidate);
     Decisions decisions{&form.analysis, candidate, draw_strategy(form.analysis, candidate, random),
                         draw_stages(form.analysis, form.forward_order, candidate, random),
-                        static_cast<Schedule>(random() % 3)};
+                        candidate.laps > 1 ? Schedule::kInterleaved : static_cast<Schedule>(random() % 3)};
     decisions.memory.tight = random() % 2 == 0;
     if (random() % 2 == 0) decisions.memory.shed.assign(candidate.stages, int64_t{1} << random() % 24);
     if (trials_.squeeze(decisions)) return;
@@ -76,18 +78,23 @@ class Chooser {
     if (squeezed_) {
       search_meshes(meshes, true);
       lower_finalists();
+      try_chunks();
     }
-    if (trials_.found()) release_roles();
+    if (!trials_.found()) return;
+    release_roles();
+    try_laps();
   }
 
   void search_leanest() {
     trials_.forget_best();
     std::vector<Searched> lean;
     for (Candidate mesh : space_.meshes()) {
-      if (!mesh.zero && std::ranges::count(mesh.roles, Role::kData) > 0) mesh.zero = 3;
+      if (!mesh.zero && mesh.has_replicas()) mesh.zero = 3;
       std::vector<Candidate> variants = space_.variants(mesh, true);
       // Micro-batches divide the activations, but their accumulators are there throughout.
       if (variants.size() > 2) variants.erase(variants.begin() + 1, variants.end() - 1);
+      if (const std::vector<Candidate> chunked = space_.chunked_variants(mesh, INT64_MAX); !chunked.empty())
+        variants.push_back(chunked.back());
       for (const Candidate& candidate : variants) {
         // The search sees little of temporaries, so the fastest strategy may turn out the smallest too.
         for (const bool least : {true, false}) lean.push_back(solve(candidate, {INT64_MAX, least_kept(), least}));
@@ -112,8 +119,10 @@ class Chooser {
     Choice choice = std::move(trials_).conclude();
     choice.notices = space_.relaxations(choice.decisions.candidate);
     if (pins_.schedule && pins_.schedule != choice.decisions.schedule && space_.has_backward()) {
-      choice.notices.emplace_back(
-          "parallel.schedule is relaxed to gpipe for one graph: some of its values flow against the pipeline");
+      const Schedule taken = choice.decisions.schedule;
+      choice.notices.push_back(concat("parallel.schedule is relaxed to ", name_of(taken), " for one graph: ",
+                                      taken == Schedule::kGpipe ? "some of its values flow against the pipeline"
+                                                                : "its layers cannot go round several stages twice"));
     }
     return choice;
   }
@@ -129,6 +138,7 @@ class Chooser {
   bool is_too_large(const Candidate& candidate) const {
     return std::ranges::any_of(too_large_, [&](const Candidate& large) {
       return large.stages == candidate.stages && large.data_ranks() == candidate.data_ranks() &&
+             large.chunked == candidate.chunked && large.laps == candidate.laps &&
              large.micro_batches >= candidate.micro_batches && large.zero >= candidate.zero;
     });
   }
@@ -189,7 +199,7 @@ class Chooser {
       double estimate = search_micro_batches(mesh, saving_memory);
       // Left to itself, the search splits what is stored, but reduces and gathers only once in a step.
       for (const int zero : {2, 3}) {
-        if (!saving_memory || mesh.zero || std::ranges::count(mesh.roles, Role::kData) == 0) break;
+        if (!saving_memory || mesh.zero || !mesh.has_replicas()) break;
         Candidate thrifty = mesh;
         thrifty.zero = zero;
         estimate = std::min(estimate, search_micro_batches(thrifty, true));
@@ -243,13 +253,54 @@ class Chooser {
     best_estimate_ = trials_.best_seconds();
   }
 
+  // Only the meshes without stages that came out best are tried so, each with ever more chunks until it fits.
+  void try_chunks() {
+    std::vector<Candidate> meshes;
+    for (const Searched& searched : searched_) {
+      const Candidate& mesh = searched.candidate;
+      if (mesh.stages == 1 && mesh.micro_batches == 1 && meshes.size() < kReleased &&
+          std::ranges::count(meshes, mesh) == 0)
+        meshes.push_back(mesh);
+    }
+    for (const Candidate& mesh : meshes) {
+      for (const Candidate& candidate : space_.chunked_variants(mesh, allowance(1).bytes)) {
+        const Searched searched = solve(candidate, allowance(least_kept()));
+        if (!searched.strategy.fits) continue;
+        const size_t failures = too_large_.size();
+        try_schedules(searched);
+        if (too_large_.size() == failures && trials_.best().decisions.memory.shed.empty()) break;
+      }
+    }
+  }
+
+  // The strategy holds for any stages, so only the best is cut again.
+  void try_laps() {
+    if (pins_.schedule.value_or(Schedule::kInterleaved) != Schedule::kInterleaved) return;
+    for (int laps = 2 * trials_.best().decisions.candidate.laps; laps <= kMostLaps; laps *= 2) {
+      const TimeSpent& time = trials_.best().plan.time;
+      Decisions decisions = trials_.best().decisions;
+      if (time.idle < kIdleWorthLaps * time.total() || decisions.candidate.micro_batches == 1 ||
+          2 * decisions.candidate.laps != laps || !space_.can_interleave(decisions.candidate, laps))
+        return;
+      decisions.candidate.laps = laps;
+      decisions.stages = space_.stages(decisions.candidate);
+      decisions.schedule = Schedule::kInterleaved;
+      trials_.squeeze(decisions);
+    }
+  }
+
+  bool is_pinned(Role role) const {
+    if (role == Role::kContext) return pins_.context.has_value();
+    return role == Role::kExpert || (role == Role::kData ? pins_.data : pins_.tensor);
+  }
+
   void release_roles() {
     if (pins_.zero) return;
     std::vector<Candidate> released;
     for (const Searched& searched : searched_) {
       Candidate candidate = searched.candidate;
       for (Role& role : candidate.roles) {
-        if (role == Role::kData ? !pins_.data : !pins_.tensor) role = Role::kMixed;
+        if (!is_pinned(role)) role = Role::kMixed;
       }
       // Pinning one degree to 1 gives the other its role too.
       if (pins_.data == 1 || pins_.tensor == 1 || candidate.zero || candidate == searched.candidate) continue;
@@ -266,11 +317,12 @@ class Chooser {
 
   Decisions decide(const Searched& searched) {
     const Candidate& candidate = searched.candidate;
-    const auto [cut, added] = cuts_.try_emplace({candidate.stages, candidate.micro_batches > 1});
+    const auto [cut, added] = cuts_.try_emplace({candidate.stages, candidate.laps, &space_.form(candidate)});
     if (added) cut->second = space_.stages(candidate);
     watch_.lap(Stopwatch::kStages);
-    return {&space_.form(candidate).analysis, candidate, searched.strategy, cut->second,
-            pins_.schedule.value_or(Schedule::kOneForwardOneBackward)};
+    Schedule schedule = pins_.schedule.value_or(Schedule::kInterleaved);
+    if (schedule == Schedule::kInterleaved && candidate.laps == 1) schedule = Schedule::kOneForwardOneBackward;
+    return {&space_.form(candidate).analysis, candidate, searched.strategy, cut->second, schedule};
   }
 
   void try_schedules(const Searched& searched, bool again = false) {
@@ -299,7 +351,7 @@ class Chooser {
     // The zero-bubble schedule holds more, and at best removes the idle time.
     const bool may_gain = trial->seconds - trial->time.idle < trials_.best_seconds();
     if (flows && may_gain && !pins_.schedule && candidate.stages > 1 && candidate.micro_batches > 1 &&
-        space_.has_backward()) {
+        candidate.laps == 1 && space_.has_backward()) {
       decisions.schedule = Schedule::kZeroBubble;
       trials_.squeeze(decisions);
     }
@@ -312,7 +364,7 @@ class Chooser {
   Trials trials_;
   std::vector<Searched> searched_;
   std::vector<Candidate> too_large_;
-  std::map<std::pair<int, bool>, Stages> cuts_;  // By stage count, and whether there are micro-batches.
+  std::map<std::tuple<int, int, const Form*>, Stages> cuts_;  // By stages and laps.
   double best_estimate_ = kNever;
   bool squeezed_ = false;
 };

@@ -2,12 +2,25 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+
+#include "ops/matrices.h"
 
 namespace meshwright {
 namespace {
 
+Price routing_price(const Plan& plan, const Op& op, const CostModel& costs) {
+  const std::optional<int> axis = ops::routed_axis(plan.buffers, op);
+  if (!axis) return {};
+  double bytes = 0;
+  for (const BufferId id : ops::Grouped{{op}}.row_operands())
+    bytes += costs.bytes(plan.buffers[id].type, plan.buffers[id].layout, plan.buffers[id].micro_batch);
+  return costs.routing(bytes, *axis);
+}
+
+// Of its communication.
 Price price_of(const Plan& plan, const Instruction& instruction, const CostModel& costs) {
-  if (const auto* compute = std::get_if<Compute>(&instruction.action)) return {compute->seconds};
+  if (const auto* compute = std::get_if<Compute>(&instruction.action)) return routing_price(plan, compute->op, costs);
   Price total;
   const auto* boxing = std::get_if<Boxing>(&instruction.action);
   if (boxing == nullptr) return total;
@@ -26,8 +39,11 @@ Price price_of(const Plan& plan, const Instruction& instruction, const CostModel
   return total;
 }
 
-// When each send between stages arrives, by lane and micro-batch.
-using Arrivals = std::map<std::pair<int, int>, double>;
+// The sends between stages, by lane and micro-batch.
+struct Arrivals {
+  std::map<std::pair<int, int>, double> times;
+  std::set<std::pair<int, int>> expected;  // Their receives have begun.
+};
 
 class Player {
  public:
@@ -48,10 +64,13 @@ class Player {
       if (const auto* wait = std::get_if<Wait>(&at_.instruction().action)) {
         if (!await(wait->instruction, arrivals)) break;
       } else if (const auto* boxing = std::get_if<Boxing>(&at_.instruction().action)) {
-        begin(*boxing, price, arrivals);
+        if (!begin(*boxing, price, arrivals)) break;
       } else {
-        clock_ += price.busy;
-        time.computing += price.busy;
+        const double seconds = std::get<Compute>(at_.instruction().action).seconds;
+        clock_ += seconds;
+        time.computing += seconds - price.seconds();
+        time.communicating += price.seconds();
+        figures.sent_bytes += static_cast<int64_t>(price.sent_bytes);
       }
       if (intervals != nullptr && clock_ > start) note_spell(start);
     }
@@ -81,13 +100,17 @@ class Player {
     return {number, plan_.buffers[boxing.conversions[0].to].micro_batch ? at_.micro_batch() : -1};
   }
 
-  void begin(const Boxing& boxing, const Price& price, Arrivals& arrivals) {
+  bool begin(const Boxing& boxing, const Price& price, Arrivals& arrivals) {
     const bool sends = stage_.mesh.contains(plan_.buffers[boxing.conversions[0].from].mesh.first);
+    const int earlier = at_.micro_batch() - boxing.window;
+    if (sends && boxing.window > 0 && earlier >= 0 && !arrivals.expected.contains({boxing.lane, earlier})) return false;
     if (sends) figures.sent_bytes += static_cast<int64_t>(price.sent_bytes);
     if (boxing.joins_stages()) {
       if (sends) {
         sending_until_ = std::max(clock_, sending_until_) + price.busy + price.waiting;
-        arrivals[key(boxing.lane, boxing)] = sending_until_ + price.latency;
+        arrivals.times[key(boxing.lane, boxing)] = sending_until_ + price.latency;
+      } else {
+        arrivals.expected.insert(key(boxing.lane, boxing));
       }
       ends_[key(at_.position(), boxing)] = 0;
     } else if (communicates(boxing.kind)) {
@@ -99,6 +122,7 @@ class Player {
     const double busy = boxing.joins_stages() ? price.busy / 2 : price.busy;
     clock_ += busy;
     time.communicating += busy;
+    return true;
   }
 
   bool await(int position, const Arrivals& arrivals) {
@@ -107,8 +131,8 @@ class Player {
     if (running == ends_.end()) return true;
     double end = running->second;
     if (boxing.joins_stages()) {
-      const auto arrival = arrivals.find(key(boxing.lane, boxing));
-      if (arrival == arrivals.end()) return false;
+      const auto arrival = arrivals.times.find(key(boxing.lane, boxing));
+      if (arrival == arrivals.times.end()) return false;
       end = arrival->second;
     }
     ends_.erase(running);

@@ -18,7 +18,7 @@ void account_for_ports(const Decisions& decisions, int part, const CostModel& co
   const StepAnalysis& analysis = *decisions.analysis;
   const Link& script = costs.hardware().from_script;
   const auto runs = static_cast<double>(analysis.step.parts[part].runs);
-  double& script_seconds = segment.forecast.time.script = 2 * script.latency_seconds;
+  double script_seconds = 0;
   for (size_t index = 0; index < analysis.graph().ops.size(); ++index) {
     const Step::Place& place = analysis.step.places[index];
     const Op& op = analysis.graph().ops[index];
@@ -42,6 +42,9 @@ void account_for_ports(const Decisions& decisions, int part, const CostModel& co
       step.placing_seconds += slot.stays ? seconds / kExpectedSteps : seconds * runs;
     }
   }
+  TimeSpent& time = segment.forecast.time;
+  if (costs.hardware().capabilities.answers_reads_early) script_seconds = std::max(script_seconds - time.total(), 0.0);
+  time.script = script_seconds + 2 * script.latency_seconds;
 }
 
 }  // namespace

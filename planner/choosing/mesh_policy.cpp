@@ -85,6 +85,7 @@ MeshPolicy::Verdict MeshPolicy::judge(const Step& step, const StepProfile& profi
 
 void MeshPolicy::keep(KeptMesh mesh) {
   mesh.candidate.micro_batches = 1;
+  mesh.candidate.chunked = false;
   latest_ = mesh.candidate.axes;
   meshes_[*latest_] = std::move(mesh);
 }

@@ -8,6 +8,7 @@
 #include "planner/graph/decompose.h"
 #include "planner/graph/order.h"
 #include "planner/graph/repeats.h"
+#include "planner/graph/unsorting.h"
 #include "planner/graph/widening.h"
 #include "planner/lowering/accumulating_matmuls.h"
 #include "planner/lowering/carried_casts.h"
@@ -106,6 +107,7 @@ std::span<const GraphPass> graph_passes() {
   static const std::vector<GraphPass> table = {
       {"reshape_in_16_bits", reshape_in_16_bits},
       {"decompose", decompose},
+      {"remove_sorts", remove_sorts},
       {"merge_repeats", merge_repeats},
       {"remove_dead_ops", remove_dead_ops},
       {"widen_gradients", widen_gradients},

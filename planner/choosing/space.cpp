@@ -6,6 +6,8 @@
 
 #include "autoparallel/cost/cost_model.h"
 #include "ops/layouts.h"
+#include "ops/matrices.h"
+#include "planner/graph/widest_stretch.h"
 
 namespace meshwright {
 namespace {
@@ -16,6 +18,9 @@ constexpr size_t kTiedFrom = 1000;
 constexpr double kMostLeftOut = 0.1;
 // With many more micro-batches than stages, the pipeline's idle time is small already.
 constexpr int kMostMicroBatchesPerStage = 32;
+constexpr int kMostChunks = 256;
+// With fewer rows in a chunk, a matmul spends its time on reading the weight.
+constexpr int kLeastChunkRows = 16;
 
 StepAnalysis analysis_of(Step step, const Hardware& hardware, const Pins& pins) {
   const bool tied = !pins.random_plan && step.graph.ops.size() >= kTiedFrom;
@@ -49,7 +54,42 @@ const Form* Space::chained() {
   return chained_->get();
 }
 
+const Space::Chunked& Space::chunked() {
+  if (chunked_) return *chunked_;
+  chunked_.emplace();
+  if (const std::optional<WidestStretch> stretch = find_widest_stretch(whole_.analysis)) {
+    Chained result = chain_chunks(whole_.analysis, stretch->ops);
+    if (result.step)
+      chunked_ = {std::make_unique<Form>(std::move(*result.step), hardware_, pins_), result.rows, stretch->bytes};
+  }
+  return *chunked_;
+}
+
+const Form& Space::form(const Candidate& candidate) {
+  if (candidate.micro_batches == 1) return whole_;
+  return candidate.chunked ? *chunked().form : *chained();
+}
+
+std::vector<Candidate> Space::chunked_variants(const Candidate& mesh, int64_t room) {
+  std::vector<Candidate> found;
+  if (mesh.stages > 1 || pins_.micro_batches) return found;
+  Candidate candidate = mesh;
+  candidate.chunked = true;
+  const int most = std::min<int>(most_micro_batches(candidate) / kLeastChunkRows, kMostChunks);
+  for (candidate.micro_batches = 2; candidate.micro_batches <= most; candidate.micro_batches *= 2) {
+    if (chunked().bytes / hardware_.ranks() / candidate.micro_batches <= room) found.push_back(candidate);
+  }
+  return found;
+}
+
+bool Space::can_interleave(const Candidate& candidate, int laps) const {
+  return !settled_ && has_backward_ && candidate.stages > 1 &&
+         whole_.forward_order.layers() >= candidate.stages * laps &&
+         pinned_stages(whole_.analysis, whole_.forward_order) == 1;
+}
+
 int Space::most_micro_batches(const Candidate& mesh) {
+  if (mesh.chunked) return static_cast<int>(std::clamp<int64_t>(chunked().rows / hardware_.ranks(), 1, INT16_MAX));
   const int64_t rows = whole_.analysis.classes.rows();
   const int64_t each = share_of(rows, mesh.data_ranks(), 0).length;
   return each > 1 && chained() != nullptr ? static_cast<int>(std::min<int64_t>(each, INT16_MAX)) : 1;
@@ -65,14 +105,16 @@ std::optional<size_t> Space::pinned_axes() const {
 }
 
 std::optional<int> Space::wanted_stages() const {
-  return pins_.data && pins_.tensor ? hardware_.ranks() / (*pins_.data * *pins_.tensor) : pins_.pipeline;
+  return pins_.data && pins_.tensor ? hardware_.ranks() / (*pins_.data * *pins_.tensor * pins_.context.value_or(1))
+                                    : pins_.pipeline;
 }
 
 std::vector<int> Space::stage_counts() const {
   const int ranks = hardware_.ranks();
   const int by_modules = pinned_stages(whole_.analysis, whole_.forward_order);
   const int most = std::max({whole_.forward_order.layers(), by_modules, 1});
-  const int spread = pins_.data.value_or(1) * pins_.tensor.value_or(1);
+  const int spread =
+      pins_.data.value_or(pins_.expert.value_or(1)) * pins_.tensor.value_or(1) * pins_.context.value_or(1);
   const std::optional<int> wanted = wanted_stages();
   std::vector<int> counts = divisors_of(wanted.value_or(ranks / spread));
   require(counts.back() >= by_modules, "a module is pinned to stage ", by_modules - 1, ", but ", ranks,
@@ -99,23 +141,35 @@ std::vector<Candidate> Space::meshes() {
     return found;
   }
   const std::optional<size_t> axes = pinned_axes();
+  const FactorClasses& classes = whole_.analysis.classes;
   for (const int stages : stage_counts()) {
-    MeshNeeds needs{stages, pins_.data, pins_.tensor, axes};
+    MeshNeeds needs{stages, pins_.data, pins_.tensor, axes, pins_.expert, pins_.context};
+    if (classes.positions() > 0 && !classes.batch_is_positions()) needs.long_rows = classes.rows();
     // The ranks of the stages that the graph cannot fill go to the batch.
-    if (needs.data && needs.tensor) needs.data = hardware_.ranks() / stages / *needs.tensor;
+    if (needs.data && needs.tensor) needs.data = hardware_.ranks() / stages / *needs.tensor / needs.context.value_or(1);
     std::ranges::move(list_meshes(hardware_, needs), std::back_inserter(found));
   }
+  require(!found.empty() || axes, "a mesh has at most ", kMostAxes,
+          " axes, but the pins ask for one each for the batch, the experts, the positions and the weights. Pin one of "
+          "them to 1.");
   require(!found.empty(), "mw.pin names ", axes.value_or(0), " mesh axes, but ", hardware_.ranks(),
           " ranks under the parallel pins form no mesh with that many");
   // A ZeRO level is about the ranks that divide the batch, so it asks for some.
-  auto has_data = [](const Candidate& candidate) { return std::ranges::count(candidate.roles, Role::kData) > 0; };
-  if (pins_.zero && std::ranges::any_of(found, has_data)) std::erase_if(found, std::not_fn(has_data));
+  if (pins_.zero && std::ranges::any_of(found, &Candidate::has_replicas))
+    std::erase_if(found, std::not_fn(&Candidate::has_replicas));
   auto has_micro_batches = [&](const Candidate& candidate) {
     return most_micro_batches(candidate) >= *pins_.micro_batches;
   };
   if (pins_.micro_batches > 1 && std::ranges::any_of(found, has_micro_batches))
     std::erase_if(found, std::not_fn(has_micro_batches));
-  for (Candidate& candidate : found) candidate.zero = pins_.zero;
+  // Likewise a schedule of laps is about stages.
+  auto has_laps = [&](const Candidate& candidate) { return can_interleave(candidate, 2); };
+  const bool interleaves = pins_.schedule == Schedule::kInterleaved && std::ranges::any_of(found, has_laps);
+  if (interleaves) std::erase_if(found, std::not_fn(has_laps));
+  for (Candidate& candidate : found) {
+    candidate.zero = pins_.zero;
+    candidate.laps = interleaves ? 2 : 1;
+  }
   return found;
 }
 
@@ -146,6 +200,8 @@ Candidate Space::draw(std::mt19937_64& random) {
   if (random() % 3 == 0) candidate.zero = 3;
   if (const int micro_batches = pick({1, 2, 3, 4}); micro_batches > 1 && chained() != nullptr)
     candidate.micro_batches = micro_batches;
+  if (candidate.stages > 1 && random() % 3 == 0) candidate.laps = pick({2, 3});
+  if (candidate.micro_batches > 1 && random() % 4 == 0) candidate.chunked = chunked().form != nullptr;
   return candidate;
 }
 
@@ -171,6 +227,10 @@ std::vector<std::string> Space::relaxations(const Candidate& chosen) {
   const int64_t rows = whole_.analysis.classes.rows();
   if (pins_.data > 1 && rows == 0) relax("parallel.data", "it has no batch of more than one row");
   if (pins_.tensor > 1 && layers == 0 && !has_backward_) relax("parallel.tensor", "none of its matmuls uses a weight");
+  if (pins_.expert > 1 && std::ranges::none_of(whole_.analysis.graph().ops, ops::is<ops::Grouped>))
+    relax("parallel.expert", "it has no experts, so those ranks divide its batch");
+  if (pins_.context > 1 && whole_.analysis.classes.positions() == 0)
+    relax("parallel.context", "it has no attention over several positions, so those ranks divide its batch");
   if (pins_.micro_batches > chosen.micro_batches) {
     const std::string too_few =
         concat("its batch of ", rows, " rows on ", chosen.data_ranks(), chosen.data_ranks() == 1 ? " rank" : " ranks",

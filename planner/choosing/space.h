@@ -8,7 +8,7 @@
 
 namespace meshwright {
 
-// A step in one of its two forms: whole, or with its batch laid out in time.
+// A step in one of its forms: whole, with its batch laid out in time, or with only its widest stretch so.
 struct Form {
   Form(Step step, const Hardware& hardware, const Pins& pins);
 
@@ -23,7 +23,7 @@ class Space {
   Space(Step step, const Hardware& hardware, const Pins& pins, std::optional<Candidate> settled);
 
   const Form& whole() const { return whole_; }
-  const Form& form(const Candidate& candidate) { return candidate.micro_batches > 1 ? *chained() : whole_; }
+  const Form& form(const Candidate& candidate);
   bool has_work() const { return work_seconds_ > 0; }
   bool has_backward() const { return has_backward_; }
   // Of the matmuls and their like, on one device.
@@ -33,7 +33,11 @@ class Space {
   std::vector<Candidate> meshes();
   // The variants of a mesh, by micro-batches. With `saving_memory`, also those that serve only that.
   std::vector<Candidate> variants(const Candidate& mesh, bool saving_memory);
+  // Those whose widest stretch runs in chunks, from the fewest that could fit in `room` bytes on.
+  std::vector<Candidate> chunked_variants(const Candidate& mesh, int64_t room);
   int most_micro_batches(const Candidate& mesh);
+  // Whether the weights are yet to be placed, and are enough for each stage in so many laps.
+  bool can_interleave(const Candidate& candidate, int laps) const;
   Candidate draw(std::mt19937_64& random);
   Stages stages(const Candidate& candidate);
 
@@ -43,6 +47,12 @@ class Space {
  private:
   // Null if the step cannot be laid out in time.
   const Form* chained();
+  struct Chunked {
+    std::unique_ptr<Form> form;  // Null if there is no such stretch.
+    int64_t rows = 0;
+    int64_t bytes = 0;
+  };
+  const Chunked& chunked();
   std::optional<int> wanted_stages() const;
   std::vector<int> stage_counts() const;
   std::optional<size_t> pinned_axes() const;
@@ -55,6 +65,7 @@ class Space {
   bool has_backward_ = false;
   std::optional<std::unique_ptr<Form>> chained_;
   std::string obstacle_;
+  std::optional<Chunked> chunked_;
 };
 
 }  // namespace meshwright

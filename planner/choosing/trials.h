@@ -29,6 +29,7 @@ class Trials {
   bool found() const { return best_ && fits(best_->plan.peak_bytes); }
   // Infinite until a plan fits.
   double best_seconds() const;
+  const Choice& best() const { return best_.value(); }
   int64_t lowered_ops() const { return lowered_ops_; }
 
   // Nothing if the schedule would make the stages wait for each other.

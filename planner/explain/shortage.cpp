@@ -36,8 +36,8 @@ std::string advise_on_devices(Step step, Conditions conditions, int64_t peak_byt
   const int ranks = conditions.hardware.ranks();
   const int64_t held = conditions.held_on({{ranks}});
   Pins& pins = conditions.pins;
-  const bool pinned = pins.data || pins.tensor || pins.pipeline;
-  pins.data = pins.tensor = pins.pipeline = std::nullopt;
+  const bool pinned = pins.has_degrees();
+  pins.release_degrees();
   pins.random_plan.reset();
   for (int tries = 0; tries < kMostTries; ++tries) {
     const double factor = static_cast<double>(peak_bytes) / static_cast<double>(conditions.usable_bytes());

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <iomanip>
 #include <map>
+#include <numeric>
 
+#include "ops/costs.h"
 #include "planner/explain/memory_breakdown.h"
 
 namespace meshwright {
@@ -33,7 +35,8 @@ std::string describe_work(const Decisions& decisions) {
     const double flops = runs_of(analysis, op) * static_cast<double>(analysis.flops(op));
     total += flops;
     for (size_t axis = 0; flops > 0 && axis < by_axis.size(); ++axis) {
-      constexpr std::array kKinds = {"split another way", "split by batch", "split within weights"};
+      constexpr std::array kKinds = {"split another way", "split by batch", "split within weights",
+                                     "split by position"};
       const Sbp& loop = decisions.strategy.signatures[analysis.ties.node_of[op]][axis].loop;
       by_axis[axis][loop.extent > 1 ? kKinds.at(static_cast<size_t>(analysis.classes.kind(op, loop))) : "not split"] +=
           flops;
@@ -65,9 +68,33 @@ std::string describe_rows(const Decisions& decisions) {
     }
     if (balance > 0) each = share_of(each, decisions.candidate.axes[axis], 0).length;
   }
-  const int micro_batches = decisions.candidate.micro_batches;
-  return concat(rows, " in all, ", each, " on a device",
+  const int micro_batches = decisions.candidate.chunked ? 1 : decisions.candidate.micro_batches;
+  return concat(analysis.classes.batch_is_positions() ? "one, with positions: " : "", rows, " in all, ", each,
+                " on a device",
                 micro_batches > 1 ? concat(", ", share_of(each, micro_batches, 0).length, " in a micro-batch") : "");
+}
+
+// Recomputation, and what a causal mask hides, do not count towards the share.
+std::string describe_speed(const Choice& choice, const Hardware& hardware) {
+  const StepAnalysis& analysis = *choice.decisions.analysis;
+  double flops = 0;
+  std::vector<double> batches(analysis.step.parts.size());
+  for (size_t index = 0; index < analysis.graph().ops.size(); ++index) {
+    const Op& op = analysis.graph().ops[index];
+    flops += runs_of(analysis, index) * needed_flops(analysis.graph(), op, analysis.flops(index));
+    if (analysis.flops(index) > 0 && !op.backward) batches[analysis.step.places[index].part] = runs_of(analysis, index);
+  }
+  const FactorClasses& classes = analysis.classes;
+  const int64_t rows = classes.batch_is_positions() ? 1 : std::max<int64_t>(classes.rows(), 1);
+  const double items = std::reduce(batches.begin(), batches.end()) *
+                       static_cast<double>(rows * std::max<int64_t>(classes.positions(), 1));
+  const double seconds = choice.plan.time.total();
+  const Rates& rates = hardware.per_second;
+  const double peak = std::max({rates.peak_flops, rates.half_matmul_flops, rates.matmul_flops});
+  return concat(rounded(items / seconds), classes.positions() > 0 ? " tokens" : " rows", " a second, ",
+                rounded(items / seconds / hardware.ranks()), " on a device; ",
+                percent(flops / seconds, peak * hardware.ranks()),
+                rates.peak_flops > 0 ? " of the peak" : " of the fastest matmuls' rate");
 }
 
 // By stage: the modules with which its forward pass begins and ends, and the bytes of weights on one of its ranks.
@@ -233,6 +260,7 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
   line("time") << spell_seconds(plan.time.total()) << " a step: " << spell_seconds(plan.time.computing)
                << " computing, " << spell_seconds(plan.time.communicating) << " communicating, "
                << spell_seconds(plan.time.idle) << " idle, " << spell_seconds(plan.time.script) << " in the script";
+  line("speed") << describe_speed(choice, hardware);
   line("memory") << spell_bytes(static_cast<double>(plan.peak_bytes)) << " of "
                  << spell_bytes(static_cast<double>(hardware.memory_bytes)) << " on the fullest device";
   line("") << describe_contents(choice);

@@ -11,8 +11,10 @@ namespace {
 
 class Chainer {
  public:
-  explicit Chainer(const StepAnalysis& analysis)
+  // Without a stretch, any op may enter.
+  explicit Chainer(const StepAnalysis& analysis, const std::vector<bool>* stretch = nullptr)
       : analysis_(analysis),
+        stretch_(stretch),
         graph_(analysis.graph()),
         signatures_(graph_.ops.size()),
         states_(graph_.values.size()),
@@ -24,14 +26,17 @@ class Chainer {
     double left_out = 0;
     for (size_t index = 0; index < graph_.ops.size(); ++index) {
       const int obstacle = place(index);
-      if (!analysis_.classes.has_batch(index) || analysis_.flops(index) == 0) continue;
+      if (!analysis_.classes.has_batch(index) || analysis_.flops(index) == 0 || !may_enter(index)) continue;
       all += static_cast<double>(analysis_.flops(index));
-      if (signatures_[index]) continue;
+      if (signatures_[index]) {
+        result.rows = std::max(result.rows, signatures_[index]->loop.extent);
+        continue;
+      }
       if (left_out == 0) result.obstacle = describe(graph_.ops[obstacle < 0 ? index : obstacle]);
       left_out += static_cast<double>(analysis_.flops(index));
     }
     if (all == 0) result.obstacle = "it has no batch of more than one row";
-    if (left_out == all) return result;
+    if (left_out == all || (stretch_ != nullptr && left_out > 0)) return result;
     result.left_out_share = left_out / all;
     draw_in_feeders();
     result.step = rebuild();
@@ -43,6 +48,12 @@ class Chainer {
     const bool named = op.module >= 0 && !graph_.modules[op.module].path.empty();
     return concat(op.name.family(), named ? concat(" in '", graph_.modules[op.module].path, "'") : "",
                   " needs the whole batch before the rest can go on, as BatchNorm's statistics do");
+  }
+
+  bool may_enter(size_t index) const { return stretch_ == nullptr || (*stretch_)[index]; }
+  bool divides_rows(size_t index, const Sbp& loop) const {
+    const FactorKind kind = analysis_.classes.kind(index, loop);
+    return stretch_ == nullptr ? kind == FactorKind::kBatch : kind != FactorKind::kWeight;
   }
 
   bool fits(size_t index, const Signature& signature) const {
@@ -67,8 +78,12 @@ class Chainer {
 
   template <class Wanted>
   bool enter(size_t index, Wanted wanted) {
-    for (Signature& signature : signatures_of(graph_, analysis_.refined, index, 1)) {
-      const bool serves = signature.splits() ? analysis_.classes.kind(index, signature.loop) == FactorKind::kBatch
+    if (!may_enter(index)) return false;
+    std::vector<Signature> signatures = signatures_of(graph_, analysis_.refined, index, 1);
+    if (stretch_ != nullptr)
+      std::ranges::stable_sort(signatures, std::greater(), [](const Signature& each) { return each.loop.extent; });
+    for (Signature& signature : signatures) {
+      const bool serves = signature.splits() ? divides_rows(index, signature.loop)
                                              : signature.outputs.at(0).is_partial() && may_pass_terms(index);
       if (!serves || !fits(index, signature) || !wanted(signature)) continue;
       const Op& op = graph_.ops[index];
@@ -190,6 +205,7 @@ class Chainer {
   }
 
   const StepAnalysis& analysis_;
+  const std::vector<bool>* stretch_;
   const Graph& graph_;
   std::vector<std::optional<Signature>> signatures_;  // By op, on the axis of time.
   std::vector<std::optional<Sbp>> states_;            // By value.
@@ -199,5 +215,9 @@ class Chainer {
 }  // namespace
 
 Chained chain_micro_batches(const StepAnalysis& analysis) { return Chainer(analysis).run(); }
+
+Chained chain_chunks(const StepAnalysis& analysis, const std::vector<bool>& stretch) {
+  return Chainer(analysis, &stretch).run();
+}
 
 }  // namespace meshwright

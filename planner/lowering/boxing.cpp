@@ -179,6 +179,25 @@ Layout reduced(Layout layout) {
 
 }  // namespace
 
+std::string Decisions::name() const {
+  Candidate named = candidate;
+  for (size_t node = 0; node < strategy.signatures.size(); ++node) {
+    const int index = analysis->ties.nodes[node].op;
+    for (size_t axis = 0; analysis->flops(index) > 0 && axis < named.roles.size(); ++axis) {
+      const Signature& signature = strategy.signatures[node][axis];
+      if (routes(analysis->graph().ops[index], signature)) {
+        named.roles[axis] = Role::kExpert;
+      } else if (signature.splits() && analysis->refined.rules[index]->factors[signature.loop.dim].positions &&
+                 named.roles[axis] == Role::kData) {
+        named.roles[axis] = Role::kContext;
+      }
+    }
+  }
+  if (candidate.stages == 1 || candidate.micro_batches == 1) return named.name();
+  return concat(named.name(), ", ", name_of(schedule),
+                candidate.laps > 1 ? concat(" in ", candidate.laps, " laps") : "");
+}
+
 Draft insert_boxing(const Decisions& decisions, const std::vector<Phase>& phases, int part, const CostModel& costs) {
   return Boxer(decisions, costs).run(phases, part);
 }

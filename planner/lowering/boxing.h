@@ -24,10 +24,8 @@ struct Decisions {
   Schedule schedule = Schedule::kOneForwardOneBackward;
   MemoryOptions memory;
 
-  std::string name() const {
-    return candidate.name() +
-           (candidate.stages > 1 && candidate.micro_batches > 1 ? concat(", ", name_of(schedule)) : "");
-  }
+  // An axis that routes rows to experts, or divides an attention's positions, is named for that whatever its role.
+  std::string name() const;
   // Of the slot that port op number `port` belongs to.
   Placement placement(size_t port) const {
     return {candidate.mesh(stages[port]), strategy.layout(analysis->ties.node_of[port], &Signature::outputs, 0)};

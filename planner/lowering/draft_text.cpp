@@ -7,8 +7,9 @@
 namespace meshwright {
 namespace {
 
-constexpr std::array<const char*, kPhases> kPhaseNames = {"prologue", "forward", "backward", "weight_gradients",
-                                                          "epilogue"};
+constexpr std::array<const char*, kPhases> kPhaseNames = {"prologue",   "forward",          "forward_2",  "forward_3",
+                                                          "forward_4",  "backward",         "backward_2", "backward_3",
+                                                          "backward_4", "weight_gradients", "epilogue"};
 
 void task_attributes(auto& io, auto& task) {
   io.choice("phase", task.phase, kPhaseNames, Phase::kEpilogue);

@@ -75,6 +75,8 @@ class Recomputer {
         if (buffer == kNoValue) continue;
         if (index < late_ && !task.is_view()) ++readers[owners_[buffer]];
         if (index >= late_) read_late[owners_[buffer]] = true;
+        // It would be made again in each micro-batch.
+        if (repeats(task.phase) && !draft_.plan.buffers[owners_[buffer]].micro_batch) kept[owners_[buffer]] = true;
       }
     }
     for (size_t index = 0; index < late_; ++index) {
@@ -82,9 +84,8 @@ class Recomputer {
       const bool is_send = task.boxing() != nullptr && task.boxing()->joins_stages();
       if (task.is_view() || is_send || pin_on(task) == Recompute::kNever) continue;
       for (const BufferId buffer : task.writes()) {
-        if (buffer == kNoValue || kept[buffer] ||
-            (draft_.plan.micro_batches > 1 && !draft_.plan.buffers[buffer].micro_batch))
-          continue;
+        const bool accumulates = repeats(task.phase) && buffer != kNoValue && !draft_.plan.buffers[buffer].micro_batch;
+        if (buffer == kNoValue || kept[buffer] || accumulates) continue;
         const ValueId value = draft_.values[buffer];
         const Provenance& origin = decisions_.analysis->provenance[value];
         const bool initialises_weight = origin.weight && origin.root == value && task.compute() != nullptr;

@@ -24,6 +24,7 @@ class Scheduler {
   Plan run(Schedule order) && {
     for (size_t task = 0; task < tasks_.size(); ++task) {
       if (const Boxing* boxing = queued(task)) note(task, *boxing);
+      laps_ = std::max(laps_, lap_of(tasks_[task].phase) + 1);
     }
     for (const Binding& input : plan_.inputs) ready(input.buffer);
     size_t next = 0;
@@ -290,14 +291,15 @@ class Scheduler {
       passages[phase] = {static_cast<int>(stage.instructions.size()), append(stages_[number].receives[phase]),
                          append(stages_[number].bodies[phase])};
     }
-    stage.passes =
-        order_passes(passages, order, static_cast<int>(number), static_cast<int>(stages_.size()), plan_.micro_batches);
+    stage.passes = order_passes(passages, order, static_cast<int>(number), static_cast<int>(stages_.size()),
+                                plan_.micro_batches, laps_);
   }
 
   Plan plan_;
   std::vector<Draft::Task> tasks_;
   int64_t bucket_bytes_;
   Phase phase_ = Phase::kPrologue;
+  int laps_ = 1;
   std::vector<StageState> stages_;
   std::vector<BufferState> buffers_;
   std::map<Key, Bucket> open_;

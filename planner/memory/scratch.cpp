@@ -9,6 +9,7 @@
 #include "ir/scratch_answers.h"
 #include "ops/costs.h"
 #include "ops/definition.h"
+#include "ops/matrices.h"
 
 namespace meshwright {
 namespace {
@@ -146,7 +147,8 @@ int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
     const auto* compute = std::get_if<Compute>(&instruction.action);
     if (compute == nullptr || needs_none(*compute)) continue;
     const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));
-    most = std::max(most, known == measured_.end() ? estimate_scratch(plan, compute->op) : known->second.bytes);
+    const int64_t kernel = known == measured_.end() ? estimate_scratch(plan, compute->op) : known->second.bytes;
+    most = std::max(most, kernel + ops::routing_scratch(plan, compute->op));
   }
   return most;
 }

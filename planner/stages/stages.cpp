@@ -25,7 +25,7 @@ int stage_of(const Step::Slot& slot, const Candidate& candidate) {
   return slot.keeps_stage ? slot.now.mesh.first / candidate.mesh().ranks() : kFree;
 }
 
-// By position. They never descend.
+// By position, with the stages of each lap numbered on from those of the last. They never descend.
 std::vector<int> pins_of(const StepAnalysis& analysis, const ForwardOrder& forward_order, const Candidate& candidate) {
   std::vector<int> pins;
   const bool by_module =
@@ -40,8 +40,9 @@ std::vector<int> pins_of(const StepAnalysis& analysis, const ForwardOrder& forwa
       const int slot = analysis.step.places[analysis.provenance[analysis.provenance[value].root].maker].slot;
       if (slot >= 0) stage = stage_of(analysis.step.slots[slot], candidate);
     }
-    pins.push_back(stage < reached ? kFree : stage);
-    reached = std::max(reached, stage);
+    while (stage != kFree && stage < reached) stage += candidate.stages;
+    pins.push_back(stage < candidate.stages * candidate.laps ? stage : kFree);
+    reached = std::max(reached, pins.back());
   }
   return pins;
 }
@@ -55,11 +56,11 @@ Stages settle_slots(const StepAnalysis& analysis, const Candidate& candidate, St
   return stages;
 }
 
-// `cuts` holds the first position of each stage but the first.
-Stages stages_from(const ForwardOrder& forward_order, const std::vector<int>& cuts) {
+// `cuts` holds the first position of each stage in each lap, but for the very first.
+Stages stages_from(const ForwardOrder& forward_order, const std::vector<int>& cuts, const Candidate& candidate) {
   Stages stages;
   for (const int position : forward_order.position_of)
-    stages.push_back(static_cast<int>(std::ranges::upper_bound(cuts, position) - cuts.begin()));
+    stages.push_back(static_cast<int>(std::ranges::upper_bound(cuts, position) - cuts.begin()) % candidate.stages);
   return stages;
 }
 
@@ -120,7 +121,7 @@ int pinned_stages(const StepAnalysis& analysis, const ForwardOrder& forward_orde
 
 Stages cut_stages(const StepAnalysis& analysis, const ForwardOrder& forward_order, const Candidate& candidate,
                   const Hardware& hardware) {
-  const int stages = candidate.stages;
+  const int stages = candidate.stages * candidate.laps;
   if (stages == 1 || forward_order.positions.empty())
     return settle_slots(analysis, candidate, Stages(analysis.graph().ops.size()));
   const std::vector<Gap> gaps = list_gaps(forward_order, pins_of(analysis, forward_order, candidate), stages);
@@ -129,8 +130,8 @@ Stages cut_stages(const StepAnalysis& analysis, const ForwardOrder& forward_orde
   // The cuts fall between different pairs of ranks, and only some of those cross nodes.
   auto sending = [&](const Gap& gap, int from_stage) {
     if (gap.crossing_bytes == 0) return 0.0;
-    const Price price =
-        costs.transfer(gap.crossing_bytes, candidate.mesh(from_stage).first, candidate.mesh(from_stage + 1).first);
+    auto first_rank = [&](int stage) { return candidate.mesh(stage % candidate.stages).first; };
+    const Price price = costs.transfer(gap.crossing_bytes, first_rank(from_stage), first_rank(from_stage + 1));
     return price.busy + price.waiting / 2;
   };
 
@@ -162,7 +163,7 @@ Stages cut_stages(const StepAnalysis& analysis, const ForwardOrder& forward_orde
     end = starts[stage][end];
     cuts[stage - 1] = gaps[end].position;
   }
-  return settle_slots(analysis, candidate, stages_from(forward_order, cuts));
+  return settle_slots(analysis, candidate, stages_from(forward_order, cuts, candidate));
 }
 
 Stages follow_inputs(const StepAnalysis& analysis, const Candidate& candidate) {
@@ -197,9 +198,9 @@ Stages draw_stages(const StepAnalysis& analysis, const ForwardOrder& forward_ord
     if (forward_order.positions[position].layer) cuts.push_back(position + 1);
   }
   if (!cuts.empty()) cuts.pop_back();
-  while (std::ssize(cuts) >= candidate.stages)
+  while (std::ssize(cuts) >= int64_t{candidate.stages} * candidate.laps)
     cuts.erase(cuts.begin() + static_cast<ptrdiff_t>(random() % cuts.size()));
-  Stages stages = stages_from(forward_order, cuts);
+  Stages stages = stages_from(forward_order, cuts, candidate);
   const bool scattered = std::ssize(cuts) + 1 < candidate.stages || random() % 3 == 0;
   for (int& stage : stages) {
     if (scattered && random() % 4 == 0) stage = static_cast<int>(random() % candidate.stages);

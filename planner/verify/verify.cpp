@@ -8,6 +8,7 @@
 
 #include "ir/channels_last.h"
 #include "ops/fused.h"
+#include "ops/matrices.h"
 #include "planner/verify/verify_memory.h"
 #include "planner/verify/verify_order.h"
 
@@ -64,8 +65,27 @@ void check_layouts(const Site& at, const Op& op, std::span<const BufferId> input
   }
 }
 
+// Rows can travel along one axis only, on which each operand is split by its rows or else by its groups.
+void check_routing(const Site& at, const ops::Grouped& view) {
+  const Op& op = view.op;
+  const Layout& groups = at.buffer(op.inputs.at(ops::Grouped::kGroups)).layout;
+  const Layout& held = at.buffer(op.inputs.at(ops::Grouped::kHeld)).layout;
+  for (size_t axis = 0; axis < groups.size(); ++axis) {
+    if (!groups[axis].is_split() || !held.at(axis).is_split()) continue;
+    at.expect(std::ranges::count_if(held, &Sbp::is_split) == 1, op.name, " routes rows to groups that two axes divide");
+    auto expect_split = [&](BufferId id, std::optional<int> row_dim) {
+      const Sbp& model = row_dim ? groups[axis] : held[axis];
+      at.expect(at.buffer(id).layout.at(axis) == Sbp::split(row_dim.value_or(0), model.outer, model.extent), op.name,
+                " routes rows, but buffer ", id, " is not split as its ", row_dim ? "rows" : "groups", " are");
+    };
+    for (size_t input = 0; input < op.inputs.size(); ++input) expect_split(op.inputs[input], view.row_dim(input));
+    expect_split(op.outputs.at(0), view.sums_rows() ? std::nullopt : std::optional(0));
+  }
+}
+
 void check_layouts(const Site& at, const Compute& compute) {
   const Op& op = compute.op;
+  if (const auto grouped = ops::as<ops::Grouped>(op)) check_routing(at, *grouped);
   const std::optional<ops::Fused> fused = ops::as<ops::Fused>(op);
   if (!fused) return check_layouts(at, op, op.inputs, op.outputs);
   for (int64_t member = 0; member < fused->members(); ++member)

@@ -37,6 +37,7 @@ def install(ticket: str) -> None:
         _cuda_names,
         _cuda_tensors,
         _data_parallel,
+        _experts,
         _flop_counts,
         _fused_optimizers,
         _jpeg,
@@ -71,6 +72,7 @@ def install(ticket: str) -> None:
     _print_from_host()
     for part in (_saving, _moving, _mapped_files, _safetensors, _jpeg, _compile, _attention_interfaces, _scaled_mm):
         part.install()
+    _experts.install()
     if _recorder.loads_on_nodes() and _recorder.computes():
         from meshwright.data import _workers
 

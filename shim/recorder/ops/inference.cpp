@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/probe.h"
+#include "ops/sorting.h"
 #include "ops/sources.h"
 #include "shim/recorder/device/python.h"
 #include "shim/recorder/device/recorder.h"
@@ -53,7 +54,8 @@ bool describe_call(const c10::OperatorHandle& op, Arguments arguments, Call& cal
       if (operand.writes) at::assert_no_internal_overlap(tensor);
     };
     if (is_scalar_input(schema, index, value)) {
-      call.op.args.emplace_back(ScalarInput{});
+      const std::optional<int64_t> divisor = divisor_of_order(schema, arguments, index);
+      call.op.args.push_back(divisor ? Arg(*divisor) : ScalarInput{});
     } else if (value.isNone() && is_optional_tensor(formal)) {
       add_operand(at::Tensor());
       call.op.args.emplace_back(TensorArg{});
@@ -217,6 +219,18 @@ bool is_scalar_input(const c10::FunctionSchema& schema, size_t index, const c10:
   if (type->kind() != c10::TypeKind::NumberType) return false;
   const OpName name(schema.name());
   return name.in_place() || !definition_of(name).has(Trait::kConstantNumbers);
+}
+
+std::optional<int64_t> divisor_of_order(const c10::FunctionSchema& schema, Arguments arguments, size_t index) {
+  if (index != ops::FloorDivide::kDivisor || schema.name() != ops::FloorDivide::kName) return std::nullopt;
+  const c10::IValue& number = arguments[index];
+  const at::Scalar divisor = number.isTensor() ? number.toTensor().item() : number.toScalar();
+  const at::Tensor& dividend = arguments[0].toTensor();
+  if (!divisor.isIntegral(/*includeBool=*/false) || dividend.device().type() != kMesh) return std::nullopt;
+  const ValuePtr& value = cell_of(dividend).value();
+  const bool is_order =
+      value && value->producer && ops::is<ops::Sort>(value->producer->call->op) && value->id.output == 1;
+  return is_order ? std::optional(divisor.toLong()) : std::nullopt;
 }
 
 Inference infer(const c10::OperatorHandle& op, Arguments arguments) {

@@ -35,6 +35,8 @@ struct Inference {
 
 // Whether an argument is given anew with each run, and so is no part of a call's metadata.
 bool is_scalar_input(const c10::FunctionSchema& schema, size_t index, const c10::IValue& value);
+// Such a number stays in the graph if it divides a sort's order. It then says which token each sorted row belongs to.
+std::optional<int64_t> divisor_of_order(const c10::FunctionSchema& schema, Arguments arguments, size_t index);
 
 // The tensors must be on the mesh, and prepared for reading.
 // Throws what the op would throw on the CPU if the arguments do not fit.

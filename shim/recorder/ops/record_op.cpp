@@ -130,7 +130,11 @@ struct ReadArguments {
       const c10::Argument& formal = schema.arguments()[index];
       bool ready = true;
       if (is_scalar_input(schema, index, value)) {
-        key.add('$'), key.add(scalars.emplace_back(scalar_from(value)).index());
+        if (const auto divisor = divisor_of_order(schema, Arguments(arguments.data(), arguments.size()), index)) {
+          key.add('/'), key.add(*divisor);
+        } else {
+          key.add('$'), key.add(scalars.emplace_back(scalar_from(value)).index());
+        }
       } else if (for_each_tensor(value, [&](const at::Tensor& tensor) { ready = ready && is_plain_mesh(tensor); })) {
         if (!ready) value = bring_to_mesh(op, value, formal);
         for_each_tensor(value, [&](const at::Tensor& tensor) { add_operand(tensor); });
