@@ -59,6 +59,8 @@ ROWS = {
 # They show whether the kernels suit kinds of op, rather than the shapes above.
 OTHER_ROWS = {
     "bert": Row("BERT", "bert", 8, "machine", 1.4, draws=True),
+    "mixture": Row("Mixture of experts", "mixture", 8, "machine", 1.5),
+    "mixture-1gbit": Row("Mixture of experts, 1 Gbit/s", "mixture", 8, "1gbit", 2),
     "vit": Row("ViT", "vit", 8, "machine", 1.4),
     "mobilenet": Row("MobileNetV2", "mobilenet_v2", 8, "machine", 1.3, draws=True),
     "efficientnet": Row("EfficientNet-B0", "efficientnet_b0", 8, "machine", 1.3, draws=True),

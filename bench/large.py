@@ -11,11 +11,15 @@ def main() -> None:
     parser.add_argument("model", choices=WORKLOADS)
     parser.add_argument("--rows", type=int, required=True)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--tokens", type=int)
     parser.add_argument("--bf16", action="store_true", help="train under autocast")
+    parser.add_argument("--bf16-weights", action="store_true")
     args = parser.parse_args()
 
     with torch.device("mesh"):
-        workload = WORKLOADS[args.model](rows=args.rows, **({"layers": args.layers} if args.layers else {}))
+        sizes = {size: vars(args)[size] for size in ("rows", "layers", "tokens") if vars(args)[size]}
+        torch.set_default_dtype(torch.bfloat16 if args.bf16_weights else torch.float32)
+        workload = WORKLOADS[args.model](**sizes)
     optimizer = workload.optimizer(workload.model.parameters())
     while True:
         optimizer.zero_grad()

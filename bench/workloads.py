@@ -87,6 +87,21 @@ def mixture(
     return language_model(Qwen3MoeForCausalLM(config), vocabulary, rows, tokens)
 
 
+def gpt(layers: int, width: int, heads: int, vocabulary: int, rows: int, tokens: int) -> Workload:
+    """As large ones are trained: without dropout."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": vocabulary, "n_positions": tokens}
+    plain = {
+        "attn_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "activation_function": "gelu",
+        "use_cache": False,
+    }
+    return language_model(GPT2LMHeadModel(GPT2Config.from_dict(sizes | plain)), vocabulary, rows, tokens)
+
+
 def gpt2(layers: int = 12, rows: int = 4, tokens: int = 128) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -142,6 +157,10 @@ CLASSIFIERS = "resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "d
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "llama": llama,
     "mixture": mixture,
+    "long-row": partial(llama, layers=2, width=128, hidden=352, heads=2, groups=2, vocabulary=512, rows=1, tokens=8192),
+    "vocabulary": partial(
+        llama, layers=2, width=128, hidden=352, heads=2, groups=2, vocabulary=128256, rows=1, tokens=4096
+    ),
     "gpt2": gpt2,
     "bert": bert,
     "vit": vit,

@@ -1,6 +1,7 @@
 #include "client/session.h"
 
 #include <algorithm>
+#include <iomanip>
 #include <numeric>
 #include "client/dispatch/script_times.h"
 #include "ops/definition.h"
@@ -187,18 +188,30 @@ Order Session::prepare(std::shared_ptr<const Program> program, std::vector<Input
   return order;
 }
 
-Session::Ran Session::run(const Order& order, Uplink::Locate locate) try {
-  if (computes()) uplink_.note_lines(order.run, std::move(locate));
+Session::Ran Session::run(const Order& order, const Uplink::Locate& locate) try {
+  if (computes()) uplink_.note_lines(order.run, locate);
   Ran ran = use([&] {
     history_.replace_changing_files(dispatcher_.holdings());
     return Ran{dispatcher_.run(order), planners_};
   });
+  report_unsplit_ops(*ran.plan, locate);
   if (order.program->ends_step()) ScriptTimes::of_process().end_step();
   if (computes()) use([&] { history_.consider_snapshot(dispatcher_.holdings(), order.program->ends_step()); });
   return ran;
 } catch (const RunFailure&) {
   uplink_.void_runs_from(order.run);
   throw;
+}
+
+void Session::report_unsplit_ops(const KnownPlan& plan, const Uplink::Locate& locate) {
+  for (const wire::UnsplitT& op : plan.unsplit) {
+    if (!reported_ops_.insert(op.name).second) continue;
+    wire::NoticeT notice;
+    notice.text = concat(op.name, " has no sharding rule, so every rank runs it whole. It is forecast to take ",
+                         std::fixed, std::setprecision(2), op.seconds * 1e3, " ms of a run's ", plan.seconds * 1e3,
+                         " ms, and was recorded at ", locate(op.origin));
+    uplink_.tell_launcher(Message(std::move(notice)));
+  }
 }
 
 Terms Session::read(Handle handle, bool gives_shape) {

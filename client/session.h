@@ -34,7 +34,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Returns at once, unless too many earlier runs are unfinished. The inputs that are not kept are gone afterwards.
   // `order` is from `prepare`.
-  Ran run(const Order& order, Uplink::Locate locate);
+  Ran run(const Order& order, const Uplink::Locate& locate);
   // Numbers a run, its uploads and its outputs.
   Order prepare(std::shared_ptr<const Program> program, std::vector<Input> inputs, std::vector<Scalar> scalars,
                 const MathMode& math);
@@ -80,10 +80,12 @@ class Session : public std::enable_shared_from_this<Session> {
   bool await_runs(size_t unfinished, std::chrono::milliseconds patience) {
     return uplink_.has_at_most(unfinished, patience);
   }
-  // The same for what a read waits for: every run has finished, or has at least been queued on every GPU.
-  bool await_issue(std::chrono::milliseconds patience) { return uplink_.has_issued_all(patience); }
+  // The same for what a read waits for: every run has finished, or has at least been queued on every GPU. Runs whose
+  // plans were brief the last time need not have, so that the read follows them without a round trip.
+  bool await_issue(std::chrono::milliseconds patience) { return uplink_.is_ready_for_read(patience); }
 
  private:
+  void report_unsplit_ops(const KnownPlan& plan, const Uplink::Locate& locate);
   // Runs `work` on workers that are up to date, again from its start each time that it is interrupted.
   template <class Work>
   auto use(Work work);
@@ -114,6 +116,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Dispatcher dispatcher_;
   Handle next_handle_ = 0;
   std::map<std::string, bool> workers_have_;
+  std::set<std::string> reported_ops_;
   int64_t next_save_ = 0;
   int planners_ = 0;
   int lead_ = -1;              // The id of the node that has the planner.

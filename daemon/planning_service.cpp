@@ -34,17 +34,20 @@ std::map<std::string, int> count_conversions(const Plan& plan) {
   return counts;
 }
 
-double unsplit_seconds(const Planned& planned) {
+std::vector<wire::UnsplitT> unsplit_ops(const Planned& planned) {
   const Plan& plan = planned.segment.plan;
-  double seconds = 0;
+  std::vector<wire::UnsplitT> found;
   for (const Stage& stage : plan.stages) {
     for (Cursor at(stage, plan.micro_batches); !planned.unsplit_ops.empty() && !at.done(); at.advance()) {
       const auto* compute = std::get_if<Compute>(&at.instruction().action);
-      if (compute != nullptr && planned.unsplit_ops.contains(ops::reported_name(compute->op).text()))
-        seconds += compute->seconds;
+      const std::string name = compute == nullptr ? "" : ops::reported_name(compute->op).text();
+      if (!planned.unsplit_ops.contains(name)) continue;
+      auto known = std::ranges::find(found, name, &wire::UnsplitT::name);
+      if (known == found.end()) known = found.insert(known, {.name = name, .origin = compute->op.origin});
+      known->seconds += compute->seconds;
     }
   }
-  return seconds;
+  return found;
 }
 
 wire::PlannedT facts_of(const Planned& planned) {
@@ -53,7 +56,7 @@ wire::PlannedT facts_of(const Planned& planned) {
   facts.plan = planned.id;
   facts.is_move = planned.is_move;
   facts.mesh = plan.stages[0].mesh.axes;
-  facts.stages = static_cast<int>(plan.stages.size());
+  facts.stages = planned.alone ? 1 : static_cast<int>(plan.stages.size());
   facts.micro_batches = plan.micro_batches;
   facts.ops = planned.ops;
   facts.recomputed_ops = planned.segment.recomputed_ops;
@@ -65,7 +68,7 @@ wire::PlannedT facts_of(const Planned& planned) {
     phase.seconds = planned.effort->seconds.at(part);
   }
   facts.predicted_seconds = planned.segment.forecast.time.total();
-  facts.predicted_unsplit_seconds = unsplit_seconds(planned);
+  for (const wire::UnsplitT& op : unsplit_ops(planned)) facts.predicted_unsplit_seconds += op.seconds;
   facts.predicted_peak_bytes = planned.segment.peak_bytes();
   facts.unsplit_ops = counts_of(planned.unsplit_ops);
   facts.conversions = counts_of(count_conversions(plan));
@@ -125,6 +128,9 @@ Message PlanningService::ready(const Planned* planned) const {
     answer.inputs = to_wire(planned->segment.inputs);
     answer.outputs = to_wire(planned->segment.outputs);
     answer.sizing = planned->sizing.placements.flatten();
+    answer.seconds = planned->segment.forecast.time.total();
+    for (const wire::UnsplitT& op : unsplit_ops(*planned))
+      answer.unsplit.push_back(std::make_unique<wire::UnsplitT>(op));
     answer.has_range = !planned->sizing.stages.empty();
   }
   return Message(std::move(answer));

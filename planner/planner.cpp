@@ -170,12 +170,13 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   const std::string effort = inherits ? verdict.kept.value().effort : describe_effort(watch);
   if (!answer.keeps_mesh && has_weights) {
     meshes_.keep({choice.decisions.candidate, profile.trains ? profile.work_seconds : 0, runners_up, effort,
-                  answer.space->has_backward()});
+                  answer.space->has_backward(), profile.work_seconds});
   }
   const int first = add_step(segments, answer,
-                             answer.space->has_work() ? summarise(choice, hardware_, runners_up, effort,
-                                                                  ranged ? ranged->sizing.describe(sizes) : "")
-                                                      : "",
+                             answer.space->has_work()
+                                 ? summarise(choice, hardware_, runners_up, effort,
+                                             ranged ? ranged->sizing.describe(sizes) : "", repeats || profile.trains)
+                                 : "",
                              watch);
   plans_[first].sizing = ranged ? std::move(ranged->sizing) : PlanSizing::only_for(sizes);
   return first;
@@ -193,6 +194,7 @@ int Planner::add_step(const std::vector<StepSegment>& segments, StepAnswer& answ
     planned.modules = whole.graph().modules;
     planned.step = ids;
     planned.summary = summary;
+    planned.alone = answer.choice.decisions.candidate.alone;
   }
   for (size_t op = 0; op < whole.graph().ops.size() && hardware_.ranks() > 1; ++op) {
     if (!whole.refined.rules[op])

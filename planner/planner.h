@@ -15,6 +15,7 @@ struct Planned {
   SegmentPlan segment;
   bool is_move = false;
   bool has_work = false;  // Matmuls or their like, in it or elsewhere in its step.
+  bool alone = false;     // One rank does everything.
   int ops = 0;
   std::map<std::string, int> unsplit_ops;  // Those that run broadcast for want of a rule.
   std::vector<Module> modules;

@@ -18,7 +18,7 @@ int Candidate::data_ranks() const {
 std::string Candidate::name() const {
   constexpr std::array kRoles = {"data", "tensor", "mixed", "expert", "context"};
   std::vector<std::string> degrees;
-  if (stages > 1) degrees.push_back(concat("pipeline ", stages));
+  if (stages > 1 && !alone) degrees.push_back(concat("pipeline ", stages));
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     if (axes[axis] > 1) degrees.push_back(concat(kRoles.at(static_cast<size_t>(roles[axis])), ' ', axes[axis]));
   }

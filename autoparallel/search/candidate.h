@@ -32,6 +32,7 @@ struct Candidate {
   std::optional<int> zero;  // Otherwise each weight and state lies as suits it best.
   int laps = 1;             // With more than one, the forward pass goes through all the stages so many times.
   bool chunked = false;     // Only the ops around the largest activation run in micro-batches.
+  bool alone = false;       // Each rank is a stage, and all but the first are empty.
 
   Mesh mesh(int stage = 0) const { return {axes, stage * Mesh{axes}.ranks()}; }
   // The ranks that divide the batch, or may.

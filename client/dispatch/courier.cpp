@@ -127,7 +127,7 @@ void Courier::stream_piece(Handle handle, const Holdings::Held& value, int rank,
   const DType dtype = stored.type.dtype;
   const auto& [mesh, layout] = value.placement;
   for (const Region& chunk : chunks_of(piece_of(value.type.shape, layout, mesh, rank), dtype)) {
-    Blob bytes = Blob::allocate(product(shape_of(chunk)) * item_size(dtype));
+    Blob bytes = blob_outside_heap(product(shape_of(chunk)) * item_size(dtype));
     assemble(chunk, dtype, parts, bytes.bytes);
     if (dtype != value.type.dtype) bytes = arithmetic_.cast(bytes, dtype, value.type.dtype);
     uplink_.send_to_rank(Message(upload, rank, bytes));

@@ -53,9 +53,12 @@ Dispatcher::PlanPtr Dispatcher::take_plan(const Message& reply) {
   const auto& ready = *reply.as<wire::PlanReadyT>();
   if (ready.plan < 0) return nullptr;
   next_plan_ = std::max(next_plan_, ready.plan + 1);
+  std::vector<wire::UnsplitT> unsplit;
+  for (const auto& op : ready.unsplit) unsplit.push_back(*op);
   return std::make_shared<KnownPlan>(KnownPlan{ready.plan, ready.has_work, from_wire(ready.inputs),
                                                from_wire(ready.outputs), ready.spare_bytes, ready.memory_limit,
-                                               loads_[ready.plan], Sizing::parse(ready.sizing), ready.has_range});
+                                               loads_[ready.plan], Sizing::parse(ready.sizing), ready.has_range,
+                                               ready.seconds, std::move(unsplit)});
 }
 
 Dispatcher::PlanPtr Dispatcher::plan_for(const Order& order, const std::vector<int64_t>& held_bytes) {
@@ -134,7 +137,7 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
   }
   commit(order, plan);
   if (plan->has_work && plan->id >= first_plan_) last_with_work_ = plan->id;
-  return {plan->id, plan->has_work, plan->has_range, std::move(held_bytes)};
+  return {plan, std::move(held_bytes)};
 }
 
 // A value is held twice while it moves. If there is no room for that, they go in two lots: first those that shrink, or
@@ -370,7 +373,7 @@ void Dispatcher::send_run(const Order& order, const KnownPlan& plan) {
   run.math = to_wire(order.math);
   run.sizes = order.sizes;
   run.ends_step = program.ends_step();
-  uplink_.note_run(order.run, program.segment >= 0, std::move(lent));
+  uplink_.note_run(order.run, plan.id, program.segment >= 0, std::move(lent));
   uplink_.send_to_nodes(Message(std::move(run)));
 }
 

@@ -24,9 +24,7 @@ class Dispatcher {
     std::function<bool()> resume;
   };
   struct Outcome {
-    int plan = 0;
-    bool has_work = false;
-    bool has_range = false;
+    std::shared_ptr<const KnownPlan> plan;
     std::vector<int64_t> held_bytes;  // By rank: what the script held there besides the inputs.
   };
 

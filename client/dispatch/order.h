@@ -49,6 +49,8 @@ struct KnownPlan {
   std::vector<Message> loads;  // By stage.
   Sizing sizing;               // Of the placements, and so the sizes for which it holds.
   bool has_range = false;      // It holds for more than the sizes that it was made for.
+  double seconds = 0;          // As forecast.
+  std::vector<wire::UnsplitT> unsplit;
 
   bool leaves_room_for(const std::vector<int64_t>& held_bytes) const;
   // On the fullest rank.

@@ -7,6 +7,10 @@
 namespace meshwright {
 namespace {
 
+// A script may be deaf to signals for this long.
+constexpr std::chrono::milliseconds kBriefRun{50};
+constexpr size_t kMostBriefPlans = 1024;
+
 Message reached(int attempt, wire::Milestone milestone) {
   wire::ReachedT news;
   news.attempt = attempt;
@@ -229,6 +233,9 @@ void Uplink::finish_run(int64_t run, int rank) {
     newest_finished_ = run;
     if (!std::exchange(has_advanced_, true)) launcher_->send(reached(attempt_, wire::Milestone::Advanced));
   }
+  if (brief_plans_.size() > kMostBriefPlans) brief_plans_.clear();
+  const bool was_brief = std::chrono::steady_clock::now() - running.sent_at < kBriefRun;
+  was_brief ? void(brief_plans_.insert(running.plan)) : void(brief_plans_.erase(running.plan));
   inbox_.running.erase(run);
   lines_.erase(run);
 }
@@ -297,10 +304,10 @@ void Uplink::pace(size_t node, int64_t bytes, bool of_model) {
   }
 }
 
-void Uplink::note_run(int64_t run, bool advances, std::vector<Blob> lent) {
+void Uplink::note_run(int64_t run, int plan, bool advances, std::vector<Blob> lent) {
   unconfirmed_bytes_.clear();  // Only so many runs are ever ahead.
   const std::lock_guard lock(mutex_);
-  inbox_.running[run] = {nodes_, advances, {}, std::move(lent)};
+  inbox_.running[run] = {nodes_, advances, {}, std::move(lent), plan, std::chrono::steady_clock::now()};
 }
 
 void Uplink::note_lines(int64_t run, Locate locate) {
@@ -354,8 +361,9 @@ bool Uplink::has_at_most(size_t unfinished_runs, std::chrono::milliseconds patie
   return wait_at_most(patience, [&] { return inbox_.running.size() <= unfinished_runs; });
 }
 
-bool Uplink::has_issued_all(std::chrono::milliseconds patience) {
-  return wait_at_most(patience, [&] { return all_issued(); });
+bool Uplink::is_ready_for_read(std::chrono::milliseconds patience) {
+  auto is_brief = [&](const auto& run) { return brief_plans_.contains(run.second.plan); };
+  return wait_at_most(patience, [&] { return all_issued() || std::ranges::all_of(inbox_.running, is_brief); });
 }
 
 }  // namespace meshwright

@@ -78,7 +78,7 @@ class Uplink {
   // worker ends the wait, and is left to the next.
   void pace(size_t node, int64_t bytes, bool of_model);
   // `lent` is held until the run is done. `advances` is for a run of the script's own.
-  void note_run(int64_t run, bool advances, std::vector<Blob> lent);
+  void note_run(int64_t run, int plan, bool advances, std::vector<Blob> lent);
   void note_lines(int64_t run, Locate locate);
   // From note_lines until it has finished, or has been declared void with all later runs.
   bool may_fail(int64_t run);
@@ -94,7 +94,7 @@ class Uplink {
 
   // Any thread may call these, and they are never interrupted. They say whether it holds by the end of `patience`.
   bool has_at_most(size_t unfinished_runs, std::chrono::milliseconds patience);
-  bool has_issued_all(std::chrono::milliseconds patience);
+  bool is_ready_for_read(std::chrono::milliseconds patience);
 
  private:
   struct Running {
@@ -102,6 +102,8 @@ class Uplink {
     bool advances = false;
     std::set<int> issued;  // The nodes, by their first ranks.
     std::vector<Blob> lent;
+    int plan = 0;
+    std::chrono::steady_clock::time_point sent_at;
     bool precedes_save = false;
   };
   // What one attempt's nodes have said.
@@ -146,6 +148,7 @@ class Uplink {
   bool settled_ = false;
   Inbox inbox_;
   std::map<int64_t, Locate> lines_;  // Of the runs that no attempt has finished.
+  std::set<int> brief_plans_;
   int64_t newest_finished_ = -1;
   bool has_advanced_ = false;  // In this attempt.
   std::optional<std::string> failure_;

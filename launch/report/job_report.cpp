@@ -108,7 +108,6 @@ void JobReport::record_plan(const wire::PlannedT& planned) {
   plans_[planned.plan].facts = planned;
   longest_run_ = std::max(longest_run_, planned.predicted_seconds);
   for (const std::string& text : planned.notices) notice(text);
-  for (const auto& op : planned.unsplit_ops) notice(op->name + " has no sharding rule, so every rank runs it whole.");
 }
 
 void JobReport::record_run(const wire::DoneT& done) {

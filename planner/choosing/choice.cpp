@@ -83,6 +83,7 @@ class Chooser {
     if (!trials_.found()) return;
     release_roles();
     try_laps();
+    try_one_device();
   }
 
   void search_leanest() {
@@ -287,6 +288,14 @@ class Chooser {
       decisions.schedule = Schedule::kInterleaved;
       trials_.squeeze(decisions);
     }
+  }
+
+  // A job that would have to recompute there is not small.
+  void try_one_device() {
+    const std::optional<Candidate> alone = space_.one_device();
+    if (!alone || space_.work_seconds() >= trials_.best_seconds()) return;
+    const Searched searched = solve(*alone, {});
+    trials_.judge({&space_.whole().analysis, *alone, searched.strategy, space_.stages(*alone)});
   }
 
   bool is_pinned(Role role) const {

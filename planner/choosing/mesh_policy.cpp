@@ -68,6 +68,7 @@ std::optional<KeptMesh> MeshPolicy::mesh_under(const Step& step, bool has_work) 
 MeshPolicy::Verdict MeshPolicy::judge(const Step& step, const StepProfile& profile, bool repeats) {
   std::optional<KeptMesh> kept = mesh_under(step, profile.work_seconds > 0);
   const bool had_one = kept.has_value();
+  if (kept && kept->candidate.alone && profile.work_seconds > kSimilarWork * kept->work_seconds) kept.reset();
   if (kept && profile.trains) {
     const double ratio = profile.work_seconds / kept->trained_seconds;
     // The last of a loop of backward passes knows less than it seems to: the others use the weights too.

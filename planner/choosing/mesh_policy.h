@@ -23,12 +23,13 @@ struct KeptMesh {
   std::vector<std::string> runners_up;
   std::string effort;
   bool saw_gradients = false;
+  double work_seconds = 0;  // Of whatever it was chosen for.
 };
 
 // The first graph that uses a set of weights chooses the mesh and the stages. Later graphs, such as an evaluation or a
 // batch of another shape, run on the weights where they lie. The choice is made again only with better knowledge: for
 // the first training step after an evaluation, and for a step that has begun to repeat and is unlike the one that it
-// was made for.
+// was made for. One device alone is also given up for any graph with much more work.
 class MeshPolicy {
  public:
   struct Verdict {

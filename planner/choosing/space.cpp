@@ -173,11 +173,18 @@ std::vector<Candidate> Space::meshes() {
   return found;
 }
 
+std::optional<Candidate> Space::one_device() const {
+  const bool is_pinned = pins_.has_degrees() || pins_.zero || pins_.micro_batches || pins_.schedule || pinned_axes() ||
+                         pinned_stages(whole_.analysis, whole_.forward_order) > 1;
+  if (settled_ || is_pinned || !has_work() || hardware_.ranks() == 1) return std::nullopt;
+  return Candidate{.axes = {1}, .roles = {Role::kMixed}, .stages = hardware_.ranks(), .alone = true};
+}
+
 std::vector<Candidate> Space::variants(const Candidate& mesh, bool saving_memory) {
   std::set<int> counts = {1};
   if (pins_.micro_batches) {
     counts = {*pins_.micro_batches > 1 ? std::min(*pins_.micro_batches, most_micro_batches(mesh)) : 1};
-  } else if ((mesh.stages > 1 || saving_memory) && most_micro_batches(mesh) > 1) {
+  } else if (!mesh.alone && (mesh.stages > 1 || saving_memory) && most_micro_batches(mesh) > 1) {
     const int most =
         std::min(most_micro_batches(mesh), saving_memory ? INT16_MAX : kMostMicroBatchesPerStage * mesh.stages);
     counts = {most};
@@ -207,6 +214,7 @@ Candidate Space::draw(std::mt19937_64& random) {
 
 Stages Space::stages(const Candidate& candidate) {
   const Form& own = form(candidate);
+  if (candidate.alone) return Stages(own.analysis.graph().ops.size());
   const bool trains = has_backward_ && own.forward_order.layers() > 0;
   if (settled_ && !trains) return follow_inputs(own.analysis, candidate);
   return cut_stages(own.analysis, own.forward_order, candidate, hardware_);

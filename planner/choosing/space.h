@@ -31,6 +31,8 @@ class Space {
 
   // Each with one micro-batch.
   std::vector<Candidate> meshes();
+  // The whole step on one of several devices, unless a pin or the weights' place rules that out.
+  std::optional<Candidate> one_device() const;
   // The variants of a mesh, by micro-batches. With `saving_memory`, also those that serve only that.
   std::vector<Candidate> variants(const Candidate& mesh, bool saving_memory);
   // Those whose widest stretch runs in chunks, from the fewest that could fit in `room` bytes on.

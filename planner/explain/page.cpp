@@ -28,8 +28,9 @@ constexpr const char* kPageHead = R"(<!DOCTYPE html>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
 pre { font-size: 12.5px; overflow-x: auto; background: #8881; padding: .8em; margin: .3em 0 }
 pre.summary { white-space: pre-wrap }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; padding: .25em .7em .25em 0; border-bottom: 1px solid #8884; overflow-wrap: anywhere }
+p.lead { font-size: 18px; margin: .2em 0 }
+table { border-collapse: collapse; display: block; overflow-x: auto }
+th, td { text-align: left; padding: .25em 1.4em .25em 0; border-bottom: 1px solid #8884; white-space: nowrap }
 svg { width: 100% } svg text { font-size: 12px; fill: currentColor } line { stroke: #8886 }
 i { display: inline-block; width: .8em; height: .8em; margin: 0 .35em 0 1em } summary { cursor: pointer }
 </style></head><body>
@@ -56,6 +57,14 @@ void draw_label(std::ostream& out, double x, double y, const char* anchor, const
 
 void open_chart(std::ostream& out, const char* name, double height) {
   out << "<svg class='" << name << "' role='img' aria-label='" << name << "' viewBox='0 0 1000 " << height << "'>";
+}
+
+// The summary's line with that label, if it has one.
+void draw_lead(std::ostream& out, std::string_view summary, const char* label) {
+  const std::string start = concat("\n  ", label, ' ');
+  if (summary.find(start) == std::string_view::npos) return;
+  summary.remove_prefix(summary.find_first_not_of(' ', summary.find(start) + start.size()));
+  out << "<p class='lead'>" << as_html(summary.substr(0, summary.find('\n'))) << "</p>";
 }
 
 // The first and the last of its forward pass.
@@ -156,8 +165,9 @@ void draw_memory(std::ostream& out, const SegmentPlan& segment, int64_t limit) {
 std::string draw_page(const std::string& summary, const std::vector<const SegmentPlan*>& segments,
                       const std::vector<Module>& modules, const Hardware& hardware) {
   std::ostringstream out;
-  out << std::setprecision(5) << kPageHead << "<h1>Meshwright plan</h1><pre class='summary'>The plan has "
-      << as_html(summary) << "</pre>\n";
+  out << std::setprecision(5) << kPageHead << "<h1>Meshwright plan</h1>";
+  for (const char* label : {"layout", "speed"}) draw_lead(out, summary, label);
+  out << "<pre class='summary'>The plan has " << as_html(summary) << "</pre>\n";
   for (size_t index = 0; index < segments.size(); ++index) {
     const SegmentPlan& segment = *segments[index];
     if (segments.size() > 1) out << "<h2>Segment " << index + 1 << " of " << segments.size() << "</h2>";

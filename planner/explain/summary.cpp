@@ -127,7 +127,7 @@ std::vector<StageFacts> stage_facts(const Decisions& decisions, const CostModel&
   return stages;
 }
 
-std::string describe_traffic(const Choice& choice) {
+std::string describe_traffic(const Choice& choice, const char* each) {
   std::map<std::string, int64_t> counts;
   for (size_t part = 0; part < choice.plan.segments.size(); ++part) {
     const Plan& plan = choice.plan.segments[part].plan;
@@ -145,7 +145,7 @@ std::string describe_traffic(const Choice& choice) {
   std::vector<std::string> parts;
   for (const auto& [name, count] : counts) parts.push_back(concat(count, ' ', name));
   if (parts.empty()) return "nothing";
-  return concat(spell_bytes(static_cast<double>(choice.plan.sent_bytes)), " a step from the busiest device; ",
+  return concat(spell_bytes(static_cast<double>(choice.plan.sent_bytes)), ' ', each, " from the busiest device; ",
                 join(parts));
 }
 
@@ -183,6 +183,8 @@ std::string why_it_lost(const Trial& trial, const StepPlan& winner, const Hardwa
 std::string scaling_warning(const Choice& choice, const Hardware& hardware) {
   const StepAnalysis& analysis = *choice.decisions.analysis;
   const TimeSpent& time = choice.plan.time;
+  if (choice.decisions.candidate.alone)
+    return "more devices will not help: one alone is fastest, so the others stay idle";
   const CostModel alone(hardware, {{1}}, choice.decisions.candidate.micro_batches);
   double one_device = time.script;
   for (const Ties::Node& node : analysis.ties.nodes) {
@@ -233,22 +235,23 @@ std::string describe_effort(const Stopwatch& watch) {
 }
 
 std::string summarise(const Choice& choice, const Hardware& hardware, const std::vector<std::string>& runners_up,
-                      const std::string& effort, const std::string& sizes) {
+                      const std::string& effort, const std::string& sizes, bool is_step) {
   const Decisions& decisions = choice.decisions;
   const Candidate& candidate = decisions.candidate;
   const Step& step = decisions.analysis->step;
   const StepPlan& plan = choice.plan;
+  const char* each = is_step ? "a step" : "a run";
   std::ostringstream text;
   auto line = [&](const char* label) -> std::ostream& { return text << "\n  " << std::left << std::setw(12) << label; };
 
   text << std::ranges::count(step.places, -1, &Step::Place::slot) << " ops";
   if (step.parts.size() > 1) text << " in " << step.parts.size() << " segments";
   text << " on a mesh of " << join(candidate.axes, " x ");
-  if (candidate.stages > 1) text << " for each of " << candidate.stages << " stages";
+  if (candidate.stages > 1 && !candidate.alone) text << " for each of " << candidate.stages << " stages";
   line("layout") << decisions.name();
   double all_weights = 0;
   const std::vector<StageFacts> stages = stage_facts(decisions, CostModel(hardware, candidate.mesh(), 1), all_weights);
-  for (size_t stage = 0; stage < stages.size() && stages.size() > 1; ++stage) {
+  for (size_t stage = 0; stage < stages.size() && stages.size() > 1 && !candidate.alone; ++stage) {
     if (stage + 1 == kStagesShown && stage + 1 < stages.size()) line("") << "...";
     if (stage + 1 >= kStagesShown && stage + 1 < stages.size()) continue;
     line(stage == 0 ? "stages" : "") << stage << " on " << candidate.mesh(static_cast<int>(stage));
@@ -257,10 +260,10 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
   if (!sizes.empty()) line("sizes") << sizes;
   line("rows") << describe_rows(decisions);
   line("work") << describe_work(decisions);
-  line("time") << spell_seconds(plan.time.total()) << " a step: " << spell_seconds(plan.time.computing)
+  line("time") << spell_seconds(plan.time.total()) << ' ' << each << ": " << spell_seconds(plan.time.computing)
                << " computing, " << spell_seconds(plan.time.communicating) << " communicating, "
                << spell_seconds(plan.time.idle) << " idle, " << spell_seconds(plan.time.script) << " in the script";
-  line("speed") << describe_speed(choice, hardware);
+  if (is_step) line("speed") << describe_speed(choice, hardware);
   line("memory") << spell_bytes(static_cast<double>(plan.peak_bytes)) << " of "
                  << spell_bytes(static_cast<double>(hardware.memory_bytes)) << " on the fullest device";
   line("") << describe_contents(choice);
@@ -268,7 +271,7 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
   line("weights") << spell_bytes(all_weights) << ", at most "
                   << spell_bytes(std::ranges::max(stages, {}, &StageFacts::weight_bytes).weight_bytes)
                   << " on a device";
-  line("moved") << describe_traffic(choice);
+  line("moved") << describe_traffic(choice, each);
   for (size_t place = 0; place < runners_up.size(); ++place) line(place == 0 ? "runners-up" : "") << runners_up[place];
   line("planning") << effort;
   if (const std::string warning = scaling_warning(choice, hardware); !warning.empty()) line("warning") << warning;

@@ -133,6 +133,10 @@ TEST_F(JobFile, PinsThatContradictTheClusterShowTheArithmetic) {
   expect_error("cluster: {nodes: 8}\nparallel: {data: 2, tensor: 1, pipeline: 2}",
                "job.yaml:2: parallel.pipeline (2) x parallel.tensor (1) x parallel.data (2) is 4 ranks, but the "
                "cluster has 8");
+  expect_error("cluster: {nodes: 4}\nparallel: {expert: 3}",
+               "parallel.expert (3) does not divide the cluster's 4 ranks");
+  expect_error("parallel: {data: 2, expert: 4}", "parallel.expert (4) does not divide parallel.data (2)");
+  expect_error("cluster: {nodes: 4}\nparallel: {data: 2, context: 4}", "parallel.context (4) x parallel.data (2) is 8");
   expect_error("parallel: {data: 32768, tensor: 32768, pipeline: 32768}", "is 35184372088832 ranks");
   expect_error("parallel:\n  random_plan: 1\n  zero: 0", "job.yaml:3: parallel.zero cannot be pinned together with");
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -85,6 +86,7 @@ def test_nccl_passes_the_conformance_suite_in_one_queue():
     [
         pytest.param("pipeline=4 schedule=1f1b", BLOCKING, marks=pytest.mark.quick),
         ("pipeline=4 schedule=zero_bubble", ONE_QUEUE),
+        ("pipeline=4 schedule=interleaved", ONE_QUEUE | BLOCKING),
         ("pipeline=2 data=2 schedule=gpipe", ONE_QUEUE | BLOCKING),
     ],
 )
@@ -92,6 +94,18 @@ def test_a_pipeline_ends_when_its_transfers_wait_for_each_other(script, pins, st
     outcome = launch(*pinned(f"{pins} micro_batches=8"), script(PIPELINE), **on(4, strictness)).succeeded()
     assert float(outcome.out) < 1e-12
     assert any(plan["stages"] > 1 and plan["micro_batches"] == 8 for plan in outcome.report["plans"])
+
+
+@pytest.mark.parametrize(
+    ("pins", "names"),
+    [("expert=3", ["experts", "one_sided_router", "experts_in_bf16"]), ("context=3", ["long_row", "prime_row"])],
+)
+def test_experts_and_positions_are_divided_among_gpus(pins, names):
+    models = HERE.parent / "planner" / "modern_models.py"
+    out = launch(*pinned(pins), models, *names, **on(3, ONE_QUEUE)).succeeded().out
+    distances = {name: float(distance) for distance, name in re.findall(r"^off by (\S+) for (\w+)", out, re.M)}
+    assert [name for name, far in distances.items() if far < (2e-2 if "bf16" in name else 1e-4)] == names, distances
+    assert out.count(f"layout      {pins.replace('=', ' ')}") == len(names)
 
 
 SUMS = """

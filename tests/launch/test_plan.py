@@ -191,3 +191,21 @@ def test_a_cluster_is_measured_once_and_again_if_the_cache_is_damaged(script, tm
     (cached,) = Path(tmp_path, "meshwright").glob("cluster-*")
     cached.write_text("nodes: [")
     assert seconds() > 0
+
+
+def test_a_step_whose_lengths_keep_changing_is_shown_whole(script):
+    text = """
+import itertools, torch
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for rows in itertools.count(20):
+    optimizer.zero_grad()
+    loss = model(torch.randn(rows, 64).cuda()).square().mean()
+    loss.item()
+    loss.backward()
+    optimizer.step()
+"""
+    outcome = launch("--cluster", "h100-1x8", script(text), verb="plan").succeeded()
+    assert "it keeps changing" in outcome.err
+    assert " in 2 segments" in outcome.out
+    assert " a step: " in outcome.out

@@ -38,10 +38,13 @@ def packed(rows, tokens):
 # By name: the model, its rows and tokens, and what else it is given.
 CASES = {
     "experts": (experts, 8, 9, None),
-    "many_experts": (lambda: experts(32, width=128), 4, 8, None),
+    "experts_read_early": (experts, 8, 9, None),
+    "experts_in_bf16": (lambda: experts().bfloat16(), 8, 9, None),
+    "many_experts": (lambda: experts(32, width=128), 4, 32, None),
     "two_experts": (lambda: experts(2), 2, 9, None),
     "one_sided_router": (one_sided_router, 6, 16, None),
     "long_row": (llama, 1, 192, None),
+    "longer_row": (lambda: llama(num_hidden_layers=1), 1, 2048, None),
     "prime_row": (llama, 2, 67, None),
     "short_row": (llama, 3, 2, None),
     "padded": (llama, 3, 64, padded),
@@ -61,6 +64,8 @@ def train(name, device):
         ids = torch.randint(model.config.vocab_size, (rows, tokens)).to(device)
         optimizer.zero_grad()
         loss = model(input_ids=ids, labels=ids, **options).loss
+        if name.endswith("read_early"):
+            loss.item()
         loss.backward()
         optimizer.step()
         losses.append(loss.detach().cpu()[None])

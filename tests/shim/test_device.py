@@ -119,7 +119,10 @@ for _ in range(3):
     assert outcome.report["host_ops"] == {"mine::count": 3}
     assert outcome.report["unsplit_ops"] == {"aten::nonzero_static": 3}
     assert outcome.err.count("mine::count runs in the script's process") == 1
-    assert outcome.err.count("aten::nonzero_static has no sharding rule") == 1
+    notices = [line for line in outcome.err.splitlines() if "aten::nonzero_static has no sharding rule" in line]
+    assert len(notices) == 1
+    assert " ms of a run's " in notices[0]
+    assert "train.py:5" in notices[0]
 
 
 UPDATES = """

@@ -95,7 +95,7 @@ int64_t Runner::run(Cut cut) try {
   order.sizes = std::move(sizes);
   sent.run = order.run;
   const Session::Ran ran = job.run(order, [undo](int origin) { return undo->note(origin).site.describe(); });
-  if (!order.sizes.empty()) families_.note_plan(ran.plan, ran.has_range);
+  if (!order.sizes.empty()) families_.note_plan(ran.plan->id, ran.plan->has_range);
 
   sent.inputs = order.inputs;
   std::vector<StepTrace::Port> sources;
@@ -209,8 +209,8 @@ void Runner::note_run(const Segment& segment, int64_t id, const Session::Ran& ra
   }
   least_held_.resize(ran.held_bytes.size(), INT64_MAX);
   std::ranges::transform(ran.held_bytes, least_held_, least_held_.begin(), std::ranges::min);
-  if (ran.has_work) std::tie(last_plan_, last_segment_) = std::pair(ran.plan, id);
-  steps_.note_run(id, ran.plan, sources);
+  if (ran.plan->has_work) std::tie(last_plan_, last_segment_) = std::pair(ran.plan->id, id);
+  steps_.note_run(id, ran.plan->id, sources);
   if (!last_plan_ || !std::ranges::any_of(segment.outputs, &Segment::Output::weight)) return;
   if (std::ranges::any_of(segment.scopes, &Scope::backward)) state_bytes_ = session().held_bytes();
   end_lap();
@@ -228,14 +228,16 @@ void Runner::trim_cache() {
 
 void Runner::end_lap() {
   std::optional<StepTrace> step = steps_.end_lap();
+  const bool gives_up = !step && !computes() && steps_.laps() >= kMostPlannedLaps;
+  if (gives_up) step = steps_.last_lap();
   if (step) step->held_bytes = least_held_;
   least_held_.clear();
   const std::shared_ptr<const KnownPlan> first = step ? session().plan_step(*step) : nullptr;
   if (computes()) return;
   detour_ = {};
   if (first && first->has_work) last_plan_ = first->id;
+  if (gives_up) print_plan_and_exit("it keeps changing");
   if (step) print_plan_and_exit(nullptr);
-  if (steps_.laps() >= kMostPlannedLaps) print_plan_and_exit("it keeps changing");
 }
 
 std::optional<wire::DescriptionT> Runner::describe_last_plan(bool with_page) {

@@ -24,6 +24,14 @@ StepFinder::Outline StepFinder::Lap::outline() const {
   return outline;
 }
 
+StepTrace StepFinder::Lap::trace() const {
+  StepTrace step{segments};
+  std::ranges::copy_if(links, std::back_inserter(step.links), [&](const StepTrace::Link& link) {
+    return std::ranges::count(segments, link.from.segment, &StepTrace::Entry::segment) > 0;
+  });
+  return step;
+}
+
 void StepFinder::note_run(int64_t segment, int plan, const std::vector<StepTrace::Port>& sources) {
   if (current_.segments.size() > kMostSegments) return;
   current_.add({segment, 1, plan});
@@ -56,12 +64,14 @@ std::optional<StepTrace> StepFinder::end_lap() {
     std::ranges::sort(identity);  // It may be met again from any of its laps.
     if (step.segments.size() > kMostSegments || !given_.insert(std::move(identity)).second) return std::nullopt;
     for (auto lap = first; lap != recent_.end(); ++lap) step.links.insert(lap->links.begin(), lap->links.end());
-    std::erase_if(step.links, [&](const StepTrace::Link& link) {
-      return std::ranges::count(step.segments, link.from.segment, &StepTrace::Entry::segment) == 0;
-    });
-    return StepTrace{std::move(step.segments), {step.links.begin(), step.links.end()}};
+    return step.trace();
   }
   return std::nullopt;
+}
+
+std::optional<StepTrace> StepFinder::last_lap() const {
+  if (recent_.empty() || recent_.back().segments.size() > kMostSegments) return std::nullopt;
+  return recent_.back().trace();
 }
 
 }  // namespace meshwright

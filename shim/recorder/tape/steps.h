@@ -16,6 +16,8 @@ class StepFinder {
   void note_run(int64_t segment, int plan, const std::vector<StepTrace::Port>& sources);
   // Gives each step once.
   std::optional<StepTrace> end_lap();
+  // The last lap as a step, though it has not repeated.
+  std::optional<StepTrace> last_lap() const;
   // The segment will not come again under that number, so no step has it.
   void forget(int64_t segment);
   int64_t laps() const { return laps_ended_; }
@@ -28,6 +30,7 @@ class StepFinder {
 
     void add(const StepTrace::Entry& entry);
     Outline outline() const;
+    StepTrace trace() const;
   };
 
   Lap current_;
