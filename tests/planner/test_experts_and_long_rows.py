@@ -29,7 +29,7 @@ def shares(outcome, key):
 def test_rows_reach_their_experts_however_few_or_sought_after_those_are():
     outcome = train(3, "parallel.expert=3", "experts two_experts one_sided_router rows")
     assert layouts(outcome) == ["expert 3"] * 4
-    assert "aten::sort" not in outcome.out
+    assert " searchsorted" not in outcome.out
     assert "rows        8 in all, 3 on a device" in outcome.out
     assert outcome.err.count("parallel.expert is relaxed") == 1
 
@@ -54,7 +54,7 @@ def test_micro_batches_pass_through_experts():
 
 
 def test_experts_are_right_when_a_read_keeps_their_sort():
-    assert "aten::sort" in train(2, "parallel.expert=2", "experts_read_early").out
+    assert " searchsorted" in train(2, "parallel.expert=2", "experts_read_early").out
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -91,9 +91,9 @@ def test_interleaved_stages_keep_their_weights(stages, micro_batches):
 def test_a_job_that_one_device_runs_fastest_leaves_the_others_idle(script):
     text = """
 import torch
-model = torch.nn.Linear(256, 256).cuda()
-for rows in 1, 20_000:
-    print(model(torch.ones(rows, 256, device="cuda")).sum().item())
+model = torch.nn.Linear(16, 16).cuda()
+for rows in 1, 200_000:
+    print(model(torch.ones(rows, 16, device="cuda")).sum().item())
     print(__import__("meshwright").last_plan().summary)
 """
     small, large = layouts(launch("--nodes", 2, script(text)).succeeded())
