@@ -19,6 +19,7 @@ auto Session::use(Work work) {
       throw *std::exchange(failed_run_, std::nullopt);
     }
     try {
+      uplink_.await_overdue_pieces();
       std::unique_lock releasing(release_mutex_);
       std::vector<Handle> handles = std::exchange(released_, {});
       std::erase_if(handles, [&](Handle handle) { return !retained_.extract(handle).empty(); });
@@ -150,6 +151,7 @@ void Session::restore(bool exactly) {
 void Session::replay(bool exactly) {
   history_.journal().for_each([&](const Journal::Entry& entry) {
     if (const auto* saw = std::get_if<Journal::Saw>(&entry)) {
+      uplink_.await_runs(0);
       const Terms terms = dispatcher_.read(saw->handle, exactly ? saw->value : dispatcher_.holdings().at(saw->handle));
       require(std::ranges::equal(arithmetic_.combine(saw->value.type, terms).bytes, saw->bytes),
               "the replay changed a shape that the script has already seen. Rounding has changed which elements an op "
@@ -214,7 +216,7 @@ void Session::report_unsplit_ops(const KnownPlan& plan, const Uplink::Locate& lo
   }
 }
 
-Terms Session::read(Handle handle, bool gives_shape) {
+std::optional<Terms> Session::read(Handle handle, bool gives_shape) try {
   return use([&] {
     const Holdings::Held& held = dispatcher_.holdings().at(handle);
     Terms terms = dispatcher_.read(handle, held);
@@ -223,6 +225,8 @@ Terms Session::read(Handle handle, bool gives_shape) {
     history_.record(Journal::Saw{handle, held, {whole.bytes.begin(), whole.bytes.end()}});
     return Terms{{whole}};
   });
+} catch (const Uplink::Overdue&) {
+  return std::nullopt;
 }
 
 void Session::release(Handle handle) {

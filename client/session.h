@@ -39,8 +39,9 @@ class Session : public std::enable_shared_from_this<Session> {
   Order prepare(std::shared_ptr<const Program> program, std::vector<Input> inputs, std::vector<Scalar> scalars,
                 const MathMode& math);
   bool may_fail(int64_t run) { return uplink_.may_fail(run); }
-  // With `gives_shape`, the job fails if a recovery ever computes another value.
-  Terms read(Handle handle, bool gives_shape);
+  // With `gives_shape`, the job fails if a recovery ever computes another value. It gives nothing if runs that
+  // should have been brief are not: call `await_issue` again, which can be interrupted.
+  std::optional<Terms> read(Handle handle, bool gives_shape);
   // It never waits. The workers hear of it before they next need memory.
   void release(Handle handle);
   // Right after a RunFailure: cancels the release of a value that a void run had used, be that made or still to come.

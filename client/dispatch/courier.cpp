@@ -154,7 +154,7 @@ std::map<int, Blob> Courier::collect(Handle handle, const Holdings::Held& value)
     const size_t node = roster.node_of(rank);
     if (rest.try_emplace(node).second) uplink_.send(node, Message(order_for<wire::CollectT>(handle, value)));
   }
-  for (Message& answer : uplink_.await_answers(rest.size())) rest[roster.node_of(answer.rank())] = answer.payload;
+  for (Message& answer : uplink_.await_pieces(rest.size())) rest[roster.node_of(answer.rank())] = answer.payload;
   const bool is_split = std::ranges::any_of(value.placement.layout, &Sbp::is_split);
   std::map<int, Blob> pieces;
   for (const int rank : originals) {

@@ -187,6 +187,8 @@ void Uplink::from_node(int attempt, Message message) {
     inbox_.running.at(issued->run).issued.insert(message.rank());
   } else if (kind == Load) {
     inbox_.loads.push_back(std::move(message));
+  } else if (kind == Piece && inbox_.overdue_pieces > 0) {
+    --inbox_.overdue_pieces;
   } else if (kind == Piece || kind == Found || kind == Filled || kind == Digested || kind == Decoded) {
     inbox_.answers.push_back(std::move(message));
   } else if (const auto* saved = message.as<wire::SavedT>()) {
@@ -260,6 +262,21 @@ std::vector<Message> Uplink::await_answers(size_t count) {
   return std::exchange(inbox_.answers, {});
 }
 
+std::vector<Message> Uplink::await_pieces(size_t count) {
+  if (std::unique_lock lock(mutex_);
+      !changed_.wait_for(lock, kBriefRun, [&] { return failure_ || offered_ || all_issued(); })) {
+    inbox_.overdue_pieces = count - std::exchange(inbox_.answers, {}).size();
+    brief_plans_.clear();
+    throw Overdue();
+  }
+  return await_answers(count);
+}
+
+void Uplink::await_overdue_pieces() {
+  std::unique_lock lock(mutex_);
+  if (inbox_.overdue_pieces > 0) wait(lock, [&] { return inbox_.overdue_pieces == 0; });
+}
+
 std::map<int, Blob> Uplink::fetch(int64_t handle, std::map<int, int64_t> sizes) {
   std::map<int, Blob> pieces;
   wire::FetchT wanted;
@@ -269,7 +286,7 @@ std::map<int, Blob> Uplink::fetch(int64_t handle, std::map<int, int64_t> sizes) 
       wanted.bytes = std::min(size - wanted.offset, kTensorPartBytes);
       send_to_rank(Message(wanted, rank));
     }
-    for (const Message& answer : await_answers(sizes.size())) {
+    for (const Message& answer : await_pieces(sizes.size())) {
       const int rank = answer.rank();
       const int64_t size = sizes.at(rank);
       require(std::ssize(answer.payload.bytes) == std::min(size - wanted.offset, kTensorPartBytes), "rank ", rank,
@@ -347,7 +364,7 @@ std::optional<std::map<int, wire::SavedT>> Uplink::take_saved(size_t count, bool
 
 bool Uplink::wait_at_most(std::chrono::milliseconds patience, const std::function<bool()>& done) {
   std::unique_lock lock(mutex_);
-  auto ended = [&] { return failure_ || (settled_ && done()); };
+  auto ended = [&] { return failure_ || (settled_ && inbox_.overdue_pieces == 0 && done()); };
   const bool in_time = ended() || (patience.count() > 0 && changed_.wait_for(lock, patience, ended));
   if (failure_) fail(*failure_);
   return in_time;

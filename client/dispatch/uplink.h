@@ -19,6 +19,8 @@ namespace meshwright {
 class Uplink {
  public:
   struct Interrupted {};
+  // A read was sent behind runs that should have been brief, and are not. Wait until it is ready, and ask again.
+  struct Overdue {};
   // Gives the script's line for the `origin` of one of a run's ops.
   using Locate = std::function<std::string(int origin)>;
   struct Answer {
@@ -69,6 +71,10 @@ class Uplink {
   // Those to the questions that have been sent, in any order. It also waits until every run has been issued, so that a
   // read never succeeds after an error that it should have shown.
   std::vector<Message> await_answers(size_t count);
+  // The same for a read, which may throw Overdue.
+  std::vector<Message> await_pieces(size_t count);
+  // Nothing else may be asked until the answers to such a read have come, and have been dropped.
+  void await_overdue_pieces();
   // The pieces of so many bytes, by rank.
   std::map<int, Blob> fetch(int64_t handle, std::map<int, int64_t> sizes);
   // Whether every worker has the op. They have then done all that they were sent before.
@@ -113,6 +119,7 @@ class Uplink {
     std::vector<Message> loads;
     std::optional<Message> reply;
     std::vector<Message> answers;
+    size_t overdue_pieces = 0;
     std::map<int, wire::SavedT> saved;
   };
 

@@ -9,6 +9,8 @@ namespace {
 
 // In the last, every stage that is still too full drops all that it can.
 constexpr int kSqueezes = 5;
+// No forecast has the time in which ranks wait for each other's turn on a core, so one device wins a near tie.
+constexpr double kOneDeviceCredit = 0.98;
 
 }  // namespace
 
@@ -27,7 +29,8 @@ std::optional<Trial> Trials::judge(const Decisions& decisions) {
   if (!plan) return std::nullopt;
   stage_peaks_ = plan->stage_peaks;
   trials_.push_back({decisions.name(), plan->time, plan->seconds(), plan->peak_bytes});
-  if (!best_ || rank_of(plan->peak_bytes, plan->seconds()) < rank_of(best_->plan.peak_bytes, best_->plan.seconds())) {
+  const double seconds = plan->seconds() * (decisions.candidate.alone ? kOneDeviceCredit : 1);
+  if (!best_ || rank_of(plan->peak_bytes, seconds) < rank_of(best_->plan.peak_bytes, best_->plan.seconds())) {
     best_ = {decisions, std::move(*plan)};
   }
   return trials_.back();

@@ -54,7 +54,7 @@ TEST(CachedStrategy, AnyRandomStrategyServesAnyOtherShape) {
 }
 
 TEST(CachedStrategy, OtherOpsMuchMoreWorkOrABatchThatNowDividesGetASearch) {
-  Shapes shapes({1, 4}, {});
+  Shapes shapes({1, 4}, {.pipeline = 1});  // Without a pin, so small a step would get one device.
   shapes.plan(2);
   EXPECT_TRUE(shapes.plan(8).searched);
   EXPECT_FALSE(shapes.plan(9).searched);

@@ -81,11 +81,12 @@ def test_a_large_vocabulary_fits_in_chunks():
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 4), (3, 5)])
-def test_interleaved_stages_keep_their_weights(stages, micro_batches):
+def test_interleaved_stages_share_the_work_and_move_only_the_tokens(stages, micro_batches):
     pins = f"parallel.pipeline={stages} parallel.micro_batches={micro_batches} parallel.schedule=interleaved"
     outcome = train(stages, pins, "rows")
     assert f"{micro_batches} micro-batches, interleaved in" in layouts(outcome)[0]
-    assert (outcome.report["moves"], outcome.err) == (0, "")
+    assert max(shares(outcome, "flops")) < 1.3 / stages
+    assert (outcome.report["moves"], outcome.err) == (3, "")  # The model reads from each step's batch first.
 
 
 def test_a_job_that_one_device_runs_fastest_leaves_the_others_idle(script):

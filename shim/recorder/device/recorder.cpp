@@ -271,9 +271,9 @@ at::Tensor Recorder::read(const Cell& cell) {
       const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
       return placeholder_for(*value).contiguous();
     }
-    const Terms terms = session.read(value->resident.value().handle, shape_readings > 0);
+    const std::optional<Terms> terms = session.read(value->resident.value().handle, shape_readings > 0);
     lock.unlock();
-    return tensor_over(combine(type, terms), type);
+    return terms ? tensor_over(combine(type, *terms), type) : read(cell);
   });
 }
 
