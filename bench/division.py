@@ -56,8 +56,8 @@ def forecast(judge: Verdicts) -> None:
         judge(f"planned in {planned.planning_seconds:.0f} s (at most 60)", planned.planning_seconds <= 60)
     tokens = 1 << 20
     planned = plan(8, {}, "llama-8b", "--bf16", "--rows", 1, "--tokens", tokens)
-    # Seven matmuls of attention in each of 32 layers, of which the mask hides half, and 7.5e9 weights in matmuls.
-    share = (32 * 7 * 4096 * tokens**2 + 6 * 7.5e9 * tokens) / planned.step_seconds / (64 * H100_PEAK)
+    # Six matmuls of attention in each of 32 layers, of which the mask hides half, and 7.5e9 weights in matmuls.
+    share = (32 * 6 * 4096 * tokens**2 + 6 * 7.5e9 * tokens) / planned.step_seconds / (64 * H100_PEAK)
     print(f"One row of 2^20 tokens of Llama 8B on 64 GPUs: {planned.layout}")
     judge(
         f"{planned.peak_bytes / 1e9:.0f} GB on a GPU, at {share:.0%} of the peak (35%)",

@@ -6,6 +6,7 @@ The runs are the rows of a CSV file, with a model's sizes, its GPUs, its layout 
 import argparse
 import csv
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -25,7 +26,7 @@ Run = dict[str, str]
 
 def train(run: Run) -> None:
     import torch
-    from workloads import gpt, llama, mixture
+    from workloads import add_adapters, gpt, llama, mixture
 
     def sizes(*keys: str) -> list[int]:
         return [int(run[key]) for key in keys]
@@ -41,7 +42,9 @@ def train(run: Run) -> None:
             workload = gpt(*sizes("layers", "width", "heads"), **batch)
         else:
             workload = llama(*sizes("layers", "width", "mlp_width", "heads", "kv_heads"), **batch)
-    optimizer = workload.optimizer(workload.model.parameters())
+        if adapters := re.search(r"LoRA rank (\d+)", run["notes"]):
+            add_adapters(workload.model, int(adapters[1]))
+    optimizer = workload.optimizer(each for each in workload.model.parameters() if each.requires_grad)
     while True:
         optimizer.zero_grad()
         with torch.autocast("mesh", torch.bfloat16, enabled=not has_experts):
@@ -62,7 +65,8 @@ def forecast(run: Run) -> float:
     recompute = RECOMPUTE.get(run["activation_checkpointing"], "auto")
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        where = "--cluster", cluster, "--nodes", int(run["gpus"]) // 8, "--report", report
+        nodes, each = divmod(int(run["gpus"]), 8)
+        where = "--cluster", cluster, "--nodes", nodes or 1, "--devices-per-node", each or 8, "--report", report
         options = *where, *settings(pins), "--set", f"memory.recompute={recompute}"
         command = meshwright("plan", *options, __file__, "--train", json.dumps(run))
         subprocess.run(command, check=True, capture_output=True)
@@ -80,8 +84,7 @@ def main() -> int:
     if not args.runs:
         parser.error("name the file of runs")
     with args.runs.open(newline="", encoding="utf-8-sig") as file:
-        # A run without a share of the peak has frozen weights, or is no language model's.
-        runs = [run for run in csv.DictReader(file) if run["precision"].startswith("bf16") and run["mfu_of_bf16_peak"]]
+        runs = [run for run in csv.DictReader(file) if run["precision"].startswith("bf16") and run["seq_len"]]
     errors = []
     for run in runs:
         if args.only is None or run["id"] in args.only:

@@ -102,6 +102,25 @@ def gpt(layers: int, width: int, heads: int, vocabulary: int, rows: int, tokens:
     return language_model(GPT2LMHeadModel(GPT2Config.from_dict(sizes | plain)), vocabulary, rows, tokens)
 
 
+class Adapted(nn.Module):
+    """A frozen linear layer with a LoRA adapter."""
+
+    def __init__(self, plain: nn.Linear, rank: int) -> None:
+        super().__init__()
+        down, up = nn.Linear(plain.in_features, rank, bias=False), nn.Linear(rank, plain.out_features, bias=False)
+        self.plain, self.adapter = plain, nn.Sequential(nn.Dropout(0.1), down, up)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.add(self.plain(x), self.adapter(x))
+
+
+def add_adapters(model: nn.Module, rank: int) -> None:
+    model.requires_grad_(False)
+    for path, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear) and path.endswith("_proj"):
+            model.set_submodule(path, Adapted(module, rank))
+
+
 def gpt2(layers: int = 12, rows: int = 4, tokens: int = 128) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 

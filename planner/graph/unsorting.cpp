@@ -89,8 +89,9 @@ class Unsorter {
     if (!counts || !d_.maker<ops::Count>(op.inputs[1])) return false;
     const ValueId keys = before<ops::Cast>(counts->inputs[0]);
     // In 16 bits, or past so many in single precision, the keys or their counts would be rounded.
-    const bool is_exact = item_size(d_.type(counts->inputs[0]).dtype) >= 4 &&
-                          (!is_floating(d_.type(counts->inputs[0]).dtype) || d_.type(keys).elements() < 1 << 24);
+    const DType counted = d_.type(counts->inputs[0]).dtype;
+    const bool is_exact =
+        item_size(counted) >= 4 && (counted != DType::kFloat32 || d_.type(keys).elements() <= 1 << 24);
     if (!orders_.contains(keys) || !is_exact || d_.type(keys) != d_.type(op.outputs[0]) ||
         !ops::Histogram{{*counts}}.counts_below(choices_behind(keys)))
       return false;

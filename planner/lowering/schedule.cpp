@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include "ops/fused.h"
+#include "ops/micro_batches.h"
 
 namespace meshwright {
 namespace {
@@ -11,6 +12,8 @@ namespace {
 // Of a stage's reductions, and of the weights that it gathers just in time, about this part is under way at once.
 // More would only hold memory.
 constexpr int64_t kWindows = 8;
+// Nor are more than so many of the largest gathers or accumulations, however deep the model is.
+constexpr int64_t kLargestAhead = 3;
 
 class Scheduler {
  public:
@@ -19,11 +22,13 @@ class Scheduler {
         tasks_(std::move(draft.tasks)),
         bucket_bytes_(bucket_bytes),
         stages_(plan_.stages.size()),
-        buffers_(plan_.buffers.size()) {}
+        buffers_(plan_.buffers.size()),
+        added_(tasks_.size()) {}
 
   Plan run(Schedule order) && {
     for (size_t task = 0; task < tasks_.size(); ++task) {
       if (const Boxing* boxing = queued(task)) note(task, *boxing);
+      if (queued(task) == nullptr) note_local(task);
       laps_ = std::max(laps_, lap_of(tasks_[task].phase) + 1);
     }
     for (const Binding& input : plan_.inputs) ready(input.buffer);
@@ -32,8 +37,13 @@ class Scheduler {
       phase_ = static_cast<Phase>(phase);
       const size_t first = next;
       for (; next < tasks_.size() && tasks_[next].phase == phase_; ++next) {
-        if (queued(next) == nullptr) add_local(tasks_[next]);
+        if (queued(next) != nullptr || added_[next]) continue;
+        accumulates_reduced(next) ? put_off(next) : add_local(next);
       }
+      for (size_t task = first; task < next; ++task) {
+        if (queued(task) == nullptr && !added_[task]) add_local(task);
+      }
+      for (StageState& stage : stages_) stage.accumulations.forget_waiting();
       for (size_t task = first; task < next; ++task) {
         if (queued(task) != nullptr) force(task);
       }
@@ -69,20 +79,39 @@ class Scheduler {
     Instruction instruction;  // A Wait still names its Boxing by id.
     int id = -1;
   };
+  // Tasks of one kind, of which only some should be under way at once.
+  struct Window {
+    std::deque<size_t> waiting;
+    int64_t all_bytes = 0;
+    int64_t largest_bytes = 0;
+    int64_t open_bytes = 0;
+
+    void count(int64_t bytes) {
+      all_bytes += bytes;
+      largest_bytes = std::max(largest_bytes, bytes);
+    }
+    int64_t size() const { return std::min(all_bytes / (2 * kWindows), kLargestAhead * largest_bytes); }
+    void forget_waiting() {
+      waiting.clear();
+      open_bytes = 0;
+    }
+  };
   struct StageState {
     std::array<std::vector<Entry>, kPhases> receives;
     std::array<std::vector<Entry>, kPhases> bodies;
     std::array<std::deque<int>, Boxing::kFirstSendLane> lanes;  // What has begun and is not yet awaited.
     int64_t reduced_bytes = 0;
-    std::deque<size_t> gathers;  // The tasks that are just in time, and have not begun.
-    int64_t gathered_bytes = 0;
-    int64_t prefetched_bytes = 0;
+    // What is just in time, by lane, so that no weight waits behind an activation.
+    std::array<Window, Boxing::kFirstSendLane> gathers;
+    Window accumulations;
   };
   struct BufferState {
     enum class Is : uint8_t { kAbsent, kBucketed, kInFlight, kReady };
     Is is = Is::kAbsent;
-    std::optional<size_t> maker;  // If that is a queued task.
-    std::vector<size_t> takers;   // The queued tasks that read it.
+    std::optional<size_t> maker;        // If that is a queued task.
+    std::optional<size_t> early_maker;  // If that is a local task that may run before its turn, such as a cast.
+    std::optional<size_t> late_maker;   // If that is a local task that has been put off.
+    std::vector<size_t> takers;         // The queued tasks that read it.
     int begun = -1;
     bool prefetched = false;
   };
@@ -95,12 +124,15 @@ class Scheduler {
   Conversion ends(size_t task) const { return queued(task)->conversions[0]; }
   size_t stage_of(BufferId buffer) const { return plan_.buffers[buffer].mesh.first / plan_.stages[0].mesh.ranks(); }
   int64_t bytes_of(BufferId buffer) const { return plan_.buffers[buffer].type.bytes(); }
+  int64_t own_bytes_of(BufferId buffer) const { return plan_.buffers[buffer].largest_bytes(plan_.micro_batches); }
+  Window& gathers_of(size_t task) { return stages_[stage_of(ends(task).from)].gathers.at(queued(task)->lane); }
   Key key_of(size_t task) const {
     const Boxing& boxing = *queued(task);
     const auto [from, to] = ends(task);
     return {boxing.kind,    boxing.axis,  boxing.lane,
             stage_of(from), stage_of(to), plan_.buffers[to].micro_batch.has_value()};
   }
+  bool carries_weight(size_t task) const { return queued(task)->lane == Boxing::kWeightLane; }
   static bool reduces(BoxingKind kind) { return kind == BoxingKind::kReduceScatter || kind == BoxingKind::kAllReduce; }
   std::vector<Entry>& body(size_t stage) { return stages_[stage].bodies.at(static_cast<size_t>(phase_)); }
 
@@ -109,15 +141,59 @@ class Scheduler {
     buffers_[to].maker = task;
     StageState& stage = stages_[stage_of(from)];
     if (tasks_[task].just_in_time) {
-      stage.gathers.push_back(task);
-      stage.gathered_bytes += bytes_of(to);
+      gathers_of(task).waiting.push_back(task);
+      gathers_of(task).count(own_bytes_of(to));
     } else {
       buffers_[from].takers.push_back(task);
     }
     if (reduces(boxing.kind) && boxing.lane == Boxing::kWeightLane) stage.reduced_bytes += bytes_of(from);
   }
 
-  void add_local(Draft::Task& task) {
+  bool accumulates_reduced(size_t index) const {
+    const Compute* compute = tasks_[index].compute();
+    if (compute == nullptr || !ops::is<ops::LeaveMicroBatch>(compute->op)) return false;
+    const std::optional<size_t> maker = buffers_[compute->op.inputs[0]].maker;
+    return maker && reduces(queued(*maker)->kind) && carries_weight(*maker);
+  }
+
+  // The sum over the micro-batches would wait for a gradient's reduction, which can pass behind the next layer instead.
+  void put_off(size_t task) {
+    const BufferId term = tasks_[task].reads()[0];
+    Window& window = stages_[stage_of(term)].accumulations;
+    buffers_[tasks_[task].writes()[0]].late_maker = task;
+    window.waiting.push_back(task);
+    put_off_bytes_[task] = bytes_of(term);
+    for (window.open_bytes += bytes_of(term); window.open_bytes > window.size(); window.waiting.pop_front()) {
+      const size_t oldest = window.waiting.front();
+      window.open_bytes -= put_off_bytes_.extract(oldest).mapped();
+      if (!added_[oldest]) add_local(oldest);
+    }
+  }
+
+  void note_local(size_t index) {
+    const Draft::Task& task = tasks_[index];
+    if (accumulates_reduced(index))
+      return stages_[stage_of(task.reads()[0])].accumulations.count(bytes_of(task.reads()[0]));
+    const bool overwrites = task.compute() != nullptr && task.compute()->op.in_place();
+    if (!overwrites && task.reads().size() == 1 && task.writes().size() == 1 && task.reads()[0] != kNoValue &&
+        task.writes()[0] != kNoValue)
+      buffers_[task.writes()[0]].early_maker = index;
+  }
+
+  // A weight is cast before it is gathered, so a gather can only begin ahead of its use if the cast does.
+  bool make_early(BufferId buffer) {
+    const BufferState& state = buffers_[buffer];
+    if (state.is == Is::kReady) return !state.maker;
+    if (!state.early_maker) return false;
+    const size_t task = *state.early_maker;
+    if (added_[task] || tasks_[task].phase != phase_ || !make_early(tasks_[task].reads()[0])) return false;
+    add_local(task);
+    return true;
+  }
+
+  void add_local(size_t index) {
+    added_[index] = true;
+    Draft::Task& task = tasks_[index];
     Instruction instruction;
     std::visit([&](auto& action) { instruction.action = std::move(action); }, task.action);
     const std::vector<BufferId> writes = instruction.writes();
@@ -184,33 +260,37 @@ class Scheduler {
     if (buffers_[to].is == Is::kBucketed) start(key_of(task));
   }
 
-  void prefetch(StageState& stage) {
-    const int64_t window = std::max(stage.gathered_bytes / (2 * kWindows), 2 * bucket_bytes_);
-    if (stage.prefetched_bytes > window / 2) return;
+  void prefetch(Window& gathers) {
+    const int64_t window = std::max(gathers.size(), 2 * bucket_bytes_);
+    if (gathers.open_bytes > window / 2) return;
     std::vector<size_t> taken;
-    for (; !stage.gathers.empty() && stage.prefetched_bytes < window; stage.gathers.pop_front()) {
-      const size_t task = stage.gathers.front();
+    for (; !gathers.waiting.empty() && gathers.open_bytes < window; gathers.waiting.pop_front()) {
+      const size_t task = gathers.waiting.front();
       const auto [from, to] = ends(task);
       if (buffers_[to].is != Is::kAbsent) continue;
       if (buffers_[from].is == Is::kBucketed) force(*buffers_[from].maker);
-      if (tasks_[task].phase != phase_ || !can_begin(task)) break;
+      if (tasks_[task].phase != phase_ || !(can_begin(task) || (carries_weight(task) && make_early(from)))) break;
       put_in_bucket(taken.emplace_back(task));
-      if (buffers_[from].maker && tasks_[*buffers_[from].maker].just_in_time)
-        continue;  // A later hop of the same weight.
-      stage.prefetched_bytes += bytes_of(to);
+      gathers.open_bytes += own_bytes_of(to);
       buffers_[to].prefetched = true;
     }
     for (const size_t task : taken) force(task);
   }
 
+  void leave_window(BufferId buffer) {
+    for (BufferId hop = buffer; buffers_[hop].maker; hop = ends(*buffers_[hop].maker).from) {
+      if (std::exchange(buffers_[hop].prefetched, false))
+        gathers_of(*buffers_[hop].maker).open_bytes -= own_bytes_of(hop);
+    }
+  }
+
   void need(BufferId buffer) {
     BufferState& state = buffers_[buffer];
+    if (state.late_maker && !added_[*state.late_maker]) add_local(*state.late_maker);
     if (!state.maker) return;
-    StageState& stage = stages_[stage_of(buffer)];
-    for (BufferId hop = buffer; buffers_[hop].maker; hop = ends(*buffers_[hop].maker).from) {
-      if (std::exchange(buffers_[hop].prefetched, false)) stage.prefetched_bytes -= bytes_of(hop);
-    }
-    if (tasks_[*state.maker].just_in_time) prefetch(stage);
+    leave_window(buffer);
+    if (tasks_[*state.maker].just_in_time) prefetch(gathers_of(*state.maker));
+    leave_window(buffer);  // It may only now have begun, with those that follow it.
     force(*state.maker);
     await(state.begun);
   }
@@ -302,6 +382,8 @@ class Scheduler {
   int laps_ = 1;
   std::vector<StageState> stages_;
   std::vector<BufferState> buffers_;
+  std::map<size_t, int64_t> put_off_bytes_;  // By task.
+  std::vector<bool> added_;                  // By local task.
   std::map<Key, Bucket> open_;
   std::deque<Begun> begun_;
   std::multimap<BufferId, int> sending_;  // The sources of sends that happen once, until the sender has waited.

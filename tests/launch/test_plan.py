@@ -209,3 +209,15 @@ for rows in itertools.count(20):
     assert "it keeps changing" in outcome.err
     assert " in 2 segments" in outcome.out
     assert " a step: " in outcome.out
+
+
+POSITIONS = """
+import torch
+positions = torch.arange(4096, device="cuda").expand(1024, -1)
+documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1)
+print("unpacked", (documents[:, -1] == 0).all().item(), flush=True)
+"""
+
+
+def test_a_question_about_millions_of_positions_gets_its_true_answer(script):
+    assert "unpacked True" in launch("--cluster", "h100-1x8", script(POSITIONS), verb="plan").out

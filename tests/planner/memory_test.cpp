@@ -87,6 +87,22 @@ Planned plan_deep(std::optional<int64_t> limit, Recompute recompute = Recompute:
   return plan_of(training_step(4096, 64, 64), {}, {.micro_batches = 1, .memory_limit = limit, .recompute = recompute});
 }
 
+// The link is just fast enough for a layer's transfers to pass behind its matmuls.
+TEST(Overlap, ShardedWeightsAndTheirGradientsTravelBehindOtherLayers) {
+  Hardware hardware{1, 4};
+  hardware.within_node = {
+      .latency_seconds = 1e-6, .bytes_per_second = hardware.per_second.matmul_flops / 200, .overlap = 1};
+  for (const int micro_batches : {1, 2}) {
+    const Pins pins{.data = 4, .micro_batches = micro_batches, .zero = 3};
+    const Planned planned = plan_of(training_step(4096 * micro_batches, 2048, 64), hardware, pins);
+    const TimeSpent& time = planned.segment.forecast.time;
+    const double travelling =
+        static_cast<double>(planned.segment.forecast.stages[0].sent_bytes) / hardware.within_node.bytes_per_second;
+    EXPECT_GT(travelling, time.computing / 4);
+    EXPECT_LT(time.communicating, travelling / 4) << micro_batches;
+  }
+}
+
 TEST(Recomputation, ItGrowsAsTheLimitFalls) {
   const SegmentPlan free = plan_deep({}).segment;
   EXPECT_EQ(free.recomputed_ops, 0);

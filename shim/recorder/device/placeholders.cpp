@@ -19,7 +19,15 @@ at::ScalarType scalar_type_of(const Geometry& geometry) { return static_cast<at:
 bool is_inexact(const GeometryPtr& geometry) {
   return geometry && !at::isIntegralType(scalar_type_of(*geometry), /*includeBool=*/true);
 }
-bool is_small(const GeometryPtr& geometry) { return !geometry || product(geometry->sizes) <= Value::kMostGuessed; }
+
+// A model asks of its whole batch's positions whether it needs a mask, and the answer changes the graph.
+int64_t most_guessed(const Call& call, c10::ArrayRef<at::Tensor> operands) {
+  constexpr int64_t kMostTokens = 1 << 25;
+  for (size_t index = 0; index < operands.size(); ++index) {
+    if (call.operands[index].base && cell_of(operands[index]).value()->tainted) return Value::kMostGuessed;
+  }
+  return std::ranges::any_of(call.outputs(), is_inexact) ? Value::kMostGuessed : kMostTokens;
+}
 
 Blob guess_from(const at::Tensor& result, const Geometry& geometry) {
   const auto owner = std::make_shared<const at::Tensor>(result.to(scalar_type_of(geometry)).contiguous());
@@ -33,6 +41,9 @@ Guesses guess(const Call& call, c10::ArrayRef<at::Tensor> operands, bool by_elem
   const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
   const std::vector<GeometryPtr> outputs = call.outputs();
   const bool makes_reals = std::ranges::any_of(outputs, is_inexact);
+  auto is_small = [most = most_guessed(call, operands)](const GeometryPtr& geometry) {
+    return !geometry || product(geometry->sizes) <= most;
+  };
   bool small = std::ranges::all_of(outputs, is_small);
   HostTensors wholes(operands.size());
   for (size_t index = 0; index < operands.size(); ++index) {
