@@ -347,6 +347,12 @@ void Session::fetch_batch(const Stored& stored, std::span<std::byte> into) {
   }
 }
 
+bool Session::pass_on_correction() {
+  const std::optional<Message> hardware = uplink_.take_correction();
+  if (hardware) use([&] { dispatcher_.correct(*hardware); });
+  return hardware.has_value();
+}
+
 std::shared_ptr<const KnownPlan> Session::plan_step(const StepTrace& trace) {
   return use([&] { return dispatcher_.plan_step(trace); });
 }

@@ -62,6 +62,8 @@ class Session : public std::enable_shared_from_this<Session> {
   LoaderLinks& loaders();
   void fetch_batch(const Stored& stored, std::span<std::byte> into);
 
+  // Whether the launcher had corrected the cluster's figures, which the planner now knows.
+  bool pass_on_correction();
   std::shared_ptr<const KnownPlan> plan_step(const StepTrace& trace);
   std::optional<wire::DescriptionT> describe(int plan, bool with_page);
   // Frees their plans in every process. Runs that have been sent still finish.

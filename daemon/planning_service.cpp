@@ -50,7 +50,7 @@ std::vector<wire::UnsplitT> unsplit_ops(const Planned& planned) {
   return found;
 }
 
-wire::PlannedT facts_of(const Planned& planned) {
+wire::PlannedT facts_of(const Planned& planned, const Rates& rates) {
   const Plan& plan = planned.segment.plan;
   wire::PlannedT facts;
   facts.plan = planned.id;
@@ -68,6 +68,10 @@ wire::PlannedT facts_of(const Planned& planned) {
     phase.seconds = planned.effort->seconds.at(part);
   }
   facts.predicted_seconds = planned.segment.forecast.time.total();
+  if (planned.has_work && planned.sizing.stages.empty()) {
+    const auto busiest = std::ranges::max(planned.segment.forecast.stages, {}, &Forecast::OfStage::computing_seconds);
+    facts.predicted_work = busiest.computing_seconds * rates.matmul_flops;
+  }
   for (const wire::UnsplitT& op : unsplit_ops(planned)) facts.predicted_unsplit_seconds += op.seconds;
   facts.predicted_peak_bytes = planned.segment.peak_bytes();
   facts.unsplit_ops = counts_of(planned.unsplit_ops);
@@ -138,8 +142,8 @@ Message PlanningService::ready(const Planned* planned) const {
 
 bool PlanningService::takes(const Message& message) {
   using enum wire::Body;
-  const wire::Body kind = message.kind();
-  return kind == PlanRequest || kind == MoveRequest || kind == StepRequest || kind == Describe || kind == Forget;
+  return std::ranges::count(std::array{PlanRequest, MoveRequest, StepRequest, Describe, Forget, Hardware},
+                            message.kind()) > 0;
 }
 
 Message PlanningService::reply_to(const Message& request) {
@@ -156,6 +160,10 @@ Message PlanningService::reply_to(const Message& request) {
   }
   if (const auto* moves = request.as<wire::MoveRequestT>()) return ready(&planner_.plan_moves(from_wire(*moves)));
   if (const auto* step = request.as<wire::StepRequestT>()) return ready(planner_.plan_step(from_wire(*step)));
+  if (const auto* corrected = request.as<wire::HardwareT>()) {
+    planner_.correct(from_wire(*corrected).per_second);
+    return ready(nullptr);
+  }
   if (const auto* evicted = request.as<wire::ForgetT>()) {
     wire::UnloadT unload;
     unload.plans = planner_.forget(evicted->segments, evicted->moves);
@@ -191,7 +199,7 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
       load.ranks = plan.stages[stage].mesh.ranks();
       answer.loads.emplace_back(load, plan.stages[stage].mesh.first, Blob::of(encode(plan, stage)));
     }
-    wire::PlannedT facts = facts_of(planned);
+    wire::PlannedT facts = facts_of(planned, planner_.rates());
     if (id == first_new)
       facts.planning_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     answer.for_launcher.emplace_back(std::move(facts));

@@ -5,7 +5,7 @@ meshwright_library(launch
           supervise/attempt.cpp supervise/embedded_launcher.cpp supervise/file_guard.cpp supervise/job.cpp
           supervise/launch.cpp supervise/overlay.cpp supervise/script_environment.cpp supervise/script_link.cpp
           supervise/script_supervisor.cpp supervise/slow_nodes.cpp supervise/stall_watch.cpp supervise/watch.cpp
-          provision/comebacks.cpp supervise/lineup.cpp
+          provision/comebacks.cpp supervise/lineup.cpp supervise/pace.cpp
   USES configs client
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::SECCOMP)
 

@@ -16,6 +16,9 @@
 namespace meshwright {
 namespace {
 
+// After the rates have been corrected, a step gets a new plan only if that takes at most this part of its time.
+constexpr double kWorthNewPlan = 0.85;
+
 // A plan still serves if the weights lie as it wants them. Moving the rest costs less than a search.
 bool serves(const Planned& planned, const Graph& graph, const std::vector<Placement>& placements) {
   const bool has_weights = std::ranges::any_of(graph.inputs, &GraphInput::weight);
@@ -44,6 +47,11 @@ bool serves_family(const Planned& planned, const Graph& graph, const std::vector
 Planner::Planner(const Hardware& hardware, const Pins& pins, MeasureScratch measure_scratch)
     : hardware_(hardware), pins_(pins), measure_scratch_(std::move(measure_scratch)), meshes_(hardware.ranks()) {
   hardware_.memory_bytes = std::min(hardware.memory_bytes, pins.memory_limit.value_or(INT64_MAX));
+}
+
+void Planner::correct(const Rates& rates) {
+  hardware_.per_second = rates;
+  is_corrected_ = true;
 }
 
 std::vector<int64_t> Planner::spare_bytes(const Planned& planned) const {
@@ -127,7 +135,8 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
   Stopwatch watch;
   const StepProfile profile = profile_of(segments, hardware_.per_second);
   Step step = join_segments(segments, links);
-  MeshPolicy::Verdict verdict = meshes_.judge(step, profile, repeats);
+  const bool is_corrected = repeats && std::exchange(is_corrected_, false);
+  MeshPolicy::Verdict verdict = meshes_.judge(step, profile, repeats && !is_corrected);
   if (verdict.needs_no_plan) return -1;
   if (pins_.random_plan) verdict = {};
 
@@ -142,9 +151,21 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     question.measure_scratch = [&](const Plan& plan) {
       return scratch_.learn(plan, measure_scratch_, hardware_.memory_bytes);
     };
+  std::optional<double> present_seconds;
+  if (is_corrected && verdict.kept) {
+    present_seconds = plan_one_step(step, question, watch).choice.plan.time.total();
+    question.mesh.reset();
+    question.find_cached = nullptr;
+  }
   StepAnswer answer = plan_one_step(std::move(step), question, watch);
   Choice& choice = answer.choice;
   if (!answer.fits && repeats) return -1;
+  if (present_seconds) {
+    if (choice.plan.seconds() > kWorthNewPlan * *present_seconds) return -1;
+    choice.notices.push_back(concat("with the corrected rates the step gets a new plan, ", choice.decisions.name(),
+                                    ". It is forecast to take ", spell_seconds(choice.plan.time.total()),
+                                    " instead of ", spell_seconds(*present_seconds), '.'));
+  }
   if (!answer.fits) {
     const std::string text = explain_shortage(choice, join_segments(segments, links), conditions, profile.updates);
     if (!tolerates_shortage_) throw Shortage(text);

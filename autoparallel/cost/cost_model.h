@@ -30,6 +30,7 @@ class CostModel {
 
   const Hardware& hardware() const { return hardware_; }
   const Mesh& mesh() const { return mesh_; }
+  CostModel on(Mesh mesh) const { return {hardware_, std::move(mesh), micro_batches_}; }
 
   double share(States layout, const std::optional<Sbp>& micro_batch) const;
   double bytes(const TensorType& type, States layout, const std::optional<Sbp>& micro_batch) const {

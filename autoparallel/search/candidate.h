@@ -25,7 +25,7 @@ constexpr bool divides_tokens(Role role) { return role != Role::kTensor && role 
 
 // One arrangement of the cluster, within which the search chooses signatures.
 struct Candidate {
-  std::vector<int> axes;  // Of each stage's mesh.
+  std::vector<int> axes;  // Of each stage's mesh, but for the narrow ones.
   std::vector<Role> roles;
   int stages = 1;
   int micro_batches = 1;
@@ -33,8 +33,14 @@ struct Candidate {
   int laps = 1;             // With more than one, the forward pass goes through all the stages so many times.
   bool chunked = false;     // Only the ops around the largest activation run in micro-batches.
   bool alone = false;       // Each rank is a stage, and all but the first are empty.
+  // So many of the last stages have a shorter first axis, of this size.
+  int narrow_stages = 0;
+  int narrow_axis = 0;
 
-  Mesh mesh(int stage = 0) const { return {axes, stage * Mesh{axes}.ranks()}; }
+  Mesh mesh(int stage = 0) const;
+  // The stage that has this very mesh.
+  std::optional<int> stage_on(const Mesh& wanted) const;
+  bool has_meshes_of(const Candidate& other) const;
   // The ranks that divide the batch, or may.
   int data_ranks() const;
   bool has_replicas() const { return std::ranges::any_of(roles, divides_tokens); }
@@ -57,6 +63,10 @@ struct MeshNeeds {
 // fastest, and a data axis that spans nodes is also offered as two, so that it can reduce within each node first. Ranks
 // for which there are too few rows are also offered as a context axis.
 std::vector<Candidate> list_meshes(const Hardware& hardware, const MeshNeeds& needs);
+
+// The same for a count of stages that does not divide the nodes, or a single node's devices. The first stages get one
+// more than the others, on their data axis.
+std::vector<Candidate> list_unequal_meshes(const Hardware& hardware, const MeshNeeds& needs);
 
 std::vector<int> divisors_of(int number);
 

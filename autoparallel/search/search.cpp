@@ -123,7 +123,7 @@ class Formulation {
     }
     double placing = 0;
     if (slot.upload) placing = costs_.upload(type, layout);
-    if (slot.now.mesh.axes == candidate_.axes) placing = costs_.conversion(type, {}, slot.now.layout, layout).seconds();
+    if (candidate_.stage_on(slot.now.mesh)) placing = costs_.conversion(type, {}, slot.now.layout, layout).seconds();
     return slot.stays && (slot.weight || !slot.upload) ? placing / kExpectedSteps : placing;
   }
 

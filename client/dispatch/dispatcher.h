@@ -55,6 +55,7 @@ class Dispatcher {
   // The first segment's new plan, if planning them together has given them new ones. The trace may be of an earlier
   // planner, and then gives none.
   std::shared_ptr<const KnownPlan> plan_step(const StepTrace& trace);
+  void correct(Message hardware) { ask(std::move(hardware)); }
   std::optional<wire::DescriptionT> describe(int plan, bool with_page);
 
   // Whether the lead has a planner that knows this job's plans.

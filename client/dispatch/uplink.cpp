@@ -48,6 +48,7 @@ void Uplink::from_launcher(const Message& message) {
   if (const auto* notice = message.as<wire::NoticeT>()) return listeners_.on_hunger(notice->text);
   const std::lock_guard lock(mutex_);
   if (const auto* failure = message.as<wire::FailureT>()) take_failure(*failure);
+  if (message.kind() == wire::Body::Hardware) correction_ = message;
   if (const auto* roster = message.as<wire::RosterT>()) {
     newest_ = offered_ = *roster;
     settled_ = false;
@@ -74,6 +75,11 @@ wire::RosterT Uplink::newest_roster() {
   changed_.wait(lock, [&] { return failure_ || newest_; });
   if (failure_) fail(*failure_);
   return newest_.value();
+}
+
+std::optional<Message> Uplink::take_correction() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(correction_, std::nullopt);
 }
 
 void Uplink::attach(int first_plan) {

@@ -55,6 +55,8 @@ class Uplink {
 
   // Any thread may call it. The launcher's latest, which may not have been taken yet.
   wire::RosterT newest_roster();
+  // The cluster's figures, if the launcher has corrected them since the last call.
+  std::optional<Message> take_correction();
 
   // Any thread may call these.
   void send(size_t node, Message message);
@@ -150,6 +152,7 @@ class Uplink {
   std::condition_variable changed_;
   std::optional<wire::RosterT> offered_;  // It has not been taken yet.
   std::optional<wire::RosterT> newest_;
+  std::optional<Message> correction_;
   int attempt_ = -1;
   size_t nodes_ = 0;
   bool settled_ = false;

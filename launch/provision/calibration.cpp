@@ -116,6 +116,11 @@ bool Calibration::add(int rank, const Hardware& measured, double calm) {
   return true;
 }
 
+void Calibration::discard() const {
+  std::error_code ignored;
+  fs::remove(file_, ignored);
+}
+
 // A cache that cannot be written only costs the next job its second.
 void Calibration::save() const {
   if (file_.empty()) return;

@@ -23,6 +23,8 @@ class Calibration {
   // Takes one rank's figures. True once all have answered; if nothing is known even then, they must measure again.
   // `calm` is the part of its fair share of the cores that the rank got.
   bool add(int rank, const Hardware& measured, double calm);
+  // The next job measures afresh.
+  void discard() const;
 
  private:
   void note_rates();

@@ -30,6 +30,8 @@ class Attempt {
         on_hardware_(std::move(on_hardware)) {}
 
   const Roster& roster() const { return roster_; }
+  // None if the figures rest on no timing, or are an earlier attempt's.
+  const std::optional<Calibration>& calibration() const { return calibration_; }
   // Ignores the kinds that are none of its business.
   void receive(int node, Message message);
   // Those whose workers have not yet joined the others.

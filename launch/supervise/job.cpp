@@ -9,6 +9,7 @@
 #include "comm/control/worker_link.h"
 #include "launch/provision/links.h"
 #include "launch/provision/reservation.h"
+#include "launch/report/figures.h"
 #include "launch/supervise/lineup.h"
 
 namespace meshwright {
@@ -155,6 +156,7 @@ void Job::start_workers(const NodeConnections::Abandon& abandon) {
   slow_nodes_.emplace(roster_, config_.recovery.timeout);
   attempt_.emplace(connections_, roster_, cluster_of(roster_), [this](const Hardware& hardware, double seconds) {
     hardware_ = hardware;
+    calibration_ = attempt_.value().calibration();
     job_report_.note_calibration(seconds);
   });
   stall_watch_ = {};
@@ -280,6 +282,8 @@ void Job::from_node(int node, Message message) {
     if (const auto* done = message.as<wire::DoneT>(); done != nullptr && attempt_) {
       if (const auto finding = slow_nodes_.value().hear(message.rank(), *done)) note_slow(*finding);
     }
+    if (const auto factor = calibration_ ? pace_.hear(message, hardware_.value().per_second) : std::nullopt)
+      correct_rates(*factor);
     if (attempt_ && !ending_) attempt_->receive(node, std::move(message));
   }
 }
@@ -308,6 +312,17 @@ void Job::note_slow(const SlowNodes::Finding& finding) {
       connections_.name(finding.node), " is slow: it takes ", std::round(10 * finding.factor) / 10,
       " times as long as the others to compute its share, and they wait for it. ",
       has_spare ? "A spare takes its place at the next snapshot." : "With recovery.spare_nodes it would be replaced."));
+}
+
+void Job::correct_rates(double factor) {
+  if (std::ranges::any_of(roster_.ids, [&](int node) { return slow_.contains(node); })) return;
+  Hardware& hardware = hardware_.value();
+  hardware.per_second = scaled(hardware.per_second, factor);
+  link_.tell(Message(to_wire(hardware)));
+  calibration_.value().discard();
+  job_report_.notice(concat("the devices compute ", three_digits(std::max(factor, 1 / factor)), " times ",
+                            factor > 1 ? "faster" : "slower",
+                            " than forecast, so their rates are corrected. The next job measures the cluster again."));
 }
 
 std::vector<int> Job::lineup() const {

@@ -5,6 +5,7 @@
 #include "launch/report/job_report.h"
 #include "launch/supervise/attempt.h"
 #include "launch/supervise/launch.h"
+#include "launch/supervise/pace.h"
 #include "launch/supervise/script_link.h"
 #include "launch/supervise/slow_nodes.h"
 #include "launch/supervise/stall_watch.h"
@@ -61,6 +62,7 @@ class Job {
   void lose_node(int node, const std::string& text);
   void take_back(int place, int node);
   void note_slow(const SlowNodes::Finding& finding);
+  void correct_rates(double factor);
   std::vector<int> lineup() const;
   // Right after a snapshot, when it costs the least.
   void improve_lineup();
@@ -87,6 +89,8 @@ class Job {
   Roster first_roster_;
   Roster roster_;
   std::optional<Hardware> hardware_;
+  std::optional<Calibration> calibration_;  // If those figures were measured.
+  Pace pace_{config_.recovery.timeout};
   std::optional<Attempt> attempt_;  // None while the workers are being replaced.
   StallWatch stall_watch_;
   int64_t starting_ticks_ = 0;

@@ -138,9 +138,10 @@ class Chooser {
   // With the same degrees, fewer micro-batches and a lower ZeRO level hold no less.
   bool is_too_large(const Candidate& candidate) const {
     return std::ranges::any_of(too_large_, [&](const Candidate& large) {
-      return large.stages == candidate.stages && large.data_ranks() == candidate.data_ranks() &&
-             large.chunked == candidate.chunked && large.laps == candidate.laps &&
-             large.micro_batches >= candidate.micro_batches && large.zero >= candidate.zero;
+      return large.stages == candidate.stages && large.narrow_stages == candidate.narrow_stages &&
+             large.data_ranks() == candidate.data_ranks() && large.chunked == candidate.chunked &&
+             large.laps == candidate.laps && large.micro_batches >= candidate.micro_batches &&
+             large.zero >= candidate.zero;
     });
   }
 
@@ -149,10 +150,11 @@ class Chooser {
     watch_.lap(Stopwatch::kAnalysis);
     Searched searched{candidate, allowance, find_strategy(analysis, candidate, conditions_.hardware, allowance, start)};
     const Strategy& strategy = searched.strategy;
+    const double wide_stages = static_cast<double>(conditions_.hardware.ranks()) / candidate.mesh().ranks();
     searched.estimate =
         candidate.micro_batches == 1
             ? strategy.other_seconds
-            : (strategy.micro_batch_seconds * slowdown(candidate) + strategy.other_seconds) / candidate.stages;
+            : (strategy.micro_batch_seconds * slowdown(candidate) + strategy.other_seconds) / wide_stages;
     // The first activations to go cost next to nothing.
     const auto saved = static_cast<double>(std::max<int64_t>(strategy.saved_bytes, 1));
     const double excess =
@@ -193,10 +195,11 @@ class Chooser {
   // Time falls and then rises with the number of micro-batches, and with the tensor degree, so each is followed only so
   // far.
   void search_meshes(const std::vector<Candidate>& meshes, bool saving_memory) {
-    std::map<int, double> best_by_stages;
-    std::map<int, int> setbacks;
+    std::map<std::pair<int, int>, double> best_by_stages;
+    std::map<std::pair<int, int>, int> setbacks;
     for (const Candidate& mesh : meshes) {
-      if (setbacks[mesh.stages] >= 2) continue;
+      const std::pair stages = {mesh.stages, mesh.narrow_stages};
+      if (setbacks[stages] >= 2) continue;
       double estimate = search_micro_batches(mesh, saving_memory);
       // Left to itself, the search splits what is stored, but reduces and gathers only once in a step.
       for (const int zero : {2, 3}) {
@@ -205,8 +208,8 @@ class Chooser {
         thrifty.zero = zero;
         estimate = std::min(estimate, search_micro_batches(thrifty, true));
       }
-      double& best = best_by_stages.try_emplace(mesh.stages, kNever).first->second;
-      setbacks[mesh.stages] = estimate > kEstimateSlack * best ? setbacks[mesh.stages] + 1 : 0;
+      double& best = best_by_stages.try_emplace(stages, kNever).first->second;
+      setbacks[stages] = estimate > kEstimateSlack * best ? setbacks[stages] + 1 : 0;
       best = std::min(best, estimate);
     }
   }
@@ -326,7 +329,8 @@ class Chooser {
 
   Decisions decide(const Searched& searched) {
     const Candidate& candidate = searched.candidate;
-    const auto [cut, added] = cuts_.try_emplace({candidate.stages, candidate.laps, &space_.form(candidate)});
+    const auto [cut, added] =
+        cuts_.try_emplace({candidate.stages, candidate.narrow_stages, candidate.laps, &space_.form(candidate)});
     if (added) cut->second = space_.stages(candidate);
     watch_.lap(Stopwatch::kStages);
     Schedule schedule = pins_.schedule.value_or(Schedule::kInterleaved);
@@ -373,7 +377,7 @@ class Chooser {
   Trials trials_;
   std::vector<Searched> searched_;
   std::vector<Candidate> too_large_;
-  std::map<std::tuple<int, int, const Form*>, Stages> cuts_;  // By stages and laps.
+  std::map<std::tuple<int, int, int, const Form*>, Stages> cuts_;  // By stages, narrow ones and laps.
   double best_estimate_ = kNever;
   bool squeezed_ = false;
 };

@@ -70,7 +70,7 @@ class Player {
         clock_ += seconds;
         time.computing += seconds - price.seconds();
         time.communicating += price.seconds();
-        figures.sent_bytes += static_cast<int64_t>(price.sent_bytes);
+        sent_bytes += static_cast<int64_t>(price.sent_bytes);
       }
       if (intervals != nullptr && clock_ > start) note_spell(start);
     }
@@ -78,7 +78,7 @@ class Player {
   }
 
   TimeSpent time;
-  Forecast::OfStage figures;
+  int64_t sent_bytes = 0;
   std::vector<Interval>* intervals = nullptr;
 
  private:
@@ -104,7 +104,7 @@ class Player {
     const bool sends = stage_.mesh.contains(plan_.buffers[boxing.conversions[0].from].mesh.first);
     const int earlier = at_.micro_batch() - boxing.window;
     if (sends && boxing.window > 0 && earlier >= 0 && !arrivals.expected.contains({boxing.lane, earlier})) return false;
-    if (sends) figures.sent_bytes += static_cast<int64_t>(price.sent_bytes);
+    if (sends) sent_bytes += static_cast<int64_t>(price.sent_bytes);
     if (boxing.joins_stages()) {
       if (sends) {
         sending_until_ = std::max(clock_, sending_until_) + price.busy + price.waiting;
@@ -157,7 +157,7 @@ class Player {
 std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs,
                                  std::vector<std::vector<Interval>>* intervals) {
   std::vector<Player> players;
-  for (const Stage& stage : plan.stages) players.emplace_back(plan, stage, costs);
+  for (const Stage& stage : plan.stages) players.emplace_back(plan, stage, costs.on(stage.mesh));
   if (intervals != nullptr) intervals->assign(players.size(), {});
   for (size_t stage = 0; intervals != nullptr && stage < players.size(); ++stage)
     players[stage].intervals = &(*intervals)[stage];
@@ -174,7 +174,7 @@ std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs,
     end = std::max(end, player.end());
     result.time.computing += player.time.computing / count;
     result.time.communicating += player.time.communicating / count;
-    result.stages.push_back(player.figures);
+    result.stages.push_back({player.sent_bytes, player.time.computing});
   }
   result.time.idle = std::max(end - result.time.total(), 0.0);
   return result;

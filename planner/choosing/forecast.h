@@ -19,6 +19,7 @@ struct TimeSpent {
 struct Forecast {
   struct OfStage {
     int64_t sent_bytes = 0;
+    double computing_seconds = 0;
   };
 
   TimeSpent time;

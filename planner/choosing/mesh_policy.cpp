@@ -51,17 +51,34 @@ StepProfile profile_of(const std::vector<StepSegment>& segments, const Rates& ra
 std::optional<KeptMesh> MeshPolicy::mesh_under(const Step& step, bool has_work) const {
   const bool by_weights =
       std::ranges::any_of(step.slots, [](const Step::Slot& slot) { return slot.weight && slot.read; });
-  std::map<std::vector<int>, int64_t> bytes;
+  std::map<Mesh, int64_t> by_mesh;
+  std::map<std::vector<int>, int64_t> by_axes;
   for (const Step::Slot& slot : step.slots) {
-    const bool counts = by_weights ? slot.weight : slot.now.resident();
-    if (counts) bytes[slot.now.mesh.axes] += step.graph.values[step.graph.ops[slot.first_port].outputs[0]].bytes();
+    if (by_weights ? !slot.weight : !slot.now.resident()) continue;
+    const int64_t bytes = step.graph.values[step.graph.ops[slot.first_port].outputs[0]].bytes();
+    by_mesh[slot.now.mesh] += bytes;
+    by_axes[slot.now.mesh.axes] += bytes;
   }
-  const auto most = std::ranges::max_element(bytes, {}, [](const auto& entry) { return entry.second; });
-  std::vector<int> axes = most == bytes.end() ? std::vector<int>() : most->first;
-  if (const auto known = meshes_.find(axes); known != meshes_.end()) return known->second;
+  auto held_by = [&](const KeptMesh& kept) {
+    int64_t held = 0;
+    for (const auto& [mesh, bytes] : by_mesh) held += kept.candidate.stage_on(mesh) ? bytes : 0;
+    return held;
+  };
+  const auto most = std::ranges::max_element(by_axes, {}, [](const auto& entry) { return entry.second; });
+  std::vector<int> axes = most == by_axes.end() ? std::vector<int>() : most->first;
+  const auto known = std::ranges::max_element(meshes_, {}, held_by);
+  if (!axes.empty() && known != meshes_.end() && held_by(*known) >= most->second) return *known;
   if (has_work) return std::nullopt;
   // Without work there is nothing to choose a mesh by.
-  if (axes.empty()) axes = latest_.value_or(std::vector{ranks_});
+  if (axes.empty() && !meshes_.empty()) {
+    const Candidate& latest = meshes_.front().candidate;
+    return KeptMesh{{.axes = latest.axes,
+                     .roles = std::vector(latest.axes.size(), Role::kMixed),
+                     .stages = latest.stages,
+                     .narrow_stages = latest.narrow_stages,
+                     .narrow_axis = latest.narrow_axis}};
+  }
+  if (axes.empty() || ranks_ % Mesh{axes}.ranks() != 0) axes = {ranks_};
   return KeptMesh{{axes, std::vector(axes.size(), Role::kMixed), ranks_ / Mesh{axes}.ranks()}};
 }
 
@@ -87,8 +104,8 @@ MeshPolicy::Verdict MeshPolicy::judge(const Step& step, const StepProfile& profi
 void MeshPolicy::keep(KeptMesh mesh) {
   mesh.candidate.micro_batches = 1;
   mesh.candidate.chunked = false;
-  latest_ = mesh.candidate.axes;
-  meshes_[*latest_] = std::move(mesh);
+  std::erase_if(meshes_, [&](const KeptMesh& each) { return each.candidate.has_meshes_of(mesh.candidate); });
+  meshes_.insert(meshes_.begin(), std::move(mesh));
 }
 
 }  // namespace meshwright

@@ -47,8 +47,7 @@ class MeshPolicy {
   std::optional<KeptMesh> mesh_under(const Step& step, bool has_work) const;
 
   int ranks_;
-  std::map<std::vector<int>, KeptMesh> meshes_;  // By the stages' axes.
-  std::optional<std::vector<int>> latest_;
+  std::vector<KeptMesh> meshes_;              // The latest first.
   std::map<std::string, int> module_stages_;  // The pins that a search has seen. A new one calls for another.
 };
 

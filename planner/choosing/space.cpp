@@ -142,13 +142,17 @@ std::vector<Candidate> Space::meshes() {
   }
   const std::optional<size_t> axes = pinned_axes();
   const FactorClasses& classes = whole_.analysis.classes;
+  MeshNeeds needs{1, pins_.data, pins_.tensor, axes, pins_.expert, pins_.context};
+  if (classes.positions() > 0 && !classes.batch_is_positions()) needs.long_rows = classes.rows();
   for (const int stages : stage_counts()) {
-    MeshNeeds needs{stages, pins_.data, pins_.tensor, axes, pins_.expert, pins_.context};
-    if (classes.positions() > 0 && !classes.batch_is_positions()) needs.long_rows = classes.rows();
+    needs.stages = stages;
     // The ranks of the stages that the graph cannot fill go to the batch.
     if (needs.data && needs.tensor) needs.data = hardware_.ranks() / stages / *needs.tensor / needs.context.value_or(1);
     std::ranges::move(list_meshes(hardware_, needs), std::back_inserter(found));
   }
+  const bool is_open = !pins_.pipeline && !pins_.data && pinned_stages(whole_.analysis, whole_.forward_order) == 1;
+  for (needs.stages = 2; is_open && needs.stages <= whole_.forward_order.layers(); needs.stages *= 2)
+    std::ranges::move(list_unequal_meshes(hardware_, needs), std::back_inserter(found));
   require(!found.empty() || axes, "a mesh has at most ", kMostAxes,
           " axes, but the pins ask for one each for the batch, the experts, the positions and the weights. Pin one of "
           "them to 1.");
@@ -203,6 +207,12 @@ Candidate Space::draw(std::mt19937_64& random) {
     candidate.axes.push_back(candidate.axes.size() + 1 == kMostAxes ? left : pick({sizes.begin() + 1, sizes.end()}));
   }
   if (candidate.axes.empty()) candidate.axes = {1};
+  if (const int units = candidate.stages * candidate.axes[0]; units > 2 && random() % 4 == 0) {
+    candidate.stages = 2 + static_cast<int>(random() % (units - 2));
+    candidate.axes[0] = (units + candidate.stages - 1) / candidate.stages;
+    candidate.narrow_stages = candidate.stages * candidate.axes[0] - units;
+    candidate.narrow_axis = candidate.narrow_stages > 0 ? candidate.axes[0] - 1 : 0;
+  }
   candidate.roles.assign(candidate.axes.size(), Role::kMixed);
   if (random() % 3 == 0) candidate.zero = 3;
   if (const int micro_batches = pick({1, 2, 3, 4}); micro_batches > 1 && chained() != nullptr)

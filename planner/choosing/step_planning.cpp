@@ -8,7 +8,7 @@ constexpr int kMostChoices = 3;
 
 void hold_in_place(Step& step, const Candidate& candidate) {
   for (Step::Slot& slot : step.slots) {
-    slot.keeps_stage = slot.now.mesh.axes == candidate.axes;
+    slot.keeps_stage = candidate.stage_on(slot.now.mesh).has_value();
     slot.fixed = slot.keeps_stage && (slot.weight || !slot.written);
   }
 }

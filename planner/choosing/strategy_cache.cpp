@@ -113,7 +113,7 @@ const CachedStrategy* StrategyCache::find(const Space& space, const std::optiona
   const int64_t wanted_rows = int64_t{conditions.hardware.ranks()} * conditions.pins.micro_batches.value_or(1);
   const auto found = std::ranges::find_if(by_use_, [&](const CachedStrategy& each) {
     return each.is_for(space, outline, wanted_rows) &&
-           (!settled || (each.candidate().axes == settled->axes && each.keeps_weights(space.whole().analysis)));
+           (!settled || (each.candidate().has_meshes_of(*settled) && each.keeps_weights(space.whole().analysis)));
   });
   if (found == by_use_.end()) return nullptr;
   by_use_.splice(by_use_.begin(), by_use_, found);

@@ -121,8 +121,8 @@ std::vector<StageFacts> stage_facts(const Decisions& decisions, const CostModel&
     if (!slot.weight) continue;
     const TensorType& type = analysis.graph().values[analysis.graph().ops[slot.first_port].outputs[0]];
     all_weights += static_cast<double>(type.bytes());
-    stages[decisions.stages[slot.first_port]].weight_bytes +=
-        costs.bytes(type, decisions.placement(slot.first_port).layout, {});
+    const auto [mesh, layout] = decisions.placement(slot.first_port);
+    stages[decisions.stages[slot.first_port]].weight_bytes += costs.on(mesh).bytes(type, layout, {});
   }
   return stages;
 }
@@ -247,6 +247,7 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
   text << std::ranges::count(step.places, -1, &Step::Place::slot) << " ops";
   if (step.parts.size() > 1) text << " in " << step.parts.size() << " segments";
   text << " on a mesh of " << join(candidate.axes, " x ");
+  if (candidate.narrow_stages > 0) text << " or " << join(candidate.mesh(candidate.stages - 1).axes, " x ");
   if (candidate.stages > 1 && !candidate.alone) text << " for each of " << candidate.stages << " stages";
   line("layout") << decisions.name();
   double all_weights = 0;

@@ -6,16 +6,21 @@
 namespace meshwright {
 namespace {
 
+Layout reduced(Layout layout) {
+  std::ranges::replace_if(layout, &Sbp::is_partial, Sbp::broadcast());
+  return layout;
+}
+
 class Boxer {
  public:
   Boxer(const Decisions& decisions, const CostModel& costs)
       : decisions_(decisions),
         analysis_(*decisions.analysis),
         graph_(analysis_.graph()),
-        costs_(costs),
+        costs_{costs, costs.on(decisions.candidate.mesh(decisions.candidate.stages - 1))},
         regathers_(decisions.candidate.zero == 3),
         copies_(graph_.values.size()),
-        node_seconds_(analysis_.ties.nodes.size(), -1) {
+        node_seconds_(analysis_.ties.nodes.size(), {-1, -1}) {
     for (int stage = 0; stage < decisions.candidate.stages; ++stage)
       draft_.plan.stages.push_back({decisions.candidate.mesh(stage)});
   }
@@ -64,6 +69,10 @@ class Boxer {
   bool is_transient(ValueId value) const {
     return regathers_ && analysis_.provenance[value].weight && !analysis_.provenance[value].from_gradient;
   }
+  size_t width_of(const User& user) const {
+    return user.stage < decisions_.candidate.stages - decisions_.candidate.narrow_stages ? 0 : 1;
+  }
+  const CostModel& costs_for(const User& user) const { return costs_.at(width_of(user)); }
   const Buffer& buffer(BufferId id) const { return draft_.plan.buffers[id]; }
   void emit(Draft::Task task) { by_phase_.at(static_cast<size_t>(task.phase)).push_back(std::move(task)); }
 
@@ -82,12 +91,13 @@ class Boxer {
     Compute compute =
         compute_of(graph_.ops[index], analysis_.refined.rules[index], signatures, draft_.plan.stages[user.stage].mesh);
     compute.loops.micro_batch = analysis_.step.places[index].micro_batch;
-    if (node_seconds_[node] < 0) {
+    double& seconds = node_seconds_[node].at(width_of(user));
+    if (seconds < 0) {
       std::vector<const Signature*> each;
       for (const Signature& signature : signatures) each.push_back(&signature);
-      node_seconds_[node] = costs_.compute(analysis_, index, each);
+      seconds = costs_for(user).compute(analysis_, index, each);
     }
-    compute.seconds = node_seconds_[node];
+    compute.seconds = seconds;
     for (size_t i = 0; i < compute.op.inputs.size(); ++i) {
       ValueId& value = compute.op.inputs[i];
       if (value != kNoValue) value = obtain(value, decisions_.strategy.layout(node, &Signature::inputs, i), user);
@@ -106,6 +116,7 @@ class Boxer {
   // The copy from which `wanted` is cheapest to make, or -1.
   BufferId nearest_copy(ValueId value, const Layout& wanted, const User& user, bool on_this_stage) const {
     const Mesh& mesh = draft_.plan.stages[user.stage].mesh;
+    const CostModel& costs = costs_for(user);
     BufferId best = -1;
     double least = std::numeric_limits<double>::infinity();
     for (const BufferId id : copies_[value]) {
@@ -115,10 +126,10 @@ class Boxer {
       if (here && copy.layout == wanted) return id;
       // A send from the stage that made it waits for no other.
       if (!here && copy.mesh.first != buffer(copies_[value].front()).mesh.first) continue;
-      double seconds = costs_.conversion(copy.type, copy.micro_batch, copy.layout, wanted).seconds();
+      double seconds = costs.conversion(copy.type, copy.micro_batch, copy.layout, wanted).seconds();
       if (!here)
         seconds +=
-            costs_.transfer(costs_.bytes(copy.type, wanted, copy.micro_batch), copy.mesh.first, mesh.first).seconds();
+            costs.transfer(costs.bytes(copy.type, wanted, copy.micro_batch), copy.mesh.first, mesh.first).seconds();
       if (seconds >= least) continue;
       least = seconds;
       best = id;
@@ -139,18 +150,22 @@ class Boxer {
   }
 
   BufferId obtain(ValueId value, const Layout& wanted, const User& user) {
+    const CostModel& costs = costs_for(user);
     const int maker = analysis_.provenance[value].maker;
     if (is_weight_view(maker) && nearest_copy(value, wanted, user, true) < 0) {
       // What must be converted after the view is converted once for all micro-batches.
       const Layout made = decisions_.strategy.layout(analysis_.ties.node_of[maker], &Signature::outputs, 0);
-      const bool once = repeats(user.phase) && !regathers_ && Hops(made, wanted, costs_.mesh()).next();
+      const bool once = repeats(user.phase) && !regathers_ && Hops(made, wanted, costs.mesh()).next();
       add_op(maker, {user.stage, once ? Phase::kPrologue : user.phase, user.has_batch});
     }
     BufferId source = nearest_copy(value, wanted, user, is_weight_view(maker));
     if (const Mesh& mesh = draft_.plan.stages[user.stage].mesh; buffer(source).mesh.first != mesh.first) {
       // It travels in the smaller of its two layouts.
-      if (costs_.share(wanted, {}) <= costs_.share(buffer(source).layout, {}))
-        source = convert(value, source, wanted, user);
+      Layout layout = buffer(source).layout;
+      if (costs.share(wanted, {}) <= costs.share(layout, {})) layout = wanted;
+      // Between stages of unequal size a term has no counterpart.
+      if (buffer(source).mesh.axes != mesh.axes) layout = reduced(std::move(layout));
+      source = convert(value, source, layout, user);
       const Buffer sent = buffer(source);
       const BufferId result = define(value, sent.layout, user, sent.micro_batch);
       emit({Boxing{BoxingKind::kSend, 0, {{source, result}}, Boxing::kFirstSendLane},
@@ -163,19 +178,14 @@ class Boxer {
   const Decisions& decisions_;
   const StepAnalysis& analysis_;
   const Graph& graph_;
-  const CostModel& costs_;
+  std::array<CostModel, 2> costs_;  // For the wide stages and the narrow.
   bool regathers_;
   Draft draft_;
   std::array<std::vector<Draft::Task>, kPhases> by_phase_;
   std::vector<std::vector<BufferId>> copies_;  // By value.
   std::vector<std::pair<ValueId, BufferId>> transient_;
-  std::vector<double> node_seconds_;
+  std::vector<std::array<double, 2>> node_seconds_;
 };
-
-Layout reduced(Layout layout) {
-  std::ranges::replace_if(layout, &Sbp::is_partial, Sbp::broadcast());
-  return layout;
-}
 
 }  // namespace
 

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "planner/stages/phases.h"
 
 namespace meshwright {
+
+inline size_t stage_at(const Plan& plan, int rank) {
+  const auto later = std::ranges::upper_bound(plan.stages, rank, {}, [](const Stage& each) { return each.mesh.first; });
+  return later - plan.stages.begin() - 1;
+}
 
 // A plan whose instructions still stand in one list for all stages, each conversion alone and right before its first
 // use, and in which nothing waits.
@@ -51,7 +57,7 @@ struct Draft {
   BufferId add(Buffer buffer, ValueId value = kNoValue);
   // Another buffer like this one, and row-major.
   BufferId add_twin(BufferId buffer);
-  size_t stage_of(BufferId buffer) const { return plan.buffers[buffer].mesh.first / plan.stages[0].mesh.ranks(); }
+  size_t stage_of(BufferId buffer) const { return stage_at(plan, plan.buffers[buffer].mesh.first); }
 
   // By buffer: the task that writes it, or -1.
   std::vector<int> makers() const;

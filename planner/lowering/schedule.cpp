@@ -122,7 +122,7 @@ class Scheduler {
     return boxing != nullptr && communicates(boxing->kind) ? boxing : nullptr;
   }
   Conversion ends(size_t task) const { return queued(task)->conversions[0]; }
-  size_t stage_of(BufferId buffer) const { return plan_.buffers[buffer].mesh.first / plan_.stages[0].mesh.ranks(); }
+  size_t stage_of(BufferId buffer) const { return stage_at(plan_, plan_.buffers[buffer].mesh.first); }
   int64_t bytes_of(BufferId buffer) const { return plan_.buffers[buffer].type.bytes(); }
   int64_t own_bytes_of(BufferId buffer) const { return plan_.buffers[buffer].largest_bytes(plan_.micro_batches); }
   Window& gathers_of(size_t task) { return stages_[stage_of(ends(task).from)].gathers.at(queued(task)->lane); }
@@ -206,8 +206,7 @@ class Scheduler {
           finish_sending(buffer);
       }
     }
-    const size_t stage =
-        compute == nullptr ? stage_of(writes[0]) : compute->loops.mesh.first / plan_.stages[0].mesh.ranks();
+    const size_t stage = compute == nullptr ? stage_of(writes[0]) : stage_at(plan_, compute->loops.mesh.first);
     body(stage).push_back({std::move(instruction)});
     for (const BufferId buffer : writes) ready(buffer);
   }

@@ -44,7 +44,12 @@ int64_t conversion_scratch(const Boxing& boxing, const Buffer& from, const Buffe
     const int64_t most = may_be_small ? std::min(if_small, needed + parts * Boxing::kPackedBelow) : needed;
     return most == 0 ? 0 : most + (parts + 1) * Boxing::kPackingAlignment;
   };
-  if (boxing.joins_stages()) return bound(0, before, before, 1);
+  if (boxing.joins_stages() && from.mesh.axes == to.mesh.axes) return bound(0, before, before, 1);
+  if (boxing.joins_stages()) {
+    // Where the sender's stage is the narrower, it supplies a copy to two ranks.
+    const int64_t most = std::max(2 * before, after);
+    return bound(most, most, 0, 2 * ranks);
+  }
   switch (boxing.kind) {
     case BoxingKind::kAllGather:
       return bound(is_scattered(to, from.layout[boxing.axis], micro_batches) ? peers * before : 0, 2 * peers * before,

@@ -22,7 +22,7 @@ const Module* pinned_module(const StepAnalysis& analysis, int op) {
 }
 
 int stage_of(const Step::Slot& slot, const Candidate& candidate) {
-  return slot.keeps_stage ? slot.now.mesh.first / candidate.mesh().ranks() : kFree;
+  return slot.keeps_stage ? candidate.stage_on(slot.now.mesh).value_or(kFree) : kFree;
 }
 
 // By position, with the stages of each lap numbered on from those of the last. They never descend.
@@ -141,12 +141,13 @@ Stages cut_stages(const StepAnalysis& analysis, const ForwardOrder& forward_orde
   std::vector<std::vector<size_t>> starts(stages, std::vector<size_t>(gaps.size()));
   for (int stage = 0; stage < stages; ++stage) {
     std::vector<double> next(gaps.size(), kNever);
+    const double narrowness = static_cast<double>(candidate.axes[0]) / candidate.mesh(stage % candidate.stages).axes[0];
     for (size_t end = 0; end < gaps.size(); ++end) {
       if (stage < gaps[end].least_stage || stage > gaps[end].most_stage) continue;
       next[end] = best[end] + kEmptyStage;
       starts[stage][end] = end;
       for (size_t start = end; start-- > 0;) {
-        const double work = gaps[end].seconds_before - gaps[start].seconds_before;
+        const double work = narrowness * (gaps[end].seconds_before - gaps[start].seconds_before);
         if (std::pow(work / mean, kPower) >= next[end]) break;
         if (best[start] >= next[end]) continue;
         const double total =

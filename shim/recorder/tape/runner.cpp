@@ -227,6 +227,7 @@ void Runner::trim_cache() {
 }
 
 void Runner::end_lap() {
+  if (session().pass_on_correction()) steps_.give_again();
   std::optional<StepTrace> step = steps_.end_lap();
   const bool gives_up = !step && !computes() && steps_.laps() >= kMostPlannedLaps;
   if (gives_up) step = steps_.last_lap();

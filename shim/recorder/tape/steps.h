@@ -16,6 +16,7 @@ class StepFinder {
   void note_run(int64_t segment, int plan, const std::vector<StepTrace::Port>& sources);
   // Gives each step once.
   std::optional<StepTrace> end_lap();
+  void give_again() { given_.clear(); }
   // The last lap as a step, though it has not repeated.
   std::optional<StepTrace> last_lap() const;
   // The segment will not come again under that number, so no step has it.
