@@ -29,13 +29,13 @@ meshwright_library(kernels
           common/attention_by_position.cpp
           common/determinism.cpp common/fused.cpp common/grouped_matmul.cpp common/kernel.cpp
           common/layout_kernels.cpp common/micro_batches.cpp common/packed_attention.cpp
-          common/source_kernels.cpp common/table.cpp
+          common/renumbering.cpp common/source_kernels.cpp common/table.cpp common/table_rows.cpp cpu/table_rows.cpp
           common/vocabulary.cpp cpu/aten_matmul.cpp cpu/attention.cpp cpu/fused.cpp cpu/target.cpp cpu/tuned.cpp
           cuda/attention.cpp cuda/formula_kernel.cpp cuda/formula_source.cpp cuda/fused.cpp cuda/fused_attention.cpp
           cuda/moves.cpp cuda/target.cpp
   USES native torch)
 # at::parallel_for is inline, and runs on one thread without this.
-set_source_files_properties(cpu/fused.cpp cpu/target.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
+set_source_files_properties(cpu/fused.cpp cpu/table_rows.cpp cpu/target.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
 
 if(NOT MESHWRIGHT_HAS_CUDA)
   return()

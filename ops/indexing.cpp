@@ -9,6 +9,8 @@
 namespace meshwright::ops {
 namespace {
 
+constexpr double kSortingSteps = 40;  // For each id.
+
 // The factors of `self[indices]`, for an op whose inputs start with self and the indices.
 struct Indexing {
   std::vector<int> result;  // A factor for each dimension.
@@ -137,6 +139,13 @@ Replacement bincount(Decomposer& d, const Op& op) {
 void define_indexing(Registry& op) {
   op(Embedding::kName).rule(einsum("ve,*->*e", {{0}})).traits({kLooksUp, kPositional});
   op(EmbeddingBackward::kName).rule(embedding_backward).traits({kPositional});
+  op(TakeListedRows::kName).rule(einsum("ve,n->ne", {{0}})).traits({kLooksUp, kPositional});
+  // Dividing the ids would make the whole table a sum over ranks.
+  op(AddListedRows::kName)
+      .rule(einsum("ve,_,_e->ve"))
+      .traits({kLooksUp, kOverwritesInput, kPositional})
+      .scratch([](const Plan& plan, const Op& add) { return largest_bytes(plan, add.inputs[AddListedRows::kRows]); });
+  op(Distinct::kName).rule([](B&) {}).cost(kSortingSteps);
   op.containing("_embedding_bag").traits({kMetaKernelIsCudas});
   op("gather").rule(gather).traits({kAnyStrides});
   op("index.Tensor").rule(index_rule).traits({kAnyStrides});

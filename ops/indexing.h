@@ -17,4 +17,24 @@ struct EmbeddingBackward : View {
   Op skipping(int64_t index) const { return op.with_arg(3, index); }
 };
 
+// The ops of sparse tensors. Among their ids, one that equals the table's count of rows is a gap, and stands for no
+// row.
+
+// (table, ids), with zeros for a gap.
+struct TakeListedRows : View {
+  static constexpr const char* kName = "meshwright::take_rows";
+};
+
+// (table, ids, rows)
+struct AddListedRows : View {
+  static constexpr const char* kName = "meshwright::add_rows";
+  static constexpr size_t kRows = 2;
+};
+
+// (ids, the table's count of rows) -> (each id once, ascending and then gaps; each id's place among those, or a gap)
+struct Distinct : View {
+  static constexpr const char* kName = "meshwright::distinct";
+  int64_t rows() const { return op.arg<int64_t>(1); }
+};
+
 }  // namespace meshwright::ops

@@ -16,7 +16,7 @@ python_add_library(_recorder MODULE WITH_SOABI
   recorder/ops/attention.cpp recorder/ops/autocast.cpp recorder/ops/decompositions.cpp recorder/ops/host_op.cpp
   recorder/ops/inference.cpp recorder/ops/memory_ops.cpp recorder/ops/ragged_ops.cpp recorder/ops/random_ops.cpp
   recorder/ops/real_results.cpp recorder/ops/record_op.cpp recorder/ops/refusals.cpp recorder/ops/registration.cpp
-  recorder/ops/selections.cpp recorder/device/mapped_files.cpp recorder/files/bindings.cpp)
+  recorder/ops/selections.cpp recorder/ops/sparse.cpp recorder/device/mapped_files.cpp recorder/files/bindings.cpp)
 target_link_libraries(_recorder PRIVATE meshwright_tape meshwright_torch ${TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(_recorder PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${TORCH_ROOT}/lib")
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include "ops/costs.h"
+#include "ops/indexing.h"
 #include "ops/matrices.h"
 #include "ops/micro_batches.h"
 
@@ -106,8 +107,15 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
   if (!has(op, Trait::kLooksUp))
     touch(op.inputs, &Signature::inputs,
           ops::is<ops::EnterMicroBatch>(op) ? analysis.step.micro_batches[op.outputs[0]] : none);
-  touch(op.outputs, &Signature::outputs,
-        ops::is<ops::LeaveMicroBatch>(op) ? analysis.step.micro_batches[op.inputs[0]] : none);
+  if (ops::is<ops::AddListedRows>(op)) {
+    constexpr size_t kRows = ops::AddListedRows::kRows;
+    touched =
+        bytes(analysis.graph().values[op.inputs[kRows]], layout([](auto* each) { return each->inputs[kRows]; }), none);
+    cold = 2 * touched;
+  } else {
+    touch(op.outputs, &Signature::outputs,
+          ops::is<ops::LeaveMicroBatch>(op) ? analysis.step.micro_batches[op.inputs[0]] : none);
+  }
   const States loops = layout([](const Signature* each) { return each->loop; });
   const double part = share(loops, analysis.step.places[index].micro_batch) * imbalance(analysis, index, loops);
   double seconds = (fusing.result_stays ? 0 : overhead) +

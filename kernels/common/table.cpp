@@ -41,7 +41,7 @@ Kernel giving_nan_for_refusal(const KernelSpec& spec, Kernel kernel) {
 KernelTable common_kernels() {
   KernelTable table;
   for (const auto add : {add_attention_kernels, add_convolution_kernels, add_layout_kernels, add_source_kernels,
-                         add_micro_batch_kernels, add_vocabulary_kernels})
+                         add_micro_batch_kernels, add_table_row_kernels, add_vocabulary_kernels})
     add(table);
   return table;
 }

@@ -23,6 +23,7 @@ void add_convolution_kernels(KernelTable& table);
 void add_layout_kernels(KernelTable& table);
 void add_source_kernels(KernelTable& table);
 void add_micro_batch_kernels(KernelTable& table);
+void add_table_row_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
 
 }  // namespace meshwright

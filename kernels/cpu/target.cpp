@@ -55,6 +55,7 @@ CpuTarget::CpuTarget(bool tuned)
   if (tuned) {
     add_cpu_fused_kernels(table_);
     add_cpu_product_kernels(table_);
+    add_cpu_table_row_kernels(table_);
     return;
   }
   for (const char* name : {ops::Convolution::kForward, ops::Convolution::kInputGrad, ops::Convolution::kWeightGrad})

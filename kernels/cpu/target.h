@@ -22,5 +22,6 @@ class CpuTarget final : public Target {
 void add_cpu_attention_kernels(KernelTable& table);
 void add_cpu_fused_kernels(KernelTable& table);
 void add_cpu_product_kernels(KernelTable& table);
+void add_cpu_table_row_kernels(KernelTable& table);
 
 }  // namespace meshwright

@@ -48,7 +48,7 @@ def install(ticket: str) -> None:
         _scaled_mm,
     )
     from meshwright.compile import _compile
-    from meshwright.device import _advice, _cuda, _failures, _moving, _optimizers, _tracking
+    from meshwright.device import _advice, _cuda, _failures, _moving, _optimizers, _sparse, _tracking
 
     def finish() -> None:
         """Lets the workers finish, so that an error in the last ops still fails the job."""
@@ -68,6 +68,7 @@ def install(ticket: str) -> None:
 
     _tracking.track_modules()
     _optimizers.install()
+    _sparse.install()
     atexit.register(finish)
     _print_from_host()
     for part in (_saving, _moving, _mapped_files, _safetensors, _jpeg, _compile, _attention_interfaces, _scaled_mm):

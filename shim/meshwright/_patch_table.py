@@ -99,6 +99,7 @@ PATCHES = (
     Patch("torch.nn", "Module.__setstate__ Sequential.insert ModuleList.insert", "they add children unseen", "self"),
     Patch("torch.nn", "Module._apply", "`to` hands a parameter's memory over without a copy", "self fn"),
     Patch("torch._tensor_str", "_tensor_str", "printing reads a tensor once", "self indent"),
+    Patch("torch", _members("Tensor", "_indices _nnz _values indices values"), "a sparse tensor's gaps are dropped"),
     Patch("torch._C", "_accelerator_getMemoryInfo", "it gives the workers' memory", optional=True),
     Patch("torch", "compile", "the default back end is Meshwright's", "model"),
     Patch("torch.optim", "Optimizer.load_state_dict", "counts of steps stay on the CPU", "self state_dict"),

@@ -14,6 +14,7 @@
 #include "shim/recorder/device/windows.h"
 #include "shim/recorder/files/bindings.h"
 #include "shim/recorder/ops/registration.h"
+#include "shim/recorder/ops/sparse.h"
 
 namespace py = pybind11;
 
@@ -28,10 +29,11 @@ void install(const std::string& ticket, const py::type& parameter_class, std::ve
 }
 
 void mark_weight(const at::Tensor& tensor) {
-  if (tensor.device().type() == kMesh) cell_of(tensor).mark_weight();
+  if (has_cell(tensor)) cell_of(tensor).mark_weight();
 }
 
 bool has_failed(const at::Tensor& tensor) {
+  if (is_row_list(tensor)) return has_failed(tensor._indices()) || has_failed(tensor._values());
   if (!has_cell(tensor)) return false;
   const ValuePtr& value = cell_of(tensor).value();
   return value && value->failure;
@@ -87,8 +89,10 @@ TORCH_LIBRARY_FRAGMENT(meshwright, library) {
   library.def("has_failed(Tensor tensor) -> bool", has_failed);
   library.def("note_rebinding(Tensor tensor, Tensor heir) -> ()",
               [](const at::Tensor& tensor, const at::Tensor& heir) { Recorder::get().note_rebinding(tensor, heir); });
-  library.def("take_forerunner(Tensor heir) -> Tensor?",
-              [](const at::Tensor& heir) { return Recorder::get().take_forerunner(heir); });
+  library.def("take_forerunner(Tensor heir) -> Tensor?", [](const at::Tensor& heir) {
+    return is_row_list(heir) ? take_earlier_list(heir) : Recorder::get().take_forerunner(heir);
+  });
+  library.def("drop_gaps(Tensor list) -> ()", drop_gaps);
   library.def("count_writes(Tensor[] tensors) -> int[]", count_writes);
   library.def("digest(Tensor tensor) -> int", digest);
   library.def("cut_window(Tensor tensor) -> Tensor", cut_window);

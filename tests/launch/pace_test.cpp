@@ -21,11 +21,11 @@ std::vector<double> corrections_after(const std::vector<double>& runs, double wa
   for (const double seconds : runs) {
     wire::DoneT done;
     done.seconds = seconds + waiting_seconds;
+    done.waiting_seconds = waiting_seconds + seconds / 2;
+    pace.hear(Message(done, 1), rates);
     done.waiting_seconds = waiting_seconds;
     if (const std::optional<double> factor = pace.hear(Message(done, 0), rates))
       rates = scaled(rates, factors.emplace_back(*factor));
-    done.waiting_seconds += seconds / 2;
-    pace.hear(Message(done, 1), rates);
   }
   return factors;
 }

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -38,11 +37,10 @@ WAYS_IN = {
         lambda: dense() + torch.eye(4).to_sparse(),
         lambda: torch.zeros(3, layout=torch.sparse_coo, device="mesh"),
         lambda: torch.zeros_like(dense(), layout=torch.sparse_coo),
-        lambda: torch.sparse_coo_tensor([[0]], [1.0], (2,), device="mesh"),
-        lambda: torch.sparse_coo_tensor(indices(), dense()[0, :2], (2,)),
+        lambda: torch.sparse_coo_tensor([[0], [1]], [1.0], (2, 2), device="mesh"),
+        lambda: torch.sparse_coo_tensor(indices(), dense()[:2], (4, 4)) @ dense(),
+        lambda: torch.sparse_coo_tensor(indices(), dense()[:2], (4, 4)) * dense(),
         lambda: torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="mesh"),
-        lambda: nn.Embedding(3, 2, sparse=True).to("mesh")(indices()).sum().backward(),
-        lambda: nn.EmbeddingBag(3, 2, sparse=True).to("mesh")(indices()).sum().backward(),
         lambda: dense().requires_grad_().gather(0, indices(), sparse_grad=True).sum().backward(),
     ],
     "quantized": [

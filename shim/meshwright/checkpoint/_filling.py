@@ -19,7 +19,7 @@ def _holds_places(value: object) -> bool:
     """Whether it has anything that is loaded in place, and so must not be replaced as a whole."""
     if isinstance(value, MutableMapping | list | tuple):
         return any(map(_holds_places, value.values() if isinstance(value, MutableMapping) else value))
-    return isinstance(value, torch.Tensor) or is_stateful(value)
+    return (isinstance(value, torch.Tensor) and not value.is_sparse) or is_stateful(value)
 
 
 def _loads_plainly(module: torch.nn.Module) -> bool:

@@ -56,6 +56,9 @@ def flatten(value: Any, contents: Contents, path: Path = ()) -> Any:  # noqa: AN
         value = value.item()
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
         return {"tensor": _add(local_of(value), contents.tensors, path)}
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        parts = {"indices": value._indices(), "values": value._values(), "shape": list(value.shape)}
+        return {"sparse": [flatten(part, contents, (*path, name)) for name, part in parts.items()]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -75,8 +78,8 @@ def flatten(value: Any, contents: Contents, path: Path = ()) -> Any:  # noqa: AN
         if isinstance(value, kind):
             return {kind.__name__: [flatten(item, contents, (*path, index)) for index, item in enumerate(value)]}
     raise TypeError(
-        f"mw.save cannot store {shown(path)}, which is a {type(value).__name__}. It stores dense tensors, NumPy "
-        "arrays, numbers, strings, bytes, dicts, lists, tuples, sets, and objects that have a state_dict."
+        f"mw.save cannot store {shown(path)}, which is a {type(value).__name__}. It stores dense and COO tensors, "
+        "NumPy arrays, numbers, strings, bytes, dicts, lists, tuples, sets, and objects that have a state_dict."
     )
 
 
@@ -124,6 +127,10 @@ def unflatten(node: Any, fetch: Callable[[str, str], object]) -> Any:  # noqa: A
     if tag in MAPPINGS:
         pairs = {unflatten(key, fetch): unflatten(item, fetch) for key, item in content}
         return Counter(pairs) if tag == "counter" else pairs
+    if tag == "sparse":
+        indices, values, shape = (unflatten(item, fetch) for item in content)
+        is_checked = indices.is_cpu and values.is_cpu  # The workers check theirs when they use them.
+        return torch.sparse_coo_tensor(indices, values, shape, device=values.device, check_invariants=is_checked)
     if tag in SEQUENCES:
         return {"list": list, "tuple": tuple, "set": set}[tag](unflatten(item, fetch) for item in content)
     readers: dict[str, Callable[[str], object]] = {

@@ -9,6 +9,7 @@
 #include "shim/recorder/device/mapped_files.h"
 #include "shim/recorder/device/recorder.h"
 #include "shim/recorder/device/storage.h"
+#include "shim/recorder/ops/record_op.h"
 
 namespace meshwright {
 
@@ -36,7 +37,10 @@ bool is_in_script(const at::Tensor& tensor) { return prepare_to_read(tensor).val
 
 // A tensor whose storage's value has its very shape, which a view's has not.
 at::Tensor as_value(const at::Tensor& tensor) {
-  return has_geometry(tensor, *prepare_to_read(tensor).base()) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  if (has_geometry(tensor, *prepare_to_read(tensor).base())) return tensor;
+  const at::Tensor copy = tensor.new_empty(tensor.sizes());
+  record_copy(copy, tensor, /*may_share=*/false);
+  return copy;
 }
 
 std::shared_ptr<CheckpointWriter> begin_save(const std::string& folder, std::string stem, uint32_t mode,

@@ -38,15 +38,17 @@ Bags padded_bags(const Tensor& table, const Tensor& indices, const Tensor& offse
   const bool well_formed = table.dim() == 2 && indices.dim() == 1 && offsets.dim() == 1 && bags > 0 &&
                            (!weighted || (weights->sizes() == indices.sizes() && weights->dtype() == table.dtype())) &&
                            (!padding || (*padding >= -table.size(0) && *padding < table.size(0)));
-  if (!well_formed || by_frequency || sparse || (mode != kBagSum && (mode != kBagMean || weighted))) return as_one_op();
+  if (!well_formed || by_frequency || (mode != kBagSum && (mode != kBagMean || weighted))) return as_one_op();
   // What belongs to no bag goes to one more, which is dropped.
+  const int64_t padding_row = padding ? (*padding + table.size(0)) % table.size(0) : -1;
   Tensor bag = at::searchsorted(offsets, at::arange(indices.numel(), offsets.options()), false, true).sub_(1);
-  if (padding) bag.masked_fill_(indices.eq(*padding < 0 ? *padding + table.size(0) : *padding), bags);
+  if (padding) bag.masked_fill_(indices.eq(padding_row), bags);
   auto add_up = [&](const Tensor& rows) {
     return at::zeros({bags + 1, rows.size(1)}, rows.options()).index_add(0, bag, rows).narrow(0, 0, bags);
   };
   const Tensor sizes = add_up(at::ones_like(bag).unsqueeze(1));
-  const Tensor rows = at::embedding(table, indices).to(at::toOpMathType(table.scalar_type()));
+  const Tensor rows =
+      at::embedding(table, indices, sparse ? padding_row : -1, false, sparse).to(at::toOpMathType(table.scalar_type()));
   const Tensor sums = add_up(weighted ? rows.mul(weights->unsqueeze(1)) : rows);
   const Tensor result = mode == kBagMean ? sums.div(sizes.clamp_min(1)) : sums.clone();
   return {result.to(table.scalar_type()), bag, sizes.squeeze(1), sizes.squeeze(1)};

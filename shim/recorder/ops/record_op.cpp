@@ -239,7 +239,7 @@ void record_op(const c10::OperatorHandle& op, Stack* stack) {
   stack->insert(stack->end(), std::make_move_iterator(returns.begin()), std::make_move_iterator(returns.end()));
 }
 
-void record_copy(const at::Tensor& target, const at::Tensor& given) {
+void record_copy(const at::Tensor& target, const at::Tensor& given, bool may_share) {
   Recorder& recorder = Recorder::get();
   const at::Tensor source = cut_window(given);
   const Cell& from = prepare_to_read(source);
@@ -250,7 +250,7 @@ void record_copy(const at::Tensor& target, const at::Tensor& given) {
   // Values never change, so a whole copy shares its source's. Copies of bare storages keep their type in this way.
   const bool is_whole =
       replaces && covers_storage(source) && target.dtype() == source.dtype() && target.sizes() == source.sizes();
-  if (is_whole && !recorder.keeps_copy_apart(from)) {
+  if (may_share && is_whole && !recorder.keeps_copy_apart(from)) {
     if (target.strides() == source.strides()) return recorder.share(from, to, from.base());
     if (has_geometry(source, *from.base())) return recorder.share(from, to, intern(geometry_of(target)));
   }

@@ -15,19 +15,24 @@ struct RefusedKind {
   const char* alternative;
 };
 
-constexpr RefusedKind kSparseKind{"sparse",
-                                  "Use a dense one (.to_dense(), or sparse=False in nn.Embedding, nn.EmbeddingBag and "
-                                  "gather), or keep this part on the CPU."};
+constexpr RefusedKind kSparseKind{
+    "sparse",
+    "Use a dense one (.to_dense()), or keep this part on the CPU. Only the gradients of "
+    "nn.Embedding and nn.EmbeddingBag may be sparse, with what an optimizer does to them."};
 constexpr RefusedKind kQuantizedKind{"quantized",
                                      "Use .dequantize() or torch.fake_quantize_per_tensor_affine, and quantize on the "
                                      "CPU."};
 constexpr RefusedKind kNestedKind{"nested", "Use .to_padded_tensor() and a mask, or keep this part on the CPU."};
 constexpr RefusedKind kMkldnnKind{"mkldnn", "Use a dense one. The workers choose their own kernels."};
 
+void refuse(const RefusedKind& kind, std::string_view op) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "The mesh device has no ", kind.name, " tensors such as ", op, " needs here. ",
+                              kind.alternative);
+}
+
 template <const RefusedKind& kind>
 void refuse_kind(const c10::OperatorHandle& op, torch::jit::Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "The mesh device has no ", kind.name, " tensors, which ", op.operator_name().name,
-                              " needs here. ", kind.alternative);
+  refuse(kind, op.operator_name().name);
 }
 
 template <const RefusedKind& kind>
@@ -39,7 +44,9 @@ template <const RefusedKind& kind>
 void refuse_key(DispatchKey key) {
   new_library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<refuse_kind<kind>>());
   // These have composite kernels, which come before a fallback and would fail in their own words.
-  refuse_ops<kind>(new_library("aten", key), {"copy_", "empty_like", "clone"});
+  torch::Library& composites = new_library("aten", key);
+  refuse_ops<kind>(composites, {"empty_like"});
+  if (key != DispatchKey::SparsePrivateUse1) refuse_ops<kind>(composites, {"copy_", "clone"});
 }
 
 // These build their result without calling any op on it, so it would be refused only at its first use.
@@ -52,6 +59,8 @@ void refuse_compressed_factories(torch::Library& kernels) {
 }
 
 }  // namespace
+
+void refuse_sparse(const char* op) { refuse(kSparseKind, op); }
 
 void check_layout(c10::Layout layout) {
   const RefusedKind& kind = layout == c10::kMkldnn ? kMkldnnKind : (layout == c10::kJagged ? kNestedKind : kSparseKind);

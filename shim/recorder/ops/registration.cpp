@@ -148,6 +148,7 @@ void register_device() {
   register_selections(kernels);
   register_decompositions(kernels, autograd);
   register_ragged_ops(kernels, autograd);
+  register_sparse_ops(kernels, autograd);
   register_attention(kernels, autograd);
 
   // A fallback comes after composite kernels, so the ops that have one must be claimed by name.

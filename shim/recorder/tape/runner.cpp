@@ -1,5 +1,8 @@
 #include "shim/recorder/tape/runner.h"
 
+#include "base/text.h"
+#include "ops/definition.h"
+
 #include <unistd.h>
 #include <algorithm>
 #include <cstdio>
@@ -94,7 +97,13 @@ int64_t Runner::run(Cut cut) try {
   Order order = job.prepare(entry.program, std::move(inputs), std::move(cut.scalars), cut.math);
   order.sizes = std::move(sizes);
   sent.run = order.run;
-  const Session::Ran ran = job.run(order, [undo](int origin) { return undo->note(origin).site.describe(); });
+  const Session::Ran ran = job.run(order, [undo](int origin) {
+    const Module* module = undo->segment().scopes.at(origin).module;
+    const bool names_table =
+        module != nullptr && !module->path.empty() && has(undo->segment().steps[origin]->op, Trait::kLooksUp);
+    return undo->note(origin).site.describe() +
+           (names_table ? concat(", in the table '", printable(module->path), '\'') : "");
+  });
   if (!order.sizes.empty()) families_.note_plan(ran.plan->id, ran.plan->has_range);
 
   sent.inputs = order.inputs;

@@ -1,0 +1,43 @@
+#include "kernels/common/renumbering.h"
+
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/where.h>
+
+#include "kernels/common/allocator.h"
+
+namespace meshwright {
+
+Renumbering::Renumbering(const Buffer& buffer, int dim, Seat seat)
+    : size_(buffer.type.shape[dim]), held_(buffer.piece(seat)[dim]), positions_({0}) {
+  for (const Run& run : held_) positions_.push_back(positions_.back() + run.length);
+}
+
+at::Tensor Renumbering::operator()(const at::Tensor& indices, std::optional<int64_t> ignored) const {
+  const Steering into_scratch;
+  if (!indices.is_cpu()) return on_gpu(indices.to(at::kLong), ignored);
+  at::Tensor result = at::empty(indices.sizes(), at::kLong).copy_(indices);
+  for (int64_t& index : std::span(result.data_ptr<int64_t>(), result.numel())) {
+    TORCH_CHECK_INDEX(index == ignored || (index >= 0 && index < size_), "index ", index, " is out of range for size ",
+                      size_);
+    const auto run = std::ranges::upper_bound(held_, index, {}, &Run::end);
+    const bool is_here = index != ignored && run != held_.end() && run->start <= index;
+    index = is_here ? positions_[run - held_.begin()] + index - run->start : kElsewhere;
+  }
+  return result;
+}
+
+at::Tensor Renumbering::on_gpu(const at::Tensor& indices, std::optional<int64_t> ignored) const {
+  const at::Tensor counts = ignored ? indices.ne(*ignored) : at::ones_like(indices, at::kBool);
+  auto within = [&](Run run) { return indices.ge(run.start).logical_and_(indices.lt(run.end())).logical_and_(counts); };
+  at::_assert_async(within({0, size_}).eq(counts).all(), "an index is out of range");
+  at::Tensor result = at::full_like(indices, kElsewhere);
+  for (size_t run = 0; run < held_.size(); ++run) {
+    result = at::where(within(held_[run]), indices.add(positions_[run] - held_[run].start), result);
+  }
+  return result;
+}
+
+}  // namespace meshwright
