@@ -5,6 +5,7 @@ This is plain single-device PyTorch. Run it with `python dlrm.py`, or on two nod
 """
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -16,10 +17,8 @@ NUMBERS = 13  # A sample's dense features.
 
 
 def perceptron(*widths: int) -> nn.Sequential:
-    layers = [nn.Linear(widths[0], widths[1])]
-    for before, after in zip(widths[1:], widths[2:], strict=False):
-        layers += [nn.ReLU(), nn.Linear(before, after)]  # type: ignore[list-item]
-    return nn.Sequential(*layers)
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.ReLU(), nn.Linear(*pair))]
+    return nn.Sequential(*layers[1:])
 
 
 class DLRM(nn.Module):

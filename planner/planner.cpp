@@ -133,7 +133,7 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
                            const std::vector<int64_t>& held_bytes, bool repeats, const SegmentFamily* family,
                            const Ints& sizes) {
   Stopwatch watch;
-  const StepProfile profile = profile_of(segments, hardware_.per_second);
+  const StepProfile profile = profile_of(segments, first_rates_);
   Step step = join_segments(segments, links);
   const bool is_corrected = repeats && std::exchange(is_corrected_, false);
   MeshPolicy::Verdict verdict = meshes_.judge(step, profile, repeats && !is_corrected);

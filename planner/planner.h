@@ -88,6 +88,7 @@ class Planner {
   Planned& add(SegmentPlan segment);
 
   Hardware hardware_;
+  Rates first_rates_ = hardware_.per_second;  // By which steps are compared with earlier ones.
   Pins pins_;
   MeasureScratch measure_scratch_;
   ScratchTable scratch_;

@@ -209,3 +209,12 @@ def test_jpeg_files_are_decoded_as_torchvision_decodes_them():
     for damaged in files[0][:-300], torch.ones(99, dtype=torch.uint8):
         with pytest.raises(RuntimeError, match="image 1 cannot be decoded"):
             io.decode_jpeg([files[0], damaged], device="cuda")
+
+
+def test_a_view_of_a_whole_value_is_saved_in_its_own_shape_and_type(tmp_path):
+    def views(device):
+        grid, one = torch.arange(24.0, device=device).view(4, 6) + 1, torch.ones(1, device=device) * 2
+        return {"flat": grid.flatten(), "deeper": grid[None], "bits": grid.view(torch.int32), "number": one[0]}
+
+    mw.save(views("mesh"), tmp_path)
+    same(mw.load({}, tmp_path), views("cpu"))

@@ -89,3 +89,65 @@ def test_a_job_with_a_cluster_file_measures_nothing_and_follows_its_rates(script
 
     assert steps_flops("matmul_flops: 7e10", "matmul_flops: 1e6") < 0.6 * steps_flops("25e-6", "0.1")
     assert not list(tmp_path.rglob("cluster-*.yaml"))
+
+
+UNEVEN = """
+import meshwright as mw, torch
+def train(device):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(layer for _ in range(6) for layer in (torch.nn.Linear(256, 256), torch.nn.Tanh())))
+    optimizer = torch.optim.Adam(model.double().to(device).parameters())
+    for _ in range(4):
+        optimizer.zero_grad()
+        model(torch.randn(600, 256).double().to(device)).square().mean().backward()
+        optimizer.step()
+    plan = mw.last_plan()
+    return model(torch.ones(7, 256).double().to(device)).cpu(), plan
+(got, plan), (expected, _) = train("mesh"), train("cpu")
+print((got - expected).abs().max().item(), plan, sep="\\n")
+"""
+
+
+def test_stages_of_unequal_size_use_every_rank(script, tmp_path):
+    """Seven ranks are too many stages for six layers, and their link is too slow for one."""
+    slow = tmp_path / "slow.yaml"
+    slow.write_text(CLUSTER.read_text().replace("bytes_per_second: 2.5e9", "bytes_per_second: 2e8"))
+    outcome = jobs.launch("--cluster", slow, "--devices-per-node", 7, script(UNEVEN)).succeeded()
+    assert float(outcome.out.splitlines()[0]) < 1e-10
+    assert re.search(r"layout +pipeline \d x \w+ \d or \d", outcome.out), outcome.out
+    assert all(rank["flops"] > 0 for rank in outcome.report["ranks"])
+
+
+UNTIL_DIVIDED = """
+import copy, meshwright as mw, time, torch
+model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(3))).double().cuda()
+twin = copy.deepcopy(model).cpu()
+batch, steps, deadline = torch.randn(1024, 512).double(), 0, time.monotonic() + 60
+def step(model, batch):
+    model.zero_grad()
+    model(batch).square().mean().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+while time.monotonic() < deadline and (steps < 3 or "one device" in str(mw.last_plan()).splitlines()[1]):
+    step(model, batch.cuda())
+    steps += 1
+for _ in range(steps):
+    step(twin, batch)
+print((model[0].weight.cpu() - twin[0].weight).abs().max().item())
+"""
+
+
+def test_real_steps_correct_wrong_rates_and_bring_a_better_plan(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    options = "--nodes", 2, "--set", "recovery.timeout=1s"
+    jobs.launch(*options, script(jobs.COMPARED_TRAINING)).succeeded()
+    (measured,) = (tmp_path / "cache").rglob("cluster-*.yaml")
+    rates, links = measured.read_text().split("within_node")
+    rates = re.sub(r"^(  \w+): (\S+)", lambda rate: f"{rate[1]}: {float(rate[2]) * 1000}", rates, flags=re.M)
+    measured.write_text(f"{rates}within_node{links}")
+
+    outcome = jobs.launch(*options, script(UNTIL_DIVIDED)).succeeded()
+    assert float(outcome.out) < 1e-10
+    assert "slower than forecast, so their rates are corrected" in outcome.err
+    assert "the step gets a new plan" in outcome.err
+    assert all(rank["flops"] > 0 for rank in outcome.report["ranks"])
+    assert not measured.exists()

@@ -40,7 +40,7 @@ def test_random_graphs_under_random_plans_equal_eager_and_reach_every_boxing():
         reached.update(plan["conversions"])
     assert set(reached) == BOXING
     assert {len(plan["mesh"]) for plan in plans} == {1, 2, 3}
-    assert {plan["stages"] for plan in plans} == {1, 2, 3, 4, 8}
+    assert {plan["stages"] for plan in plans} == {1, 2, 3, 4, 5, 6, 7, 8}
     assert {plan["micro_batches"] for plan in plans} == {1, 2, 3, 4}
     assert any(plan["recomputed_ops"] and plan["stages"] > 1 and plan["micro_batches"] > 1 for plan in plans)
     assert any(plan["stages"] > 1 and len(plan["mesh"]) > 1 and plan["micro_batches"] > 1 for plan in plans)

@@ -27,6 +27,13 @@ def link_children(holder: nn.Module) -> None:
         _link(holder, child)
 
 
+def link_if_held(holder: nn.Module, module: nn.Module) -> bool:
+    is_held = any(child is module for child in _children(holder).values())
+    if is_held:
+        _link(holder, module)
+    return is_held
+
+
 def holders_of(module: nn.Module) -> list[tuple[nn.Module, str]]:
     """With each name that they have for it, oldest holder first."""
     links = _LINKS.get(module)

@@ -4,14 +4,15 @@ No answer is cached by module, so a change to a model or its options cannot leav
 usually ends after a link or two, at the module that calls it.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from meshwright._job_pins import GlobPin, Recompute, job_pins
+from meshwright._job_pins import GlobPin, JobPins, Recompute, job_pins
 from meshwright._options import _OPTIONS, script_pins
-from meshwright.device._holders import holders_of, link_children, sole_name, whole_of
+from meshwright.device._holders import holders_of, link_if_held, sole_name, whole_of
 
 # The child of the module that torch.compile returns. Paths leave it out, so that pins hold with or without compiling.
 _WRAPPED = "_orig_mod"
@@ -45,11 +46,13 @@ def locate(module: nn.Module, calls: Sequence[Call]) -> tuple[Call, nn.Module]:
     """`calls` are those that the thread is inside, outermost first. Also gives the module at the top of the route."""
     if calls and (name := sole_name(module, calls[-1].module)):
         holder, outer = calls[-1]
+        if _OPTIONS.get(module) is None:
+            return Call(module, _place_by_name(outer, name, job_pins())), holder
         return Call(module, _place_within(outer, module, _join(outer.path, name))[0]), holder
     module = whole_of(module)
     routes = _routes(module, calls, ())
-    if calls and routes[0].length == 0:  # It may have been written straight into its caller's `_modules`.
-        link_children(calls[-1].module)
+    # It may have been written straight into its caller's `_modules`.
+    if calls and routes[0].length == 0 and link_if_held(calls[-1].module, module):
         routes = _routes(module, calls, ())
     if len(routes) > 1:
         outermost = max(routes, key=lambda route: route.length).top.module
@@ -103,8 +106,19 @@ def _routes(module: nn.Module, calls: Sequence[Call], below: tuple[int, ...]) ->
 def _place_within(outer: Place, module: nn.Module, path: str) -> tuple[Place, bool]:
     """Also says whether the stage is the module's own."""
     own = script_pins(module, path, job_pins().pin_at(path) if path else GlobPin())
+    return _inherit(outer, path, own), own.stage >= 0
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _place_by_name(outer: Place, name: str, pins: JobPins) -> Place:
+    """For a module that the script has not pinned."""
+    path = _join(outer.path, name)
+    return _inherit(outer, path, pins.pin_at(path) if path else GlobPin())
+
+
+def _inherit(outer: Place, path: str, own: GlobPin) -> Place:
     stage, pin = (own.stage, own.key) if own.stage >= 0 else (outer.stage, outer.pin)
-    return Place(path, stage, pin, own.recompute or outer.recompute), own.stage >= 0
+    return Place(path, stage, pin, own.recompute or outer.recompute)
 
 
 def _join(outer: str, name: str) -> str:
