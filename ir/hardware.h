@@ -62,6 +62,7 @@ struct Capabilities {
   bool channels_last = true;         // Its kernels keep images so.
   bool has_collectives = false;      // Its transport has its own, which pass round a ring.
   bool answers_reads_early = false;  // Before their run has ended, so that the script records the next one meanwhile.
+  int matmul_tile = 0;  // Its matmuls compute squares of this side, while they load the next. 0 if they pack.
 
   bool operator==(const Capabilities&) const = default;
 };

@@ -19,6 +19,7 @@ constexpr double kTileSpeedup = 3;
 constexpr size_t kCachedOps = 64;
 // Each further peer of an exchange adds this part of a latency.
 constexpr double kLatencyPerPeer = 0.1;
+constexpr double kRounding = 1e-6;
 
 }  // namespace
 
@@ -118,10 +119,20 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
   }
   const States loops = layout([](const Signature* each) { return each->loop; });
   const double part = share(loops, analysis.step.places[index].micro_batch) * imbalance(analysis, index, loops);
-  double seconds = (fusing.result_stays ? 0 : overhead) +
-                   part * arithmetic_seconds(analysis, index, hardware_.per_second) + memory_seconds(touched) +
-                   cold / hardware_.per_second.memory_bytes +
-                   passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
+  const double arithmetic = part * arithmetic_seconds(analysis, index, hardware_.per_second);
+  const double memory = memory_seconds(touched) + cold / hardware_.per_second.memory_bytes +
+                        passed / (kTileSpeedup * hardware_.per_second.cache_bytes);
+  double seconds = fusing.result_stays ? 0 : overhead;
+  if (hardware_.capabilities.matmul_tile > 0 && definition_of(op).work == Work::kMatmul && arithmetic > 0) {
+    const ValueId result = op.outputs[0];
+    const double padding =
+        tile_padding(analysis.graph().values[result], layout([](auto* each) { return each->outputs[0]; }),
+                     analysis.step.micro_batches[result]);
+    // The longer of the two hides most of the other.
+    seconds += std::hypot(padding * arithmetic, memory);
+  } else {
+    seconds += arithmetic + memory;
+  }
   for (int axis = 0; axis < std::ssize(signatures); ++axis) {
     if (!routes(op, *signatures[axis])) continue;
     double row_bytes = 0;
@@ -130,6 +141,21 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
     seconds += routing(part * row_bytes, axis).seconds();
   }
   return seconds;
+}
+
+// How many times as many elements a rank's piece of a matrix has, once it is rounded up to whole tiles.
+double CostModel::tile_padding(const TensorType& type, States layout, const std::optional<Sbp>& micro_batch) const {
+  double padding = 1;
+  for (int dim = std::max(type.rank() - 2, 0); dim < type.rank(); ++dim) {
+    std::array<Sbp, kMostAxes> along;
+    auto keep = [&](const Sbp& state) { return state.is_split() && state.dim == dim ? state : Sbp(); };
+    std::ranges::transform(layout, along.begin(), keep);
+    const double length = static_cast<double>(type.shape[dim]) *
+                          share(States(along).first(layout.size()), keep(micro_batch.value_or(Sbp())));
+    const double tiles = length / hardware_.capabilities.matmul_tile;
+    padding *= std::ceil(tiles - kRounding) / tiles;
+  }
+  return padding;
 }
 
 // Along a triangular factor the last rank has the most work, and the less so the more blocks it has a part of.

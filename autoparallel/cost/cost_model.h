@@ -56,6 +56,7 @@ class CostModel {
  private:
   Price travel(double bytes, int peers, double remote) const;
   Price round_a_ring(double bytes, int axis) const;
+  double tile_padding(const TensorType& type, States layout, const std::optional<Sbp>& micro_batch) const;
   double imbalance(const StepAnalysis& analysis, size_t index, States loops) const;
 
   Hardware hardware_;

@@ -20,8 +20,8 @@ at::Tensor Renumbering::operator()(const at::Tensor& indices, std::optional<int6
   if (!indices.is_cpu()) return on_gpu(indices.to(at::kLong), ignored);
   at::Tensor result = at::empty(indices.sizes(), at::kLong).copy_(indices);
   for (int64_t& index : std::span(result.data_ptr<int64_t>(), result.numel())) {
-    TORCH_CHECK_INDEX(index == ignored || (index >= 0 && index < size_), "index ", index, " is out of range for size ",
-                      size_);
+    TORCH_CHECK_INDEX(index == ignored || (index >= 0 && index < size_), "index out of range in self: it is ", index,
+                      ", and the size is ", size_);
     const auto run = std::ranges::upper_bound(held_, index, {}, &Run::end);
     const bool is_here = index != ignored && run != held_.end() && run->start <= index;
     index = is_here ? positions_[run - held_.begin()] + index - run->start : kElsewhere;

@@ -13,6 +13,7 @@
 #include "kernels/cpu/aten_matmul.h"
 #include "kernels/cpu/contest.h"
 #include "kernels/cpu/contraction.h"
+#include "kernels/cpu/few_rows.h"
 #include "kernels/cpu/target.h"
 #include "ops/convolutions.h"
 #include "ops/matrices.h"
@@ -75,15 +76,23 @@ bool is_worth_tuning(const KernelSpec& matmul, int64_t depth) {
 // PyTorch lets one number stand for all spatial dimensions.
 Ints per_dimension(const Ints& list, size_t dims) { return list.size() == 1 ? Ints(dims, list[0]) : list; }
 
-Kernel matmul_kernel(const KernelSpec& spec) {
-  Kernel plain = aten_kernel(spec.op, spec.target);
+// `other` serves for operands that lie otherwise than a linear layer's.
+Kernel with_few_rows(const Shape& shape, bool bias, Kernel other) {
+  return [=, other = std::move(other)](Tensors& inputs, Scalars scalars) {
+    const at::Tensor& x = inputs[bias ? 1 : 0];
+    const at::Tensor& weight = inputs.back();
+    if (x.stride(1) != 1 || weight.stride(0) != 1 || (bias && inputs[0].stride(0) != 1)) return other(inputs, scalars);
+    const at::Tensor result = at::empty(shape, at::kFloat);
+    multiply({shape[0], shape[1], x.size(1), x.const_data_ptr<float>(), x.stride(0), weight.const_data_ptr<float>(),
+              weight.stride(1), bias ? inputs[0].const_data_ptr<float>() : nullptr, result.mutable_data_ptr<float>()});
+    return Tensors{result};
+  };
+}
+
+Kernel timed_matmul_kernel(const KernelSpec& spec, bool bias, Kernel plain) {
   const Shape shape = spec.output_shape();
-  const bool bias = spec.op.inputs.size() == 3;
   const size_t first = bias ? 1 : 0;
   if (!is_worth_tuning(spec, spec.input_shape(first).back())) return plain;
-  if (bias && (spec.input_shape(0) != Shape{shape.back()} || ops::MatmulWithBias{{spec.op}}.is_scaled())) {
-    return plain;
-  }
   return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec), primitives = Primitives()](
              Tensors& inputs, Scalars scalars) mutable {
     Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
@@ -98,6 +107,17 @@ Kernel matmul_kernel(const KernelSpec& spec) {
     if (bias) operands.push_back(row_major(inputs[0]));
     return run(*entry->second, operands, made);
   };
+}
+
+Kernel matmul_kernel(const KernelSpec& spec) {
+  Kernel plain = aten_kernel(spec.op, spec.target);
+  const Shape shape = spec.output_shape();
+  const bool bias = spec.op.inputs.size() == 3;
+  if (bias && (spec.input_shape(0) != Shape{shape.back()} || ops::MatmulWithBias{{spec.op}}.is_scaled())) return plain;
+  Kernel timed = timed_matmul_kernel(spec, bias, std::move(plain));
+  const bool has_few_rows = shape.size() == 2 && shape[0] <= FewRows::kMostRows &&
+                            spec.input_shape(bias ? 1 : 0).back() >= FewRows::kLeastDepth;
+  return has_few_rows && tunable(spec) ? with_few_rows(shape, bias, std::move(timed)) : timed;
 }
 
 Kernel contracting_accumulation_kernel(const KernelSpec& spec) {

@@ -137,8 +137,9 @@ BackendInfo cuda_backend() {
     static const Gpus gpus;
     gpus.describe(facts);
   };
-  return {"cuda", "meshwright-cuda-worker", probe,
-          [](bool tuned) { return Capabilities{.fuses = tuned, .channels_last = tuned, .answers_reads_early = true}; }};
+  return {"cuda", "meshwright-cuda-worker", probe, [](bool tuned) {
+            return Capabilities{.fuses = tuned, .channels_last = tuned, .answers_reads_early = true, .matmul_tile = 64};
+          }};
 }
 
 }  // namespace meshwright

@@ -70,3 +70,14 @@ def test_a_bfloat16_model_is_tuned_past_a_batch_that_does_not_fit(script, tmp_pa
     assert "out of memory" in outcome.out and "steps 4\n" in outcome.out
     weights = load_file(tmp_path / "tuned" / "model.safetensors").values()
     assert all(weight.dtype == torch.bfloat16 and weight.isfinite().all() for weight in weights)
+
+
+def test_the_recommendation_model_learns_and_sends_less_than_its_tables():
+    words = "--steps", 200, "--batch", 256, "--tables", 3, "--rows", 400_000, "--width", 16
+    outcome = launch("--nodes", 2, "--set", "memory.limit=128MiB", EXAMPLES / "dlrm.py", *words).succeeded()
+    first, *_, last = losses(outcome.out)
+    assert last < 0.9 * first
+    assert outcome.report["host_ops"] == outcome.report["unsplit_ops"] == {}
+    table_bytes = 3 * 400_000 * 16 * 4
+    assert all(rank["sent_bytes"] < 200 * table_bytes / 50 for rank in outcome.report["ranks"])
+    assert all(rank["weight_bytes"] < 0.6 * table_bytes for rank in outcome.report["ranks"])

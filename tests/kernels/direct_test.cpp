@@ -12,6 +12,7 @@
 #include "kernels/common/philox.h"
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/depthwise.h"
+#include "kernels/cpu/few_rows.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/uniform.h"
 #include "kernels/cpu/winograd.h"
@@ -44,6 +45,33 @@ class Dice {
  private:
   std::mt19937 engine_;
 };
+
+TEST(FewRows, AreMultipliedForAnySizeAndWidthOfVector) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Dice dice(seed);
+    const int64_t rows = dice.between(1, FewRows::kMostRows);
+    const int64_t columns = dice.between(1, seed % 10 == 0 ? 2000 : 20);
+    const int64_t depth = dice.between(FewRows::kLeastDepth, 150);
+    const int64_t stride = depth + dice.between(0, 3);
+    const std::vector<float> x = dice.values(rows * stride);
+    const std::vector<float> weight = dice.values(columns * stride);
+    const std::vector<float> bias = dice.values(columns);
+    const bool adds = dice.coin();
+    std::vector<float> expected;
+    for (int64_t at = 0; at < rows * columns; ++at) {
+      const float* row = &x[at / columns * stride];
+      expected.push_back(
+          std::inner_product(row, row + depth, &weight[at % columns * stride], adds ? bias[at % columns] : 0));
+    }
+    for (const Lanes lanes : {Lanes::kFour, Lanes::kEight, Lanes::kSixteen}) {
+      std::vector<float> result(expected.size(), NAN);
+      multiply(
+          {rows, columns, depth, x.data(), stride, weight.data(), stride, adds ? bias.data() : nullptr, result.data()},
+          std::min(lanes, widest_lanes()));
+      ASSERT_EQ(result, expected) << "seed " << seed;
+    }
+  }
+}
 
 TEST(Contraction, IsTheProductForAnySizeOrderWidthOfVectorAndNumberOfThreads) {
   const int usual_threads = omp_get_max_threads();

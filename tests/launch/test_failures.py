@@ -129,3 +129,29 @@ def test_an_unreachable_node_is_named(script, daemon, listens, why):
         outcome = launch("--nodes", f"{daemon().address},{address}", script(""))
     assert outcome.code == 1
     assert f"cannot connect to node {address}: {why}" in outcome.err
+
+
+BAD_ID = """
+import torch
+def train(device, batches):
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({"users": torch.nn.EmbeddingBag(9, 4, sparse=True)}).double().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    for ids in batches:
+        try:
+            loss = model.users(torch.tensor([ids]).to(device)).sin().sum()
+            loss.backward()
+            optimizer.step()
+            loss.item()
+        except IndexError as error:
+            print(error)
+        optimizer.zero_grad()
+    return model.users.weight.cpu()
+torch.testing.assert_close(train("cuda", [[1, 2], [2, 3], [4, 9], [3, 8]]), train("cpu", [[1, 2], [2, 3], [3, 8]]))
+"""
+
+
+def test_an_id_out_of_range_names_its_table_and_line_and_costs_only_that_step(script):
+    outcome = launch("--nodes", 2, script(BAD_ID)).succeeded()
+    assert "index out of range in self: it is 9, and the size is 9" in outcome.out
+    assert "train.py:8, in the table 'users'" in outcome.out

@@ -38,6 +38,17 @@ TEST(Planner, AnOpWithoutARuleRunsBroadcastAndIsReported) {
   EXPECT_EQ(planned.segment.outputs[0].layout, Layout{Sbp::broadcast()});
 }
 
+TEST(Planner, AGpusMatmulTakesWholeTiles) {
+  auto seconds = [](int64_t rows, int tile) {
+    Hardware hardware;
+    hardware.per_second = {.ops = 1e12, .cache_bytes = 1e18, .memory_bytes = 1e18};
+    hardware.capabilities.matmul_tile = tile;
+    return plan_of(training_step(rows, 65), hardware).segment.forecast.time.computing;
+  };
+  // Three of the five products have a row for each of the batch's, and two are square.
+  EXPECT_NEAR(seconds(128, 64) / seconds(128, 0), (3 * 128.0 / 65 + 2 * 128.0 * 128 / 65 / 65) / 5, 0.1);
+}
+
 TEST(Planner, TheRanksWorkAddsUpInAnyLayout) {
   for (const Pins& pins :
        {Pins{.data = 1}, {.data = 5}, {.data = 33}, {.data = 3, .tensor = 2, .pipeline = 2, .micro_batches = 4}}) {

@@ -245,3 +245,45 @@ def test_an_op_library_that_cannot_be_used_is_named(script):
     assert missing.code == 1 and "the op library 'nowhere' is neither a file nor a package" in missing.err
     remote = launch("--nodes", "127.0.0.1:1", "--set", "cluster.op_libraries=[torchvision]", script(""))
     assert remote.code == 2 and "Give running ones --op-library" in remote.err
+
+
+SAMPLING_AND_TRAINING = """
+import sys, torch
+from transformers import LlamaConfig, LlamaForCausalLM, TextIteratorStreamer
+
+class Numbers:
+    def decode(self, tokens, **_):
+        return "".join(f"{token} " for token in tokens)
+
+def run(device):
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=128, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4, vocab_size=50)
+    model = LlamaForCausalLM(LlamaConfig(**sizes)).double().to(device)
+    optimizer, seen = torch.optim.SGD(model.parameters(), 1e-3), []
+    prompt = torch.randint(3, 50, (2, 5)).to(device)
+    options = dict(attention_mask=torch.ones_like(prompt), max_new_tokens=6, do_sample=False, pad_token_id=0)
+    for _ in range(int(sys.argv[1])):
+        tokens = model.generate(prompt, min_new_tokens=6, **options)
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    for place in 5, 7, 10:
+        options["eos_token_id"] = model.generate(prompt, **options | {"eos_token_id": None})[:, place].tolist()
+        whole = model.generate(prompt, return_dict_in_generate=True, **options)
+        seen += [model.generate(prompt, **options).tolist(), whole.past_key_values.get_seq_length()]
+    options |= {"attention_mask": options["attention_mask"][:1], "streamer": TextIteratorStreamer(Numbers())}
+    model.generate(prompt[:1], **options)
+    return seen, "".join(options["streamer"])
+
+assert run("cuda") == run("cpu")
+"""
+
+
+def test_decoding_stops_where_the_cpus_does_and_leaves_the_weights_where_training_has_them(script):
+    options = "--nodes", 2, "--set", "parallel.data=2", "--set", "parallel.zero=1", script(SAMPLING_AND_TRAINING)
+    few, many = (launch(*options, rounds).succeeded().report for rounds in (4, 8))
+    assert many["searches"] == few["searches"]
+    assert [rank["weight_bytes"] for rank in many["ranks"]] == [rank["weight_bytes"] for rank in few["ranks"]]
+    weight_bytes = few["ranks"][0]["weight_bytes"]
+    # A step reduces the gradients and gathers the updated weights. Decoding adds only its activations.
+    assert many["ranks"][0]["sent_bytes"] - few["ranks"][0]["sent_bytes"] < 4 * 1.1 * weight_bytes
