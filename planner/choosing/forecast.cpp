@@ -1,8 +1,6 @@
 #include "planner/choosing/forecast.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
 
 #include "ops/matrices.h"
 
@@ -39,17 +37,35 @@ Price price_of(const Plan& plan, const Instruction& instruction, const CostModel
   return total;
 }
 
-// The sends between stages, by lane and micro-batch.
+// Moments, by a small number and a micro-batch, which is -1 for what happens once.
+class Moments {
+ public:
+  std::optional<double>& operator[](std::pair<int, int> key) {
+    if (key.first >= std::ssize(rows_)) rows_.resize(key.first + 1);
+    std::vector<std::optional<double>>& row = rows_[key.first];
+    if (key.second + 1 >= std::ssize(row)) row.resize(key.second + 2);
+    return row[key.second + 1];
+  }
+
+ private:
+  std::vector<std::vector<std::optional<double>>> rows_;
+};
+
+// The sends between stages, by lane.
 struct Arrivals {
-  std::map<std::pair<int, int>, double> times;
-  std::set<std::pair<int, int>> expected;  // Their receives have begun.
+  Moments times;
+  Moments expected;  // Their receives have begun.
 };
 
 class Player {
  public:
   Player(const Plan& plan, const Stage& stage, const CostModel& costs)
       : plan_(plan), stage_(stage), at_(stage, plan.micro_batches) {
-    for (const Instruction& instruction : stage.instructions) prices_.push_back(price_of(plan, instruction, costs));
+    for (const Instruction& instruction : stage.instructions) {
+      const auto* compute = std::get_if<Compute>(&instruction.action);
+      costs_.emplace_back(price_of(plan, instruction, costs),
+                          compute == nullptr ? std::nullopt : std::optional(compute->seconds));
+    }
   }
 
   bool done() const { return at_.done(); }
@@ -59,18 +75,17 @@ class Player {
   bool play(Arrivals& arrivals) {
     bool moved = false;
     for (; !at_.done(); at_.advance(), moved = true) {
-      const Price& price = prices_[at_.position()];
+      const auto& [price, seconds] = costs_[at_.position()];
       const double start = clock_;
-      if (const auto* wait = std::get_if<Wait>(&at_.instruction().action)) {
-        if (!await(wait->instruction, arrivals)) break;
-      } else if (const auto* boxing = std::get_if<Boxing>(&at_.instruction().action)) {
-        if (!begin(*boxing, price, arrivals)) break;
-      } else {
-        const double seconds = std::get<Compute>(at_.instruction().action).seconds;
-        clock_ += seconds;
-        time.computing += seconds - price.seconds();
+      if (seconds) {
+        clock_ += *seconds;
+        time.computing += *seconds - price.seconds();
         time.communicating += price.seconds();
         sent_bytes += static_cast<int64_t>(price.sent_bytes);
+      } else if (const auto* wait = std::get_if<Wait>(&at_.instruction().action)) {
+        if (!await(wait->instruction, arrivals)) break;
+      } else if (!begin(std::get<Boxing>(at_.instruction().action), price, arrivals)) {
+        break;
       }
       if (intervals != nullptr && clock_ > start) note_spell(start);
     }
@@ -103,14 +118,14 @@ class Player {
   bool begin(const Boxing& boxing, const Price& price, Arrivals& arrivals) {
     const bool sends = stage_.mesh.contains(plan_.buffers[boxing.conversions[0].from].mesh.first);
     const int earlier = at_.micro_batch() - boxing.window;
-    if (sends && boxing.window > 0 && earlier >= 0 && !arrivals.expected.contains({boxing.lane, earlier})) return false;
+    if (sends && boxing.window > 0 && earlier >= 0 && !arrivals.expected[{boxing.lane, earlier}]) return false;
     if (sends) sent_bytes += static_cast<int64_t>(price.sent_bytes);
     if (boxing.joins_stages()) {
       if (sends) {
         sending_until_ = std::max(clock_, sending_until_) + price.busy + price.waiting;
         arrivals.times[key(boxing.lane, boxing)] = sending_until_ + price.latency;
       } else {
-        arrivals.expected.insert(key(boxing.lane, boxing));
+        arrivals.expected[key(boxing.lane, boxing)] = clock_;
       }
       ends_[key(at_.position(), boxing)] = 0;
     } else if (communicates(boxing.kind)) {
@@ -125,17 +140,14 @@ class Player {
     return true;
   }
 
-  bool await(int position, const Arrivals& arrivals) {
+  bool await(int position, Arrivals& arrivals) {
     const auto& boxing = std::get<Boxing>(stage_.instructions[position].action);
-    const auto running = ends_.find(key(position, boxing));
-    if (running == ends_.end()) return true;
-    double end = running->second;
-    if (boxing.joins_stages()) {
-      const auto arrival = arrivals.times.find(key(boxing.lane, boxing));
-      if (arrival == arrivals.times.end()) return false;
-      end = arrival->second;
-    }
-    ends_.erase(running);
+    std::optional<double>& running = ends_[key(position, boxing)];
+    if (!running) return true;
+    const std::optional<double> arrival = boxing.joins_stages() ? arrivals.times[key(boxing.lane, boxing)] : running;
+    if (!arrival) return false;
+    const double end = *arrival;
+    running.reset();
     if (!boxing.joins_stages()) time.communicating += std::max(end - clock_, 0.0);
     clock_ = std::max(clock_, end);
     return true;
@@ -144,12 +156,12 @@ class Player {
   const Plan& plan_;
   const Stage& stage_;
   Cursor at_;
-  std::vector<Price> prices_;
+  std::vector<std::pair<Price, std::optional<double>>> costs_;  // By position, with the seconds of a Compute.
   double clock_ = 0;
   double sending_until_ = 0;
   std::array<double, Boxing::kFirstSendLane> lane_ends_{};
   std::array<double, kMostAxes> link_ends_{};
-  std::map<std::pair<int, int>, double> ends_;  // Of running boxings, by position and micro-batch.
+  Moments ends_;  // Of running boxings, by position.
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "planner/stages/stages.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <tuple>
 
@@ -11,10 +10,14 @@ namespace meshwright {
 namespace {
 
 constexpr int kFree = -1;
+constexpr double kEmptyStage = 1e200;
+
 // Minimising the sum of this power of the stages' times is close to minimising the slowest, and also evens out the
 // rest.
-constexpr double kPower = 8;
-constexpr double kEmptyStage = 1e200;
+double eighth_power(double x) {
+  const double fourth = x * x * x * x;
+  return fourth * fourth;
+}
 
 const Module* pinned_module(const StepAnalysis& analysis, int op) {
   const int module = analysis.graph().ops[op].module;
@@ -148,10 +151,10 @@ Stages cut_stages(const StepAnalysis& analysis, const ForwardOrder& forward_orde
       starts[stage][end] = end;
       for (size_t start = end; start-- > 0;) {
         const double work = narrowness * (gaps[end].seconds_before - gaps[start].seconds_before);
-        if (std::pow(work / mean, kPower) >= next[end]) break;
+        if (eighth_power(work / mean) >= next[end]) break;
         if (best[start] >= next[end]) continue;
         const double total =
-            best[start] + std::pow((work + sending(gaps[start], stage - 1) + sending(gaps[end], stage)) / mean, kPower);
+            best[start] + eighth_power((work + sending(gaps[start], stage - 1) + sending(gaps[end], stage)) / mean);
         if (total >= next[end]) continue;
         next[end] = total;
         starts[stage][end] = start;
