@@ -20,6 +20,7 @@ from networks import star
 from running import MIB, WORKERS, Verdicts, cpu_name, meshwright, settings
 
 ROUNDS = 5
+SETTLING_SECONDS = 10
 SIZES = {"vocab_size": 16384, "hidden_size": 1024, "intermediate_size": 2816}
 # The layers stay as many, since the script does hold their modules and their graph.
 WIDTHS = {"model": 1, "four times as large": 2}
@@ -73,6 +74,8 @@ def run_script(task: str, source: Path, saved: Path) -> None:
         mw.save(model, saved)
         mw.load(model, saved)
         step()
+    if task == "time":  # The nodes are still copying the loaded weights to each other for recovery, on the same cores.
+        time.sleep(SETTLING_SECONDS)
     # As the peer's, these rounds follow each other at once. Memory that has lain idle is slow on some virtual machines.
     for _ in range(ROUNDS if task == "time" else 0):
         shutil.rmtree(saved)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <set>
 
 namespace meshwright {
 namespace {
@@ -11,6 +12,8 @@ namespace {
 constexpr size_t kFinalists = 8;
 // No more of them share a mesh.
 constexpr int kFinalistsPerMesh = 2;
+// So many degrees of data parallelism without stages are lowered in any case.
+constexpr size_t kFinalistsWithoutStages = 3;
 // Once a plan fits and so many ops have been lowered, each round has only its best finalists.
 constexpr int64_t kManyOps = 250'000;
 constexpr size_t kLeastFinalists = 2;
@@ -254,7 +257,22 @@ class Chooser {
       try_schedules(searched);
       ++count;
     }
+    lower_without_stages();
     best_estimate_ = trials_.best_seconds();
+  }
+
+  // An estimate counts transfers in full, and one stage hides the most of them.
+  void lower_without_stages() {
+    std::set<int> data_ranks;
+    for (Searched& searched : searched_) {
+      const Candidate& candidate = searched.candidate;
+      if (!trials_.found() || !searched.strategy.fits || searched.estimate > kFinalistSlack * trials_.best_seconds())
+        return;
+      if (candidate.stages > 1 || candidate.micro_batches > 1 || is_too_large(candidate)) continue;
+      if (!data_ranks.insert(candidate.data_ranks()).second) continue;
+      if (!std::exchange(searched.lowered, true)) try_schedules(searched);
+      if (data_ranks.size() == kFinalistsWithoutStages) return;
+    }
   }
 
   // Only the meshes without stages that came out best are tried so, each with ever more chunks until it fits.
