@@ -55,7 +55,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
+    torch.sparse.check_sparse_tensor_invariants.disable()
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     with device:
         model = DLRM(args.tables, args.rows, args.width)

@@ -25,7 +25,7 @@ constexpr const char* kPageHead = R"(<!DOCTYPE html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Meshwright plan</title><style>
 :root { color-scheme: light dark }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em }
 pre { font-size: 12.5px; overflow-x: auto; background: #8881; padding: .8em; margin: .3em 0 }
 pre.summary { white-space: pre-wrap }
 p.lead { font-size: 18px; margin: .2em 0 }

@@ -98,7 +98,10 @@ def test_a_pipeline_ends_when_its_transfers_wait_for_each_other(script, pins, st
 
 @pytest.mark.parametrize(
     ("pins", "names"),
-    [("expert=3", ["experts", "one_sided_router", "experts_in_bf16"]), ("context=3", ["long_row", "prime_row"])],
+    [
+        ("expert=3", ["experts", *["one_sided_router", "experts_in_bf16"] * THOROUGH]),
+        ("context=3", ["long_row", *["prime_row"] * THOROUGH]),
+    ],
 )
 def test_experts_and_positions_are_divided_among_gpus(pins, names):
     models = HERE.parent / "planner" / "modern_models.py"
@@ -106,6 +109,18 @@ def test_experts_and_positions_are_divided_among_gpus(pins, names):
     distances = {name: float(distance) for distance, name in re.findall(r"^off by (\S+) for (\w+)", out, re.M)}
     assert [name for name, far in distances.items() if far < (2e-2 if "bf16" in name else 1e-4)] == names, distances
     assert out.count(f"layout      {pins.replace('=', ' ')}") == len(names)
+
+
+def test_sparse_gradients_update_tables_on_gpus(taps):
+    tests = ON_DEVICE / "test_sparse_gradients.py", "-k", "cpus_does" if THOROUGH else "SparseAdam"
+    run_on_device(pinned("tensor=2"), *tests, **on(2, ONE_QUEUE), **taps).succeeded()
+    assert run_dry(taps["commands"] / "1.orders", 0)["failures"] == []
+
+
+def test_stages_of_unequal_size_send_to_each_other(script):
+    outcome = launch(*pinned("random_plan=7"), "--show-plan", script(PIPELINE), **on(3, ONE_QUEUE | BLOCKING))
+    assert float(outcome.succeeded().out) < 1e-12
+    assert re.search(r"mixed 2 or 1, \d micro-batches", outcome.err)
 
 
 SUMS = """

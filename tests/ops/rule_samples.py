@@ -42,6 +42,10 @@ def fraction(t, *shape, **options):
     return t(*shape, low=0.1, high=0.9, **options)
 
 
+def listed_rows(t):
+    return torch.sparse_coo_tensor(t.ints(7, 1, 6), t.data(6, 5), (7, 5), check_invariants=False)
+
+
 def written(t):
     x = t(4, 6, 5).clone()
     x[:, 2:4] = t(2, 5)
@@ -143,6 +147,7 @@ def exact_samples():
     yield lambda t: (torch.bucketize(t.data(5, 4), t.data(6).sort()[0]), torch.isin(t.ints(9, 5, 4), 2))
     yield lambda t: torch.isin(t.ints(9, 5, 4), t.ints(9, 2, 2))
     yield lambda t: F.embedding_bag(t.ints(7, 5, 3), t(7, 4), padding_idx=2)
+    yield lambda t: t.data(7, 5).sparse_mask(listed_rows(t).coalesce()).to_dense()
     yield lambda t: (ctc(t, True), ctc(t, False), F.channel_shuffle(t(5, 6, 2), 2))
     yield lambda t: (torch._weight_norm(t(5, 4, 3), t(5, 1, 1), 0), torch._weight_norm(t(5, 4, 3), t(1, 1, 3), 2))
     yield lambda t: [F.fold(F.unfold(t(*shape, 4, 5), 2), (4, 5), 2) for shape in ((2, 3), (3,))]

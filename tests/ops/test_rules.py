@@ -6,7 +6,7 @@ from pathlib import Path
 from jobs import BUILD, LIMIT_S, ROOT
 
 # Their rule is to run broadcast.
-WITHOUT_SPLITS = {"aten::arange.*", "aten::eye.*", "aten::linspace"}
+WITHOUT_SPLITS = {"aten::arange.*", "aten::eye.*", "aten::linspace", "meshwright::distinct"}
 # No script records these. The random plans of tests/shim/test_device.py run them.
 PLANNERS_OWN = {"meshwright::enter_micro_batch", "meshwright::leave_micro_batch", "meshwright::port"}
 
