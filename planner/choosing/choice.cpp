@@ -295,20 +295,26 @@ class Chooser {
     }
   }
 
-  // The strategy holds for any stages, so only the best is cut again.
+  // The strategy holds for any stages, so only the best pipeline is cut again.
   void try_laps() {
     if (pins_.schedule.value_or(Schedule::kInterleaved) != Schedule::kInterleaved) return;
-    for (int laps = 2 * trials_.best().decisions.candidate.laps; laps <= kMostLaps; laps *= 2) {
-      const TimeSpent& time = trials_.best().plan.time;
-      Decisions decisions = trials_.best().decisions;
-      if (time.idle < kIdleWorthLaps * time.total() || decisions.candidate.micro_batches == 1 ||
-          2 * decisions.candidate.laps != laps || !space_.can_interleave(decisions.candidate, laps))
-        return;
-      decisions.candidate.laps = laps;
-      decisions.stages = space_.stages(decisions.candidate);
-      decisions.schedule = Schedule::kInterleaved;
-      trials_.squeeze(decisions);
+    if (trials_.best().decisions.candidate.stages == 1 && best_pipeline_) {
+      const auto& [decisions, time] = *best_pipeline_;
+      if (time.total() - time.idle / 2 < trials_.best_seconds()) double_laps(decisions, time);
     }
+    for (int laps = trials_.best().decisions.candidate.laps; trials_.best().decisions.candidate.laps == laps; laps *= 2)
+      double_laps(trials_.best().decisions, trials_.best().plan.time);
+  }
+
+  void double_laps(Decisions decisions, TimeSpent time) {
+    Candidate& candidate = decisions.candidate;
+    candidate.laps *= 2;
+    if (time.idle < kIdleWorthLaps * time.total() || candidate.micro_batches == 1 || candidate.laps > kMostLaps ||
+        !space_.can_interleave(candidate, candidate.laps))
+      return;
+    decisions.stages = space_.stages(candidate);
+    decisions.schedule = Schedule::kInterleaved;
+    trials_.squeeze(decisions);
   }
 
   // A job that would have to recompute there is not small.
@@ -379,6 +385,8 @@ class Chooser {
           again || less.bytes <= 0 ? std::nullopt : std::optional(solve(candidate, less));
       return leaner && leaner->strategy.fits ? try_schedules(*leaner, true) : too_large_.push_back(candidate);
     }
+    if (flows && candidate.stages > 1 && (!best_pipeline_ || trial->time.total() < best_pipeline_->second.total()))
+      best_pipeline_ = {decisions, trial->time};
     // The zero-bubble schedule holds more, and at best removes the idle time.
     const bool may_gain = trial->seconds - trial->time.idle < trials_.best_seconds();
     if (flows && may_gain && !pins_.schedule && candidate.stages > 1 && candidate.micro_batches > 1 &&
@@ -396,6 +404,7 @@ class Chooser {
   std::vector<Searched> searched_;
   std::vector<Candidate> too_large_;
   std::map<std::tuple<int, int, int, const Form*>, Stages> cuts_;  // By stages, narrow ones and laps.
+  std::optional<std::pair<Decisions, TimeSpent>> best_pipeline_;
   double best_estimate_ = kNever;
   bool squeezed_ = false;
 };
