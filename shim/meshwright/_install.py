@@ -40,7 +40,6 @@ def install(ticket: str) -> None:
         _experts,
         _flop_counts,
         _fused_optimizers,
-        _generation,
         _jpeg,
         _mapped_files,
         _raw_pointers,
@@ -75,7 +74,6 @@ def install(ticket: str) -> None:
     for part in (_saving, _moving, _mapped_files, _safetensors, _jpeg, _compile, _attention_interfaces, _scaled_mm):
         part.install()
     _experts.install()
-    _generation.install()
     if _recorder.loads_on_nodes() and _recorder.computes():
         from meshwright.data import _workers
 
