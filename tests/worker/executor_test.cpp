@@ -20,7 +20,10 @@ extern "C" void __tsan_read_range(void* start, size_t size);
 extern "C" void __tsan_write_range(void* start, size_t size);
 // The sanitizer cannot see libtorch count references. So if its dispatcher drops the last one to an argument, freeing
 // the count seems to race with the queue that has just lowered it.
-extern "C" const char* __tsan_default_suppressions() { return "race:std::vector<c10::IValue*>::_M_erase\n"; }
+// The sanitizer's library finds this only if it is exported.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:std::vector<c10::IValue*>::_M_erase\n";
+}
 // NOLINTEND(bugprone-reserved-identifier)
 
 namespace meshwright {
