@@ -200,6 +200,7 @@ void define_layouts(Registry& op) {
       .rule(except(2, {{0, 1}}))
       .results(like_its_input)
       .traits({kPassesTerms, kSpelledBySizes, kOverwritesInput, kAnyStrides});
+  op(Append::kName).traits({kAnyStrides});
   op(Strided::kName).rule(strided).traits({kSpelledBySizes});
   op(StridedScatter::kName).rule(strided_scatter).traits({kOverwritesInput});
   op(Bitcast::kName).rule(bitcast);
@@ -208,7 +209,7 @@ void define_layouts(Registry& op) {
   op(Pin::kName).rule([](B& b) { b.pointwise().view(); });
   op(Port::kName).rule(port);
 
-  op("cat")
+  op(Cat::kName)
       .rule(cat_rule)
       .decomposition(without_empty_parts)
       .results(like_its_images)

@@ -36,6 +36,18 @@ struct SliceScatter : View {
   Slice slice() const { return {{op}}; }
 };
 
+// (parts, dim)
+struct Cat : View {
+  static constexpr const char* kName = "aten::cat";
+  int64_t dim(size_t rank) const { return dims_of(op.args.at(1), rank).at(0); }
+};
+
+// (x, part, dim): both joined. It counts as a view of x, an input of the plan that a worker stores with room to grow.
+struct Append : View {
+  static constexpr const char* kName = "meshwright::append";
+  int64_t dim() const { return op.arg<int64_t>(2); }
+};
+
 // (flat, strides, offset): a view that is no combination of the above, such as overlapping windows.
 struct Strided : View {
   static constexpr const char* kName = "meshwright::strided";
@@ -76,6 +88,6 @@ struct Port : View {
 };
 
 // Whether a view's result may leave out or repeat elements.
-inline bool shows_part(const Op& op) { return is<Slice>(op) || is<Expand>(op); }
+inline bool shows_part(const Op& op) { return is<Slice>(op) || is<Expand>(op) || is<Append>(op); }
 
 }  // namespace meshwright::ops

@@ -178,7 +178,7 @@ int Planner::plan_together(const std::vector<StepSegment>& segments, const std::
     choice.plan.segments[0] = std::move(ranged->segment);
   }
   const PassObserver observe = dumping_to(concat("plan-", plans_made_));
-  if (observe) lower(choice.decisions, conditions, observe);
+  if (observe) lower(choice.decisions, {hardware_, pins_, held_bytes, &scratch_, ranged.has_value()}, observe);
   for (SegmentPlan& segment : choice.plan.segments) run_final_passes(segment.plan, observe);
   watch.lap(Stopwatch::kVerification);
   if (answer.searched) strategies_.add(*answer.space, choice.decisions);

@@ -8,6 +8,7 @@
 #include "base/overloaded.h"
 #include "ir/channels_last.h"
 #include "kernels/common/pool.h"
+#include "ops/layouts.h"
 
 namespace meshwright {
 namespace {
@@ -58,6 +59,14 @@ Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Si
   for (const Binding& output : plan_.outputs) {
     const TensorType& type = plan_.buffers[output.buffer].type;
     if (type.elements() == 1 && is_floating(type.dtype) && !output.weight) marks_[output.buffer];
+  }
+  for (const Instruction& instruction : stage_.instructions) {
+    const auto* compute = std::get_if<Compute>(&instruction.action);
+    if (compute == nullptr || !ops::is<ops::Append>(compute->op)) continue;
+    const Op& op = compute->op;
+    const int64_t dim = ops::Append{{op}}.dim();
+    growing_[op.inputs.at(0)] = {dim, plan_.buffers[op.outputs.at(0)].type.shape.at(dim)};
+    grown_[op.outputs[0]] = dim;
   }
   if (target.can.folds_constants) constants_.emplace(plan_, stage_);
   if (target.can.copies_may_differ) copies_.emplace(stage_.mesh, rank, queues);
@@ -138,6 +147,11 @@ void Executor::find_claims() {
       }
     }
   }
+}
+
+std::optional<int64_t> Executor::grown_along(BufferId output) const {
+  const auto found = grown_.find(output);
+  return found == grown_.end() ? std::nullopt : std::optional(found->second);
 }
 
 Mark Executor::take_mark(BufferId output) {
@@ -317,6 +331,7 @@ at::Tensor Executor::take_output(BufferId buffer, const Tensors& inputs) {
     take_mark(buffer);
     return tensor.clone(at::MemoryFormat::Contiguous);
   };
+  if (tensor.numel() > 0 && grown_.contains(buffer)) return tensor;
   if (block == nullptr) return tensor.is_contiguous() ? tensor : copy();
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.options());
   // A piece that is smaller than the plan's largest may not be as easy to view.
@@ -338,7 +353,7 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, RunObse
     input_memory_[index] = bytes_of(inputs[index]);
     home->borrow(inputs[index]);
     // A tensor of its own over the same memory is one that a kernel can find itself alone with.
-    if (!input.kept && home->has_place()) home->make();
+    if (!input.kept && home->has_place() && !growing_.contains(input.buffer)) home->make();
   }
   for (const Step& step : steps_) {
     if (observer != nullptr) {

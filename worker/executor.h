@@ -39,6 +39,12 @@ class RunObserver {
 // Runs one rank's part of a plan, on its queues.
 class Executor {
  public:
+  // An input that the plan appends to. It must lie as if it had this length along that dimension.
+  struct Growth {
+    int64_t dim = 0;
+    int64_t capacity = 0;
+  };
+
   // With a sizing, the plan has this rank's stage alone, and is written for the upper bound of its sizes.
   Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing = {});
   Executor(const Executor&) = delete;
@@ -47,6 +53,10 @@ class Executor {
   const Plan& plan() const { return plan_; }
   const Stage& stage() const { return stage_; }
   bool holds(BufferId buffer) const { return plan_.buffers[buffer].mesh.contains(rank_); }
+  // By buffer.
+  const std::map<BufferId, Growth>& growing_inputs() const { return growing_; }
+  // For an output that such an input becomes.
+  std::optional<int64_t> grown_along(BufferId output) const;
   // Of the last run.
   int64_t flops() const;
   int64_t sent_bytes() const;
@@ -57,8 +67,8 @@ class Executor {
   void connect();
   // All ranks run it together. On a GPU, the work has only been queued when it returns.
   //
-  // An input or output that this rank does not hold is undefined, and the others are row-major. An output that the plan
-  // puts in the arena only points into it, and any other owns its memory.
+  // An input or output that this rank does not hold is undefined, and the others are row-major, but for those that
+  // grow. An output that the plan puts in the arena only points into it, and any other owns its memory.
   Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr, RunObserver* observer = nullptr);
   // For an output that is one number, such as a loss: where the last run had made it. It may be null.
   Mark take_mark(BufferId output);
@@ -113,6 +123,8 @@ class Executor {
   std::optional<Copies> copies_;
   std::vector<Step> steps_;
   std::map<BufferId, Mark> marks_;
+  std::map<BufferId, Growth> growing_;
+  std::map<BufferId, int64_t> grown_;
 
   Sizing sizing_;
   Ints sizes_;

@@ -24,6 +24,7 @@ void Store::put(int64_t handle, at::Tensor tensor, bool weight) {
 void Store::erase(int64_t handle) {
   values_.erase(handle);
   weight_bytes_.erase(handle);
+  roomy_.erase(handle);
   casts_.erase(handle);
   marks_.erase(handle);
 }
@@ -46,7 +47,7 @@ at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
 }
 
 std::span<const std::byte> Store::bytes_of(int64_t handle) {
-  const at::Tensor& tensor = find(handle);
+  const at::Tensor& tensor = dense(handle);
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
@@ -61,8 +62,38 @@ int64_t Store::weight_bytes() const {
   return bytes;
 }
 
+// In place, so that it needs no room.
+const at::Tensor& Store::dense(int64_t handle) {
+  const auto roomy = roomy_.extract(handle);
+  if (!roomy) return find(handle);
+  at::Tensor& tensor = values_.at(handle);
+  const int64_t count = product(std::span(tensor.sizes()).first(roomy.mapped()));
+  const auto bytes = static_cast<int64_t>(tensor.nbytes());
+  const c10::Storage storage = tensor.storage();
+  pool_.close_gaps(tensor.data_ptr(), count, bytes / count, static_cast<int64_t>(storage.nbytes()) / count);
+  storage.set_nbytes(bytes);
+  marks_.erase(handle);
+  return tensor = tensor_in(storage, tensor.sizes(), tensor.scalar_type());
+}
+
+at::Tensor Store::with_room(int64_t handle, const Executor::Growth& growth) {
+  const Shape shape = find(handle).sizes().vec();
+  TensorType room{static_cast<DType>(find(handle).scalar_type()), shape};
+  room.shape.at(growth.dim) = growth.capacity;
+  const auto roomy = roomy_.find(handle);
+  if (roomy != roomy_.end() && roomy->second == growth.dim &&
+      static_cast<int64_t>(find(handle).storage().nbytes()) == room.bytes())
+    return find(handle);
+  const at::Tensor old = dense(handle);
+  const at::Tensor grown = track(allocate(room)).narrow(growth.dim, 0, shape[growth.dim]).copy_(old);
+  saver_.await(old.const_data_ptr());
+  return grown;
+}
+
 void Store::make_room(int64_t bytes) {
-  if (static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_) casts_.clear();
+  auto lacks_room = [&] { return static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_; };
+  if (lacks_room()) casts_.clear();
+  while (!roomy_.empty() && lacks_room()) dense(roomy_.begin()->first);
   auto find_owner = [this](const void* block) -> std::function<void(void*)> {
     const auto known = storages_.find(block);
     const auto storage = known == storages_.end() ? c10::intrusive_ptr<c10::StorageImpl>() : known->second.lock();
@@ -99,7 +130,9 @@ Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>&
       if (auto cast = casts_.extract(handle)) inputs[index] = std::move(cast.mapped());
       continue;
     }
-    inputs[index] = find(handle);
+    const auto growth = executor.growing_inputs().find(binding.buffer);
+    const bool grows = growth != executor.growing_inputs().end() && find(handle).numel() > 0;
+    inputs[index] = grows ? with_room(handle, growth->second) : dense(handle);
     if (binding.weight) weight_bytes_[handle] = static_cast<int64_t>(inputs[index].nbytes());
     if (!binding.kept) erase(handle);
   }
@@ -143,6 +176,9 @@ void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const st
     if (!executor.holds(binding.buffer)) continue;
     if (binding.cast_of < 0) {
       put(outputs.at(index), std::move(results[index]), binding.weight);
+      if (const std::optional<int64_t> dim = executor.grown_along(binding.buffer);
+          dim && find(outputs[index]).numel() > 0)
+        roomy_[outputs[index]] = *dim;
       if (Mark made = executor.take_mark(binding.buffer)) marks_[outputs[index]] = std::move(made);
     } else {
       track(casts_[outputs.at(binding.cast_of)] = std::move(results[index]));

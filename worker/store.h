@@ -12,6 +12,8 @@ namespace meshwright {
 //
 // A run borrows its arena as one block. The outputs that lie in it stay where they are, and the rest goes back. If they
 // are still held when another run needs the room, they are slid out of its way.
+//
+// A value that a plan appends to keeps room to grow, until it is needed dense or the room is needed.
 class Store {
  public:
   Store(Backend& backend, Saver& saver) : backend_(backend), pool_(backend.pool()), saver_(saver) {}
@@ -38,6 +40,8 @@ class Store {
   // It may be slid from now on, for as long as it lives.
   const at::Tensor& track(const at::Tensor& tensor);
   void make_room(int64_t bytes);
+  const at::Tensor& dense(int64_t handle);
+  at::Tensor with_room(int64_t handle, const Executor::Growth& growth);
   Tensors take_inputs(const Executor& executor, const std::vector<int64_t>& handles);
   void adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_bytes);
 
@@ -48,6 +52,7 @@ class Store {
   // By handle. A script may hold any number of values, so no run looks at them all.
   std::unordered_map<int64_t, at::Tensor> values_;
   std::unordered_map<int64_t, int64_t> weight_bytes_;
+  std::unordered_map<int64_t, int64_t> roomy_;     // The dimension along which each may grow.
   std::unordered_map<int64_t, at::Tensor> casts_;  // As Binding::cast_of explains.
   std::unordered_map<int64_t, Mark>
       marks_;  // Of the last run's values that were complete before its end, until a slide.

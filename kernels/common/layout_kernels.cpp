@@ -50,6 +50,12 @@ void add_layout_kernels(KernelTable& table) {
   add(ops::Bitcast::kName, [](M& m, Tensors& in) { return bitcast(in[0], m.dtype, m.shape); });
   add(ops::Slice::kName, [](M& m, Tensors& in) { return slice_of(in[0], {{m.op}}, m.shape); });
   add(ops::Strided::kName, [](M& m, Tensors& in) { return strided_view(row_major(in[0]), {{m.op}}, m.shape); });
+  add(ops::Append::kName, [](M& m, Tensors& in) {
+    const int64_t dim = ops::Append{{m.op}}.dim();
+    at::Tensor result = in[0].as_strided(m.shape, in[0].strides());
+    result.narrow(dim, in[0].size(dim), in[1].size(dim)).copy_(in[1]);
+    return result;
+  });
   add(ops::SliceScatter::kName, [](M& m, Tensors& in) {
     at::Tensor result = writable(std::move(in[0]));
     slice_of(result, ops::SliceScatter{{m.op}}.slice(), in[1].sizes()).copy_(in[1]);

@@ -62,6 +62,13 @@ void Pool::split(void* block, std::span<const Run> parts) {
   }
 }
 
+void Pool::close_gaps(void* block, int64_t count, int64_t bytes, int64_t pitch) {
+  auto* start = static_cast<std::byte*>(block);
+  for (int64_t run = 1; run < count; ++run) backing_->move_down(start + run * bytes, start + run * pitch, bytes);
+  const Run kept{0, count * bytes};
+  split(block, {&kept, 1});
+}
+
 void Pool::make_room(size_t bytes, const FindOwner& find_owner, const std::function<void(const void*)>& before_move) {
   const std::lock_guard lock(mutex_);
   if (gaps_by_size_.empty() || gaps_by_size_.rbegin()->first >= bytes) return;

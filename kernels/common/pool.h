@@ -35,6 +35,8 @@ class Pool {
 
   // Makes blocks of these disjoint and aligned parts of `block`, and releases the rest of it.
   void split(void* block, std::span<const Run> parts);
+  // Keeps `count` runs of `bytes`, which begin `pitch` apart, side by side at the start, and releases the rest.
+  void close_gaps(void* block, int64_t count, int64_t bytes, int64_t pitch);
 
   // Gives the function that is to be told a block's new address, or none if the block cannot move.
   using FindOwner = std::function<std::function<void(void*)>(const void* block)>;

@@ -67,6 +67,7 @@ class Chooser {
                         candidate.laps > 1 ? Schedule::kInterleaved : static_cast<Schedule>(random() % 3)};
     decisions.memory.tight = random() % 2 == 0;
     if (random() % 2 == 0) decisions.memory.shed.assign(candidate.stages, int64_t{1} << random() % 24);
+    if (decisions.may_have_loops()) decisions.memory.chunks = 1 << random() % 3;
     if (trials_.squeeze(decisions)) return;
     decisions.schedule = Schedule::kGpipe;
     trials_.squeeze(decisions);
@@ -109,10 +110,11 @@ class Chooser {
     for (const Searched& searched : lean) {
       Decisions decisions = decide(searched);
       decisions.memory = {true, std::vector(searched.candidate.stages, MemoryOptions::kAll)};
+      if (decisions.may_have_loops() && !pins_.micro_batches) decisions.memory.chunks = MemoryOptions::kMostChunks;
       std::optional<Trial> trial = trials_.judge(decisions);
       if (!trial) decisions.schedule = Schedule::kGpipe;
       if (!trial) trial = trials_.judge(decisions);
-      decisions.memory.shed.clear();
+      decisions.memory = {true};
       if (trials_.fits(trial.value().peak_bytes)) trials_.squeeze(decisions);
     }
   }

@@ -12,9 +12,12 @@
 #include "planner/graph/widening.h"
 #include "planner/lowering/accumulating_matmuls.h"
 #include "planner/lowering/carried_casts.h"
+#include "planner/lowering/chunks.h"
 #include "planner/lowering/draft_text.h"
 #include "planner/lowering/fusion.h"
+#include "planner/lowering/growth.h"
 #include "planner/lowering/lifetimes.h"
+#include "planner/lowering/loops.h"
 #include "planner/lowering/narrowing.h"
 #include "planner/lowering/reorder.h"
 #include "planner/lowering/saved_chains.h"
@@ -75,8 +78,10 @@ std::vector<int> successors_in(const Lowering& lowering) {
 void schedule_draft(Lowering& lowering) {
   Draft& draft = lowering.draft;
   SegmentPlan& segment = lowering.segment;
-  segment = {
-      .recomputed_ops = lowering.shedding.ops, .values = std::move(draft.values), .fused = std::move(draft.fused)};
+  segment = {.recomputed_ops = lowering.shedding.ops,
+             .chunks = lowering.chunks,
+             .values = std::move(draft.values),
+             .fused = std::move(draft.fused)};
   const int64_t bucket_bytes = lowering.is_tight() ? tight_bucket_bytes(draft.plan) : kBucketBytes;
   segment.plan = schedule(std::move(draft), lowering.decisions.schedule, bucket_bytes);
 }
@@ -126,15 +131,23 @@ std::span<const LoweringPass> lowering_passes() {
        [](L& l) { repeat_saved_chains(l.draft, l.step().graph.modules, l.conditions.pins.recompute); }},
       {"recompute", kDraft, always,
        [](L& l) { l.shedding = recompute(l.draft, l.decisions, l.conditions.pins.recompute, l.costs); }},
+      {"chunk_stretches", kDraft, [](const L& l) { return l.decisions.memory.chunks > 1; },
+       [](L& l) {
+         l.chunks = chunk_stretches(l.draft, l.decisions, l.costs, l.conditions.pins.random_plan.has_value());
+       }},
       {"repeat_widenings", kDraft, fusing, [](L& l) { repeat_widenings(l.draft); }},
       {"fuse_chains", kDraft, fusing, [](L& l) { fuse_chains(l.draft); }},
       {"narrow_results", kDraft, fusing, [](L& l) { narrow_results(l.draft); }},
       {"postpone_conversions", kDraft, when_tight, [](L& l) { postpone_conversions(l.draft); }},
       {"hoist_updates", kDraft, always, [](L& l) { hoist_updates(l.draft, l.is_tight()); }},
       {"join_small_updates", kDraft, fusing, [](L& l) { join_small_updates(l.draft); }},
+      {"grow_in_place", kDraft, [](const L& l) { return l.conditions.sizes_vary; },
+       [](L& l) { grow_in_place(l.draft, l.step().parts[l.part].inputs); }},
       {"resolve_views", kDraft, always, [](L& l) { resolve_views(l.draft, l.costs, l.can().channels_last); }},
       {"accumulate_in_matmuls", kDraft, fusing, [](L& l) { accumulate_in_matmuls(l.draft); }},
       {"schedule", kPlan, always, schedule_draft},
+      {"form_loops", kPlan, [](const L& l) { return l.chunks > 1; },
+       [](L& l) { form_loops(l.segment.plan, l.chunks); }},
       {"mark_lifetimes", kPlan, always, [](L& l) { l.segment.plan = mark_lifetimes(std::move(l.segment.plan)); }},
       {"lay_out_arena", kPlan, always, lay_out_arenas},
   };

@@ -29,6 +29,7 @@ struct Lowering {
   Draft draft;
   SegmentPlan segment;
   Shedding shedding;
+  int chunks = 1;  // If any stretch has a loop of its own.
 
   const Step& step() const { return decisions.analysis->step; }
   const Capabilities& can() const { return conditions.hardware.capabilities; }

@@ -80,7 +80,9 @@ class Lowerer {
       if (!question_.segments[0].placements[index].resident() || std::ranges::any_of(placement.layout, is_resized))
         placement = {};
     }
-    StepQuestion question{segments, question_.links, question_.conditions, exact_.choice.decisions.candidate};
+    Conditions conditions = question_.conditions;
+    conditions.sizes_vary = true;
+    StepQuestion question{segments, question_.links, conditions, exact_.choice.decisions.candidate};
     if (measures) question.measure_scratch = question_.measure_scratch;
     return follow(join_segments(segments, {}), strategy_, question, watch_);
   }

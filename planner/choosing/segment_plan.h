@@ -11,6 +11,7 @@ struct Conditions {
   Pins pins;
   std::vector<int64_t> held_bytes;  // By rank, or empty: what the script holds there and the step does not use.
   const ScratchTable* scratch = nullptr;
+  bool sizes_vary = false;  // The plan is for the upper bound of a range.
 
   // A little is left over, so that a script which keeps a few more small values each step needs no new plan for them.
   int64_t usable_bytes() const {
@@ -27,6 +28,7 @@ struct SegmentPlan {
   Forecast forecast;
   std::vector<Footprint> footprints;  // By stage.
   int recomputed_ops = 0;
+  int chunks = 1;  // Of the stretches that have loops of their own.
   // As in the draft.
   std::vector<ValueId> values;
   std::map<BufferId, std::vector<Compute>> fused;

@@ -4,13 +4,30 @@
 #include <limits>
 #include <set>
 
+#include "ops/definition.h"
+
 namespace meshwright {
 namespace {
 
 // In the last, every stage that is still too full drops all that it can.
 constexpr int kSqueezes = 5;
+constexpr int kChunksAtOnce = 4;
+// The backward pass of an MLP holds at most about so many values as large as the largest result of a matmul.
+constexpr int kWideValues = 8;
 // No forecast has the time in which ranks wait for each other's turn on a core, so one device wins a near tie.
 constexpr double kOneDeviceCredit = 0.98;
+
+int64_t widest_product(const StepPlan& step) {
+  int64_t bytes = 0;
+  for (const SegmentPlan& segment : step.segments) {
+    for (const Instruction& instruction : segment.plan.stages[0].instructions) {
+      const auto* compute = std::get_if<Compute>(&instruction.action);
+      if (compute == nullptr || definition_of(compute->op).work != Work::kMatmul) continue;
+      bytes = std::max(bytes, segment.plan.buffers[compute->op.outputs[0]].largest_bytes(segment.plan.micro_batches));
+    }
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -28,6 +45,7 @@ std::optional<Trial> Trials::judge(const Decisions& decisions) {
   watch_.lap(Stopwatch::kLowering);
   if (!plan) return std::nullopt;
   stage_peaks_ = plan->stage_peaks;
+  widest_bytes_ = widest_product(*plan);
   trials_.push_back({decisions.name(), plan->time, plan->seconds(), plan->peak_bytes});
   const double seconds = plan->seconds() * (decisions.candidate.alone ? kOneDeviceCredit : 1);
   if (!best_ || rank_of(plan->peak_bytes, seconds) < rank_of(best_->plan.peak_bytes, best_->plan.seconds())) {
@@ -56,6 +74,11 @@ bool Trials::tighten(Decisions& decisions, int round) const {
   return true;
 }
 
+bool Trials::may_gain_by_chunks(const Decisions& decisions, const Trial& trial) const {
+  return decisions.may_have_loops() && !conditions_.pins.micro_batches &&
+         decisions.memory.chunks < MemoryOptions::kMostChunks && fits(trial.peak_bytes - kWideValues * widest_bytes_);
+}
+
 std::optional<Trial> Trials::squeeze(Decisions decisions) {
   std::optional<Trial> trial = judge(decisions);
   for (int round = decisions.memory.tight ? 1 : 0; round < kSqueezes; ++round) {
@@ -64,6 +87,13 @@ std::optional<Trial> Trials::squeeze(Decisions decisions) {
     trial = judge(decisions);
     // The peak lies where no activation is held, or only the last round can tell.
     if (trial && round > 0 && trial->peak_bytes >= before) round = std::max(round, kSqueezes - 2);
+  }
+  while (trial && !fits(trial->peak_bytes) && trial->seconds < best_seconds() &&
+         may_gain_by_chunks(decisions, *trial)) {
+    decisions.memory.chunks *= kChunksAtOnce;
+    const int64_t before = trial->peak_bytes;
+    trial = judge(decisions);
+    if (trial && trial->peak_bytes >= before) break;
   }
   return trial;
 }

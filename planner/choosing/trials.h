@@ -35,7 +35,7 @@ class Trials {
   // Nothing if the schedule would make the stages wait for each other.
   std::optional<Trial> judge(const Decisions& decisions);
   // Likewise, but while the plan does not fit and could still be the best, it is made thriftier: first in its order,
-  // and then by ever more recomputation.
+  // then by ever more recomputation, and last by chunks.
   std::optional<Trial> squeeze(Decisions decisions);
   // So that the smallest plan is chosen among those that follow.
   void forget_best() { best_.reset(); }
@@ -45,11 +45,14 @@ class Trials {
  private:
   std::pair<bool, double> rank_of(int64_t peak_bytes, double seconds) const;
   bool tighten(Decisions& decisions, int round) const;
+  bool may_gain_by_chunks(const Decisions& decisions, const Trial& trial) const;
 
   const Conditions& conditions_;
   Stopwatch& watch_;
   std::vector<Trial> trials_;
-  std::vector<std::pair<int64_t, bool>> stage_peaks_;  // Of the latest.
+  // Of the latest.
+  std::vector<std::pair<int64_t, bool>> stage_peaks_;
+  int64_t widest_bytes_ = 0;
   std::optional<Choice> best_;
   int64_t lowered_ops_ = 0;
 };

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <map>
 #include <numeric>
+#include <ranges>
 
 #include "ops/costs.h"
 #include "planner/explain/memory_breakdown.h"
@@ -269,6 +270,8 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
                  << spell_bytes(static_cast<double>(hardware.memory_bytes)) << " on the fullest device";
   line("") << describe_contents(choice);
   if (const std::string dropped = describe_recomputation(choice); !dropped.empty()) line("recomputed") << dropped;
+  if (const int chunks = std::ranges::max(plan.segments | std::views::transform(&SegmentPlan::chunks)); chunks > 1)
+    line("chunks") << chunks << " for each MLP or its like";
   line("weights") << spell_bytes(all_weights) << ", at most "
                   << spell_bytes(std::ranges::max(stages, {}, &StageFacts::weight_bytes).weight_bytes)
                   << " on a device";

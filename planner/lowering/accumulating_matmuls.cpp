@@ -7,7 +7,7 @@
 namespace meshwright {
 
 void accumulate_in_matmuls(Draft& draft) {
-  if (draft.plan.micro_batches == 1) return;
+  if (std::ranges::none_of(draft.plan.buffers, [](const Buffer& each) { return each.micro_batch.has_value(); })) return;
   const std::vector<int> makers = draft.makers();
   std::vector<int> readers(makers.size());
   for (const Draft::Task& task : draft.tasks) {

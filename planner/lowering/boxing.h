@@ -9,8 +9,10 @@ namespace meshwright {
 struct MemoryOptions {
   bool tight = false;  // Its instructions are ordered for a low peak, and not for overlap.
   std::vector<int64_t>
-      shed;  // By stage, or empty: the bytes of one micro-batch's saved activations that are to be dropped.
+      shed;        // By stage, or empty: the bytes of one micro-batch's saved activations that are to be dropped.
+  int chunks = 1;  // At most, for each MLP or its like.
 
+  static constexpr int kMostChunks = 16;
   static constexpr int64_t kAll = INT64_MAX / 4;
   int64_t shed_bytes(size_t stage) const { return shed.empty() ? 0 : shed[stage]; }
 };
@@ -24,6 +26,8 @@ struct Decisions {
   Schedule schedule = Schedule::kOneForwardOneBackward;
   MemoryOptions memory;
 
+  // Only what runs once can have loops of its own.
+  bool may_have_loops() const { return candidate.stages == 1 && (candidate.micro_batches == 1 || candidate.chunked); }
   // An axis that routes rows to experts, or divides an attention's positions, is named for that whatever its role.
   std::string name() const;
   // Of the slot that port op number `port` belongs to.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/disjoint_sets.h"
+#include "planner/lowering/chunks.h"
 
 namespace meshwright {
 namespace {
@@ -20,6 +21,7 @@ struct Droppable {
   BufferId buffer = 0;
   double bytes = 0;
   bool pinned = false;
+  bool in_chunks = false;  // It comes back a little at a time.
   double price = 0;
   std::vector<int> recipe;      // The tasks that make it from what is saved or kept.
   std::vector<BufferId> basis;  // The saved values among those.
@@ -35,7 +37,9 @@ class Recomputer {
         late_(draft.backward_start()),
         makers_(draft.makers()),
         owners_(draft.owners()),
-        states_(draft.plan.buffers.size()) {}
+        states_(draft.plan.buffers.size()),
+        in_chunks_(decisions.memory.chunks > 1 ? find_wide_values(draft, decisions, costs)
+                                               : std::vector<bool>(states_.size())) {}
 
   Shedding run() {
     classify();
@@ -106,7 +110,8 @@ class Recomputer {
 
   std::optional<Droppable> appraise(BufferId buffer) const {
     Droppable found{buffer, static_cast<double>(draft_.plan.buffers[buffer].largest_bytes(draft_.plan.micro_batches))};
-    found.pinned = pin_on(draft_.tasks[makers_[buffer]]) == Recompute::kAlways;
+    found.in_chunks = in_chunks_[buffer];
+    found.pinned = found.in_chunks || pin_on(draft_.tasks[makers_[buffer]]) == Recompute::kAlways;
     found.recipe = {makers_[buffer]};
     for (size_t next = 0; next < found.recipe.size(); ++next) {
       if (next == kLongestRecipe || found.bytes == 0) return std::nullopt;
@@ -129,7 +134,7 @@ class Recomputer {
   // about the square root of all of them, counted in values of the usual size.
   static double largest_stretch(const std::vector<Droppable>& values) {
     std::vector<double> sizes;
-    for (const Droppable& value : values) sizes.push_back(value.bytes);
+    for (const Droppable& value : values) sizes.push_back(value.in_chunks ? 0 : value.bytes);
     std::ranges::sort(sizes);
     std::vector<double> sums;
     std::partial_sum(sizes.begin(), sizes.end(), std::back_inserter(sums));
@@ -139,7 +144,7 @@ class Recomputer {
   // Says whether it could shed that much.
   bool drop(std::vector<Droppable>& values, int64_t wanted_bytes) {
     if (values.empty()) return wanted_bytes == 0;
-    const double most = largest_stretch(values);
+    const double most = std::max(largest_stretch(values), 1.0);
     // What is made last is needed first, so that dropping it gains little.
     double later = 0;
     for (auto value = values.rbegin(); value != values.rend(); later += (value++)->bytes) {
@@ -164,9 +169,9 @@ class Recomputer {
       for (int& task : joined) task = stretches.find(task);
       std::ranges::sort(joined);
       joined.erase(std::unique(joined.begin(), joined.end()), joined.end());
-      double load = value.bytes;
+      double load = value.in_chunks ? 0 : value.bytes;
       for (const int stretch : joined) load += loads[stretch];
-      if (load > most && load > value.bytes) continue;
+      if (load > most && load > value.bytes && !value.in_chunks) continue;
 
       for (const int stretch : joined) stretches.unite(stretch, joined[0]);
       loads[stretches.find(joined[0])] = load;
@@ -218,6 +223,7 @@ class Recomputer {
   std::vector<int> makers_;
   std::vector<BufferId> owners_;
   std::vector<State> states_;
+  std::vector<bool> in_chunks_;
   std::vector<BufferId> twins_;
   std::vector<Draft::Task> backward_;
   Shedding result_;
@@ -232,7 +238,7 @@ Recompute recompute_pin_of(const Op& op, const std::vector<Module>& modules, Rec
 
 Shedding recompute(Draft& draft, const Decisions& decisions, Recompute pin, const CostModel& costs) {
   auto is_pinned = [](const Module& module) { return module.recompute == Recompute::kAlways; };
-  const bool asked = !decisions.memory.shed.empty() || pin == Recompute::kAlways ||
+  const bool asked = !decisions.memory.shed.empty() || decisions.memory.chunks > 1 || pin == Recompute::kAlways ||
                      std::ranges::any_of(decisions.analysis->graph().modules, is_pinned);
   if (!asked) return {0, std::vector<bool>(draft.plan.stages.size())};
   return Recomputer(draft, decisions, pin, costs).run();

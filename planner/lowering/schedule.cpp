@@ -174,8 +174,9 @@ class Scheduler {
     const Draft::Task& task = tasks_[index];
     if (accumulates_reduced(index))
       return stages_[stage_of(task.reads()[0])].accumulations.count(bytes_of(task.reads()[0]));
-    const bool overwrites = task.compute() != nullptr && task.compute()->op.in_place();
-    if (!overwrites && task.reads().size() == 1 && task.writes().size() == 1 && task.reads()[0] != kNoValue &&
+    const Compute* compute = task.compute();
+    const bool keeps_its_turn = compute != nullptr && (compute->op.in_place() || has(compute->op, Trait::kAccumulates));
+    if (!keeps_its_turn && task.reads().size() == 1 && task.writes().size() == 1 && task.reads()[0] != kNoValue &&
         task.writes()[0] != kNoValue)
       buffers_[task.writes()[0]].early_maker = index;
   }

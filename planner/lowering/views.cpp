@@ -44,6 +44,7 @@ class ViewResolver final : ResultOrder {
     BufferId owner = kNoValue;
     bool claimed = false;  // Its memory outlives the run, as a kept input or an output.
     bool is_part = false;  // It is a view that may leave out or repeat elements.
+    bool has_grown = false;
     bool is_output = false;
     bool wants_rows = false;
     bool travels = false;       // It is converted, and so must be row-major or a channels-last image.
@@ -75,7 +76,7 @@ class ViewResolver final : ResultOrder {
 
   bool can_leave(BufferId id) {
     const BufferId owner = facts_[id].owner;
-    return buffer(id).strides.empty() && !facts_[owner].claimed && !facts_[id].is_part;
+    return !facts_[owner].claimed && (facts_[id].has_grown || (buffer(id).strides.empty() && !facts_[id].is_part));
   }
 
   BufferId copy(BufferId source, Phase phase) {
@@ -155,6 +156,7 @@ class ViewResolver final : ResultOrder {
       set_strides(op.outputs[0], std::move(*found));
       facts_[op.outputs[0]].owner = facts_[op.inputs[0]].owner;
       facts_[op.outputs[0]].is_part = facts_[op.inputs[0]].is_part || ops::shows_part(op);
+      facts_[op.outputs[0]].has_grown = ops::is<ops::Append>(op);
     } else {
       compute.view = false;
       compute.seconds += copy_seconds(op.outputs[0]);

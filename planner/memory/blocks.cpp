@@ -122,6 +122,8 @@ class BlockAssigner {
       const Op& op = compute->op;
       hold(op.outputs[0], buffer(op.inputs[0]).block);
       partial_[op.outputs[0]] = partial_[op.inputs[0]] || ops::shows_part(op);
+      if (ops::is<ops::Append>(op))
+        stage_.blocks[buffer(op.inputs[0]).block].bytes = Block::aligned(buffer(op.outputs[0]).largest_bytes(1));
     } else if (compute != nullptr) {
       place_results(instruction, compute->op, position);
     } else if (auto* boxing = std::get_if<Boxing>(&instruction.action)) {

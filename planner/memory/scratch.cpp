@@ -9,6 +9,7 @@
 #include "ir/scratch_answers.h"
 #include "ops/costs.h"
 #include "ops/definition.h"
+#include "ops/layouts.h"
 #include "ops/matrices.h"
 
 namespace meshwright {
@@ -150,6 +151,9 @@ int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
   int64_t most = 0;
   for (const Instruction& instruction : stage.instructions) {
     const auto* compute = std::get_if<Compute>(&instruction.action);
+    // Before the run, the input may have to be copied to where it has room.
+    if (compute != nullptr && ops::is<ops::Append>(compute->op))
+      most = std::max(most, Block::aligned(plan.buffers[compute->op.outputs[0]].largest_bytes(1)));
     if (compute == nullptr || needs_none(*compute)) continue;
     const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));
     const int64_t kernel = known == measured_.end() ? estimate_scratch(plan, compute->op) : known->second.bytes;

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+
 #include "ops/fused.h"
+#include "ops/layouts.h"
 
 namespace meshwright {
 namespace {
@@ -99,8 +102,17 @@ class MemoryChecker {
     homes_[instance(id)] = overwrites ? share(address) : take(address, bytes);
   }
 
+  void check_growth(const Op& op) {
+    const Block& home = block(plan_.buffers[op.inputs.at(0)].block);
+    const bool is_free = home.input >= 0 && plan_.inputs[home.input].buffer == op.inputs[0] &&
+                         !plan_.inputs[home.input].kept && grown_.insert(home.input).second;
+    expect(is_free && plan_.buffers[op.outputs.at(0)].largest_bytes(1) <= home.bytes, "buffer ", op.inputs[0],
+           " has no room to grow");
+  }
+
   void play(const Compute& compute) {
     const Op& op = compute.op;
+    if (ops::is<ops::Append>(op)) check_growth(op);
     if (compute.view) return void(homes_[instance(op.outputs.at(0))] = share(homes_.at(instance(op.inputs.at(0)))));
     if (has(op, Trait::kAccumulates) && micro_batch() > 0) return;
     const bool writes_first = overwrites_first_input(op);
@@ -141,6 +153,7 @@ class MemoryChecker {
   const Stage& stage_;
   Cursor at_;
   std::map<Address, Claim> claims_;
+  std::set<int> grown_;                                          // Inputs.
   std::map<std::pair<BufferId, int>, Address> homes_;            // By buffer and micro-batch.
   std::map<std::pair<int, int>, std::vector<Address>> running_;  // By position and micro-batch.
 };

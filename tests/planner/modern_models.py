@@ -50,6 +50,13 @@ CASES = {
     "padded": (llama, 3, 64, padded),
     "packed": (llama, 1, 64, packed),
     "rows": (llama, 12, 8, None),
+    "wide_mlps": (lambda: llama(intermediate_size=1024, num_hidden_layers=2), 1, 1024, None),
+    "wide_mlps_and_vocabulary": (
+        lambda: llama(intermediate_size=2048, vocab_size=5003, num_hidden_layers=2),
+        1,
+        512,
+        None,
+    ),
     "vocabulary": (lambda: llama(vocab_size=20011, num_hidden_layers=1), 1, 512, None),
 }
 

@@ -23,15 +23,27 @@ struct PassText {
   std::string text;
 };
 
-std::vector<PassText> texts_of_passes(const Graph& graph, const Hardware& hardware, const Pins& pins) {
+// Each number that is `size`, or one more, follows a run's one size.
+Sizing sizing_of(Graph graph, int64_t size) {
+  Sizing sizing{{{.size = 0, .least = size, .most = size}, {.times = {0, -1, -1}, .constant = 1}}};
+  const Ints numbers = Numbers(graph).values();
+  for (size_t place = 0; place < numbers.size(); ++place) {
+    if (numbers[place] == size || numbers[place] == size + 1)
+      sizing.uses.push_back({place, static_cast<int>(numbers[place] - size)});
+  }
+  return sizing;
+}
+
+std::vector<PassText> texts_of_passes(const Graph& graph, const Hardware& hardware, const Pins& pins,
+                                      const Ints& sizes = {}) {
   std::vector<PassText> texts;
   Planner planner(hardware, pins);
   planner.tolerate_shortage();
   planner.dump_passes([&](const std::string&, const std::string& file, std::string text) {
     texts.push_back({std::filesystem::path(file).stem().string().substr(3), std::move(text)});
   });
-  planner.add_segment(0, graph);
-  planner.plan(0, std::vector<Placement>(graph.inputs.size()));
+  planner.add_segment(0, graph, sizes.empty() ? Sizing() : sizing_of(graph, sizes[0]));
+  planner.plan(0, std::vector<Placement>(graph.inputs.size()), {}, sizes);
   return texts;
 }
 
@@ -41,17 +53,22 @@ std::vector<PassText> texts_of_case(std::string_view given) {
   Hardware hardware;
   Pins pins;
   bool recomputes = false;
+  bool chunks = false;
+  Ints sizes;
   in.next_line(), in.expect("options");
   in.attribute("data", pins.data, {1});
   in.attribute("pipeline", pins.pipeline, {1});
   in.attribute("micro_batches", pins.micro_batches, {1});
   in.attribute("zero", pins.zero, {0});
   in.attribute("memory", hardware.memory_bytes, Hardware().memory_bytes);
+  in.attribute("sizes", sizes);
   in.flag("recompute", recomputes);
+  in.flag("chunks", chunks);
   in.end_line();
+  if (chunks) pins.micro_batches.reset();
   if (recomputes) pins.recompute = Recompute::kAlways;
   hardware.devices_per_node = pins.data.value_or(1) * pins.pipeline.value_or(1);
-  return texts_of_passes(parse_graph(given.substr(graph_begins)), hardware, pins);
+  return texts_of_passes(parse_graph(given.substr(graph_begins)), hardware, pins, sizes);
 }
 
 std::vector<std::string> names_of_passes() {

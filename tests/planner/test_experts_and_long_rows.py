@@ -80,6 +80,19 @@ def test_a_large_vocabulary_fits_in_chunks():
     assert outcome.report["ranks"][0]["peak_bytes"] < 32 << 20
 
 
+@pytest.mark.parametrize(("ranks", "pins"), [(1, ""), (2, "parallel.context=2"), (2, "parallel.tensor=2")])
+def test_mlps_fit_in_chunks(ranks, pins):
+    limit = 12 // ranks  # The backward pass of a whole MLP holds five values of 4 MiB.
+    outcome = train(ranks, f"memory.limit={limit}MiB {pins}", "wide_mlps")
+    assert re.search(r"chunks +\d+ for each MLP", outcome.out)
+    assert max(rank["peak_bytes"] for rank in outcome.report["ranks"]) < limit << 20
+
+
+def test_mlps_and_a_vocabulary_each_have_their_own_loop():
+    outcome = train(1, "memory.limit=12MiB", "wide_mlps_and_vocabulary")
+    assert re.search(r"one device, (\d+) chunks.*chunks +\1 for each MLP", outcome.out, re.S)
+
+
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 4), (3, 5)])
 def test_interleaved_stages_share_the_work_and_move_only_the_tokens(stages, micro_batches):
     pins = f"parallel.pipeline={stages} parallel.micro_batches={micro_batches} parallel.schedule=interleaved"

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "planner/lowering/draft.h"
+
+namespace meshwright {
+
+// Where an output is a resident input with a part joined to its end, as a cache of keys is, it lets that input grow in
+// place. This pays only in a plan for a range of sizes, whose bound gives the room.
+void grow_in_place(Draft& draft, const std::vector<GraphInput>& inputs);
+
+}  // namespace meshwright
