@@ -185,6 +185,9 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "vit": vit,
     **{name: partial(classifier, name) for name in CLASSIFIERS},
     "mlp": mlp,
+    "llama-170m": partial(
+        llama, layers=8, width=1024, hidden=2816, heads=16, groups=16, vocabulary=32000, rows=4, tokens=1024
+    ),
     "llama-400m": partial(llama, layers=23, width=1024, hidden=4096, heads=16, groups=16, rows=4, tokens=64),
     "llama-1b": partial(llama, layers=16, width=2048, hidden=8192, heads=32, groups=8, tokens=2048),
     "llama-8b": partial(llama, layers=32, width=4096, hidden=14336, heads=32, groups=8, vocabulary=128256, tokens=2048),

@@ -40,7 +40,8 @@ Session::Session(Ticket ticket, Arithmetic arithmetic)
                   {[this](const Journal::Entry& entry) {
                      if (!catching_up_) history_.record(entry);
                    },
-                   [this] { return !catching_up_ && catch_up(); }}) {
+                   [this] { return !catching_up_ && catch_up(); },
+                   [this](Handle handle, const Holdings::Held& value) { return history_.shelve(handle, value); }}) {
   auto wake = [this] { recovery_.post([this] { attend(); }); };
   auto on_second = [this, wake] {
     if (history_.holds_up_a_writer()) wake();

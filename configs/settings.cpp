@@ -19,6 +19,10 @@ Recompute read_recompute(const Reading& value) {
   return value.kind_or_auto({"never", "always"}, Recompute::kNever).value_or(Recompute::kAuto);
 }
 
+Offload read_offload(const Reading& value) {
+  return value.kind_or_auto({"never", "always"}, Offload::kNever).value_or(Offload::kAuto);
+}
+
 // Gives `visit` each key, its member, and what reads its value from a job file.
 void each_key(auto& s, auto visit) {
   using R = const Reading;
@@ -33,6 +37,8 @@ void each_key(auto& s, auto visit) {
   visit("parallel.random_plan", s.pins.random_plan, [](R& value) { return value.integer(0, UINT32_MAX); });
   visit("memory.limit", s.pins.memory_limit, &Reading::capacity_or_auto);
   visit("memory.recompute", s.pins.recompute, read_recompute);
+  visit("memory.offload", s.pins.offload, read_offload);
+  visit("memory.host_limit", s.host_bytes, &Reading::bytes_or_auto);
   visit("memory.saved_activations", s.saved_activation_bytes, &Reading::bytes_or_auto);
   visit("plans.cached_ops", s.cached_ops, [](R& value) { return value.integer(0, INT32_MAX); });
   visit("kernels.tuned", s.tuned_kernels, &Reading::flag);

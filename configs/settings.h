@@ -28,6 +28,7 @@ enum class Purpose : uint8_t { kRun, kPrintSummary, kPrintDetails };
 struct Settings {
   Pins pins;
   std::optional<int64_t> saved_activation_bytes;  // For each rank.
+  std::optional<int64_t> host_bytes;              // What each GPU may offload to host memory.
   bool tuned_kernels = true;
   int64_t cached_ops = 100'000;
   bool loads_on_nodes = false;

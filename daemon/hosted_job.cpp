@@ -107,6 +107,7 @@ void HostedJob::start(const wire::StartJobT& spec) {
   configure.data_roots = permissions_.data_roots;
   configure.job = key_.job;
   configure.key = key_.bytes();
+  configure.host_bytes = free_memory_bytes() / spec.devices_per_node;
   fan_out_.emplace(spec.node * spec.devices_per_node, spec.devices_per_node);
   if (spec.nodes != spec_.nodes) planner_.reset();
   spec_ = wire::StartJobT(spec);

@@ -37,10 +37,10 @@ class DLRM(nn.Module):
         return scores.squeeze(1)
 
 
-def made_up_clicks(tables: int, rows: int, batch: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def made_up_clicks(tables: int, rows: int, batch: int, skew: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """An id's frequency falls with its rank, as in real logs. A click depends on one number and one id."""
     numbers = torch.randn(batch, NUMBERS)
-    ranks = (rows ** torch.rand(tables, batch, 1)).long() - 1
+    ranks = (rows ** torch.rand(tables, batch, 1) ** skew).long() - 1
     odds = numbers[:, 0] + 4 * (ranks[0, :, 0] % 2) - 2
     return numbers, ranks * 7919 % rows, torch.bernoulli(odds.sigmoid())
 
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--tables", type=int, default=26)
     parser.add_argument("--rows", type=int, default=20_000, help="in each table")
     parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--skew", type=float, default=1, help="above 1, the frequent ids are more frequent still")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -63,7 +64,7 @@ def main() -> None:
     print(f"training {sum(p.numel() for p in model.parameters()):,} weights, on {device}")
     seconds = []
     for step in range(1, args.steps + 1):
-        batch = made_up_clicks(args.tables, args.rows, args.batch)
+        batch = made_up_clicks(args.tables, args.rows, args.batch, args.skew)
         start = time.perf_counter()
         numbers, ids, clicks = (part.to(device) for part in batch)
         optimizer.zero_grad()

@@ -16,8 +16,8 @@ BoxingKind kind_between(const Sbp& from, const Sbp& to) {
 }  // namespace
 
 const char* name_of(BoxingKind kind) {
-  constexpr std::array kNames = {"slice",      "mask",           "pad",        "all_gather",
-                                 "all_to_all", "reduce_scatter", "all_reduce", "send"};
+  constexpr std::array kNames = {"slice",          "mask",       "pad",  "all_gather", "all_to_all",
+                                 "reduce_scatter", "all_reduce", "send", "fetch",      "offload"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

@@ -16,9 +16,13 @@ enum class BoxingKind : uint8_t {
   kReduceScatter,  // partial to split
   kAllReduce,      // partial to broadcast
   kSend,           // the intersecting slices, between any layouts and meshes; it reduces nothing
+  kFetch,          // from the next tier of memory to the device
+  kOffload,        // the other way
 };
 
+// It joins a lane, and runs beside the computing.
 constexpr bool communicates(BoxingKind kind) { return kind >= BoxingKind::kAllGather; }
+constexpr bool crosses_tiers(BoxingKind kind) { return kind >= BoxingKind::kFetch; }
 const char* name_of(BoxingKind kind);
 
 // The boxings that lead from one layout to another on the same mesh. What shrinks a value comes first, from the inner

@@ -30,7 +30,8 @@ struct Rates {
   double half_convolution_flops = 0;
   double half_attention_flops = 0;
   double half_dropout_attention_flops = 0;
-  double peak_flops = 0;  // Its maker's figure for 16 bits, if that is known. No forecast uses it.
+  double peak_flops = 0;     // Its maker's figure for 16 bits, if that is known. No forecast uses it.
+  double offload_bytes = 0;  // To or from the next tier of memory. With 0, the back end's usual figure holds.
 
   bool operator==(const Rates&) const = default;
 };
@@ -39,7 +40,7 @@ struct NamedRate {
   const char* name;
   double Rates::*rate;
 };
-constexpr std::array<NamedRate, 14> kRates = {{
+constexpr std::array<NamedRate, 15> kRates = {{
     {"ops", &Rates::ops},
     {"matmul_flops", &Rates::matmul_flops},
     {"half_matmul_flops", &Rates::half_matmul_flops},
@@ -54,6 +55,7 @@ constexpr std::array<NamedRate, 14> kRates = {{
     {"half_attention_flops", &Rates::half_attention_flops},
     {"half_dropout_attention_flops", &Rates::half_dropout_attention_flops},
     {"peak_flops", &Rates::peak_flops},
+    {"offload_bytes", &Rates::offload_bytes},
 }};
 
 // What a job's back end and transport can do, as they state it. No cluster file holds it.
@@ -63,6 +65,7 @@ struct Capabilities {
   bool has_collectives = false;      // Its transport has its own, which pass round a ring.
   bool answers_reads_early = false;  // Before their run has ended, so that the script records the next one meanwhile.
   int matmul_tile = 0;  // Its matmuls compute squares of this side, while they load the next. 0 if they pack.
+  Link next_tier = {50e-6, 2e9, 0.5};  // The usual figures, which are a fast disk's for a CPU.
 
   bool operator==(const Capabilities&) const = default;
 };

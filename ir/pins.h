@@ -17,6 +17,9 @@ constexpr const char* name_of(Schedule schedule) {
 // Whether the backward pass makes the forward pass's values again, instead of finding them kept.
 enum class Recompute : uint8_t { kAuto, kNever, kAlways };
 
+// Whether values may lie in the next tier of memory: host memory below a GPU's, and the disk below that.
+enum class Offload : uint8_t { kAuto, kNever, kAlways };
+
 // The choices that the user has taken from the planner.
 struct Pins {
   std::optional<int> data;    // Ranks that divide the batch.
@@ -30,7 +33,9 @@ struct Pins {
   Recompute recompute = Recompute::kAuto;
   std::optional<int> expert;   // Of the ranks that divide the batch, those that divide the experts.
   std::optional<int> context;  // Ranks that divide a row's positions.
+  Offload offload = Offload::kNever;
 
+  bool may_offload() const { return offload != Offload::kNever; }
   bool has_degrees() const { return data || tensor || pipeline || expert || context; }
   void release_degrees() { data = tensor = pipeline = expert = context = std::nullopt; }
 };

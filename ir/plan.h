@@ -26,7 +26,8 @@ struct Buffer {
   std::optional<Sbp> micro_batch;
   // For its largest shape. Empty for row-major.
   Ints strides;
-  int block = -1;  // Among its stage's. Without one, it lies wherever its kernel puts it.
+  int block = -1;          // Among its stage's. Without one, it lies wherever its kernel puts it.
+  bool offloaded = false;  // It lies in the next tier of memory, and has no block.
 
   Placement placement() const { return {mesh, layout}; }
   Region piece(Seat seat) const;
@@ -85,7 +86,9 @@ struct Boxing {
   // Activations have a lane of their own, so that they do not queue behind weights and gradients.
   static constexpr int kActivationLane = 0;
   static constexpr int kWeightLane = 1;
-  static constexpr int kFirstSendLane = 2;
+  static constexpr int kFetchLane = 2;
+  static constexpr int kOffloadLane = 3;
+  static constexpr int kFirstSendLane = 4;
   // A smaller part is copied into one message with the peer's others, which costs less than a message of its own.
   static constexpr int64_t kPackedBelow = int64_t{64} << 10;
   static constexpr int64_t kPackingAlignment = 16;

@@ -5,7 +5,7 @@
 namespace meshwright {
 namespace {
 
-constexpr size_t kBoxingKinds = static_cast<size_t>(BoxingKind::kSend) + 1;
+constexpr size_t kBoxingKinds = static_cast<size_t>(BoxingKind::kOffload) + 1;
 
 void buffer_attributes(auto& io, auto& buffer, const Mesh& usual) {
   io.attribute("mesh", buffer.mesh, usual);
@@ -13,6 +13,7 @@ void buffer_attributes(auto& io, auto& buffer, const Mesh& usual) {
   io.attribute("micro_batch", buffer.micro_batch);
   io.attribute("strides", buffer.strides);
   io.attribute("block", buffer.block, -1);
+  io.flag("offloaded", buffer.offloaded);
 }
 
 void compute_attributes(auto& io, auto& compute) {

@@ -122,7 +122,7 @@ flatbuffers::Offset<wire::Buffer> write(Builder& builder, const Buffer& buffer) 
   const wire::Sbp micro_batch = flatten(buffer.micro_batch.value_or(Sbp()));
   return wire::CreateBufferDirect(builder, write(builder, buffer.type), wire::CreatePlacement(builder, &placement),
                                   buffer.micro_batch ? &micro_batch : nullptr,
-                                  buffer.strides.empty() ? nullptr : &buffer.strides, buffer.block);
+                                  buffer.strides.empty() ? nullptr : &buffer.strides, buffer.block, buffer.offloaded);
 }
 
 Buffer read(const wire::Buffer* buffer) {
@@ -134,7 +134,8 @@ Buffer read(const wire::Buffer* buffer) {
           std::move(placement.mesh),
           buffer->micro_batch() == nullptr ? std::nullopt : std::optional(read(buffer->micro_batch())),
           plain(buffer->strides()),
-          buffer->block()};
+          buffer->block(),
+          buffer->offloaded()};
 }
 
 flatbuffers::Offset<wire::Instruction> write(Builder& builder, const Instruction& instruction) {
@@ -166,7 +167,7 @@ Instruction read(const wire::Instruction* flat) {
                                  compute->flops(),    compute->view(),        compute->seconds()};
   } else if (const auto* boxing = flat->action_as_Boxing()) {
     auto conversion = [](const wire::Conversion* pair) { return Conversion{pair->from(), pair->to()}; };
-    instruction.action = Boxing{checked(boxing->kind(), BoxingKind::kSend),
+    instruction.action = Boxing{checked(boxing->kind(), BoxingKind::kOffload),
                                 boxing->axis(),
                                 each(*boxing->conversions(), conversion),
                                 boxing->lane(),

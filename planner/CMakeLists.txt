@@ -7,7 +7,7 @@ meshwright_library(planner
           choosing/trials.cpp explain/details.cpp explain/memory_breakdown.cpp explain/page.cpp explain/shortage.cpp
           explain/summary.cpp graph/accumulation.cpp graph/casts.cpp graph/decompose.cpp graph/order.cpp
           graph/repeats.cpp graph/unsorting.cpp graph/widening.cpp
-          graph/widest_stretch.cpp lowering/accumulating_matmuls.cpp lowering/boxing.cpp
+          graph/widest_stretch.cpp lowering/absences.cpp lowering/offload.cpp lowering/accumulating_matmuls.cpp lowering/boxing.cpp
           lowering/carried_casts.cpp lowering/chunks.cpp lowering/loops.cpp lowering/draft.cpp lowering/draft_text.cpp lowering/fusion.cpp lowering/growth.cpp
           lowering/lifetimes.cpp lowering/narrowing.cpp lowering/recompute.cpp lowering/reorder.cpp
           lowering/saved_chains.cpp lowering/schedule.cpp lowering/send_order.cpp lowering/small_updates.cpp

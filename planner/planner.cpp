@@ -58,7 +58,8 @@ std::vector<int64_t> Planner::spare_bytes(const Planned& planned) const {
   const SegmentPlan& segment = planned.segment;
   std::vector<int64_t> spare;
   for (size_t stage = 0; stage < segment.footprints.size(); ++stage) {
-    const int64_t bytes = tolerates_shortage_ ? INT64_MAX : hardware_.memory_bytes - segment.footprints[stage].own;
+    int64_t bytes = hardware_.memory_bytes - segment.footprints[stage].own;
+    if (tolerates_shortage_ || (pins_.may_offload() && bytes >= 0)) bytes = INT64_MAX;
     spare.insert(spare.end(), segment.plan.stages[stage].mesh.ranks(), bytes);
   }
   return spare;

@@ -1,8 +1,12 @@
+meshwright_library(offload
+  SOURCES offload/conveyor.cpp offload/kernels.cpp offload/offloader.cpp offload/row_cache.cpp offload/tiers.cpp
+  USES collectives kernels)
+
 meshwright_library(worker
   SOURCES activity.cpp calibration.cpp constant_cache.cpp copies.cpp executor.cpp file_reader.cpp file_writer.cpp
           listening.cpp loaded_plans.cpp op_libraries.cpp router.cpp saver.cpp scratch_measurement.cpp serve.cpp slot.cpp store.cpp
           tracer.cpp waiting_time.cpp worker.cpp cpu/backend.cpp
-  USES collectives files transports settings kernels)
+  USES collectives files transports settings kernels offload)
 target_link_options(meshwright_worker INTERFACE LINKER:--export-dynamic-symbol=bind)
 
 function(meshwright_worker_program name source library)

@@ -8,6 +8,7 @@
 #include "kernels/common/determinism.h"
 #include "kernels/common/kernel.h"
 #include "kernels/common/pool.h"
+#include "worker/offload/conveyor.h"
 
 namespace meshwright {
 
@@ -46,6 +47,8 @@ class Backend {
 
   // Passes the device's memory to `sink`, in order, as it was at `made`. One other thread may call this.
   virtual void read_out(std::span<const std::byte> memory, const Mark& /*made*/, const Sink& sink) { sink(memory); }
+  // For any one thread. Nothing if the device's memory is the host's.
+  virtual std::optional<Conveyor::Link> open_link() { return std::nullopt; }
 
   virtual void set_math(const MathMode& math) { set_determinism(math.algorithms); }
   virtual void begin_run() = 0;

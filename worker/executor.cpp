@@ -5,10 +5,11 @@
 #include <algorithm>
 
 #include <numeric>
-#include "base/overloaded.h"
 #include "ir/channels_last.h"
 #include "kernels/common/pool.h"
 #include "ops/layouts.h"
+#include "ops/offloading.h"
+#include "worker/offload/kernels.h"
 
 namespace meshwright {
 namespace {
@@ -48,12 +49,13 @@ std::string text_of(const std::exception& error) {
   return from_torch == nullptr ? error.what() : from_torch->what_without_backtrace();
 }
 
-Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing)
+Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing, Offloader* offloader)
     : plan_(std::move(plan)),
       stage_(stage_of(plan_, rank)),
       rank_(rank),
       target_(target),
       queues_(queues),
+      offloader_(offloader),
       input_memory_(plan_.inputs.size()),
       sizing_(std::move(sizing)) {
   for (const Binding& output : plan_.outputs) {
@@ -67,6 +69,10 @@ Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Si
     const int64_t dim = ops::Append{{op}}.dim();
     growing_[op.inputs.at(0)] = {dim, plan_.buffers[op.outputs.at(0)].type.shape.at(dim)};
     grown_[op.outputs[0]] = dim;
+  }
+  for (const BufferId table : ops::offloaded_tables(plan_, stage_)) {
+    table_bytes_ += plan_.buffers[table].largest_bytes(1);
+    least_cache_bytes_ += ops::least_cache_bytes(plan_.buffers[table]);
   }
   if (target.can.folds_constants) constants_.emplace(plan_, stage_);
   if (target.can.copies_may_differ) copies_.emplace(stage_.mesh, rank, queues);
@@ -134,13 +140,22 @@ int64_t Executor::sent_bytes() const {
 // A kernel may work in place on an operand that dies in it, wherever its result belongs.
 void Executor::find_claims() {
   std::vector<bool> claimed(plan_.inputs.size());
+  std::map<BufferId, int> offloaded_inputs;
+  for (int index = 0; index < std::ssize(plan_.inputs); ++index) {
+    if (plan_.buffers[plan_.inputs[index].buffer].offloaded) offloaded_inputs[plan_.inputs[index].buffer] = index;
+  }
+  auto input_under = [&](BufferId id) {
+    if (!holds(id)) return -1;
+    if (const auto found = offloaded_inputs.find(id); found != offloaded_inputs.end()) return found->second;
+    return block_of(id) != nullptr ? block_of(id)->input : -1;
+  };
   for (Step& step : steps_) {
     const Instruction& instruction = stage_.instructions[step.position];
     const auto* compute = std::get_if<Compute>(&instruction.action);
     if (compute != nullptr && compute->view) continue;
     for (const std::vector<BufferId>& buffers : {instruction.writes(), instruction.dying}) {
       for (const BufferId id : buffers) {
-        const int input = holds(id) && block_of(id) != nullptr ? block_of(id)->input : -1;
+        const int input = input_under(id);
         if (input < 0 || plan_.inputs.at(input).kept || claimed[input]) continue;
         claimed[input] = true;
         step.claims.push_back(input);
@@ -177,9 +192,17 @@ Slot Executor::new_slot(BufferId buffer, int micro_batch) {
   return {plan_.buffers[buffer], {rank_, micro_batch, plan_.micro_batches}, block, base, target_};
 }
 
+std::pair<int, int> Executor::key_of(int position, int micro_batch) const {
+  return {position, plan_.buffers[stage_.instructions[position].writes().at(0)].micro_batch ? micro_batch : 0};
+}
+
 std::optional<Queues::Receipt>& Executor::receipt(int position, int micro_batch) {
-  return running_[{position,
-                   plan_.buffers[stage_.instructions[position].writes().at(0)].micro_batch ? micro_batch : 0}];
+  return running_[key_of(position, micro_batch)];
+}
+
+Offloader& Executor::offloader() const {
+  require(offloader_ != nullptr, "a plan offloads, but the job's memory.offload is never");
+  return *offloader_;
 }
 
 void Executor::await(std::optional<Queues::Receipt>& receipt) {
@@ -202,14 +225,7 @@ Executor::Step Executor::prepare(int position, int micro_batch) {
     require(slot(id, micro_batch)->bytes() <= room, "the plan's block for ", plan_.buffers[id].type,
             " is too small on rank ", rank_);
   }
-  const Overloaded prepare_action{
-      [&](const Compute& action) { return prepare(action, step); },
-      [&](const Boxing& boxing) { return prepare(boxing, step); },
-      [&](const Wait& wait) -> std::function<void(Scalars)> {
-        return [this, &running = receipt(wait.instruction, micro_batch)](Scalars) { await(running); };
-      },
-  };
-  step.run = std::visit(prepare_action, instruction.action);
+  step.run = std::visit([&](const auto& action) { return prepare(action, step); }, instruction.action);
   if (constants_ && compute != nullptr) {
     std::vector<Slot*> results;
     for (const BufferId id : compute->op.outputs) results.push_back(slot(id, micro_batch));
@@ -242,6 +258,9 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& ste
   const int micro_batch = step.micro_batch;
   Work& work = work_for(compute, step.position, {rank_, micro_batch, plan_.micro_batches});
   step.flops = work.share.flops;
+  if (ops::has_offloaded_operands(plan_, compute.op) &&
+      (!work.share.idle || plan_.buffers[compute.op.outputs.at(0)].offloaded))
+    return prepare_offloaded(compute, work, step);
   route_rows(compute, step);
   std::vector<Slot*> sources;
   std::vector<Slot*> targets;
@@ -285,7 +304,57 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& ste
   };
 }
 
+std::function<void(Scalars)> Executor::prepare_offloaded(const Compute& compute, Work& work, const Step& step) {
+  std::vector<Slot*> sources;
+  std::vector<Slot*> targets;
+  for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, step.micro_batch));
+  for (const BufferId id : compute.op.outputs) targets.push_back(slot(id, step.micro_batch));
+  const bool writes_there = plan_.buffers[compute.op.outputs.at(0)].offloaded;
+  return [=, this, &work, dying = step.dying](Scalars scalars) {
+    blaming(work.share.op, [&] {
+      if (!work.kernel) work.kernel = offloaded_kernel({plan_.buffers, work.share.op, work.seat, target_}, offloader());
+      Tensors inputs;
+      for (const Slot* source : sources) inputs.push_back(source->tensor);
+      for (Slot* gone : dying) gone->tensor.reset();
+      if (!writes_there) return compute_into(work.kernel, inputs, scalars, targets);
+      Tensors results = work.kernel(inputs, scalars);
+      for (size_t index = 0; index < targets.size(); ++index) targets[index]->tensor = std::move(results.at(index));
+    });
+  };
+}
+
+std::function<void(Scalars)> Executor::prepare_crossing(const Boxing& boxing, const Step& step) {
+  return [this, &boxing, micro_batch = step.micro_batch,
+          &crossing = crossing_[key_of(step.position, step.micro_batch)]](Scalars) {
+    const bool fetches = boxing.kind == BoxingKind::kFetch;
+    for (const auto& [from, to] : boxing.conversions) {
+      const at::Tensor& source = slot(from, micro_batch)->tensor;
+      Slot& target = *slot(to, micro_batch);
+      if (fetches) {
+        crossing.copies.emplace_back(source, target.make());
+        continue;
+      }
+      const bool images = moves_channels_last(plan_.buffers[from], plan_.buffers[to]);
+      target.tensor = offloader().allocate(source.sizes().vec(), source.scalar_type());
+      crossing.copies.emplace_back(
+          source.contiguous(images ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous), target.tensor);
+    }
+    if (observer_ != nullptr) observer_->on_transfer_end();
+    crossing.ended = offloader().begin(crossing.copies, fetches);
+  };
+}
+
+std::function<void(Scalars)> Executor::prepare(const Wait& wait, const Step& step) {
+  if (!crosses_tiers(std::get<Boxing>(stage_.instructions.at(wait.instruction).action).kind))
+    return [this, &running = receipt(wait.instruction, step.micro_batch)](Scalars) { await(running); };
+  return [&crossing = crossing_[key_of(wait.instruction, step.micro_batch)]](Scalars) {
+    if (crossing.ended.valid()) crossing.ended.get();
+    crossing.copies.clear();
+  };
+}
+
 std::function<void(Scalars)> Executor::prepare(const Boxing& boxing, Step& step) {
+  if (crosses_tiers(boxing.kind)) return prepare_crossing(boxing, step);
   const int position = step.position;
   const int micro_batch = step.micro_batch;
   const auto route = std::make_shared<const Route>(plan_.buffers, boxing, Seat{rank_, micro_batch, plan_.micro_batches},
@@ -352,6 +421,8 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, RunObse
     if (home == nullptr) continue;
     input_memory_[index] = bytes_of(inputs[index]);
     home->borrow(inputs[index]);
+    // So that its room in the tier is free once it has been fetched.
+    if (plan_.buffers[input.buffer].offloaded) inputs[index].reset();
     // A tensor of its own over the same memory is one that a kernel can find itself alone with.
     if (!input.kept && home->has_place() && !growing_.contains(input.buffer)) home->make();
   }

@@ -7,6 +7,7 @@
 #include "ir/sizing.h"
 #include "worker/constant_cache.h"
 #include "worker/copies.h"
+#include "worker/offload/offloader.h"
 #include "worker/router.h"
 #include "worker/slot.h"
 
@@ -46,7 +47,8 @@ class Executor {
   };
 
   // With a sizing, the plan has this rank's stage alone, and is written for the upper bound of its sizes.
-  Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing = {});
+  Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing = {},
+           Offloader* offloader = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
@@ -57,6 +59,9 @@ class Executor {
   const std::map<BufferId, Growth>& growing_inputs() const { return growing_; }
   // For an output that such an input becomes.
   std::optional<int64_t> grown_along(BufferId output) const;
+  // Of those that it reads through caches.
+  int64_t table_bytes() const { return table_bytes_; }
+  int64_t least_cache_bytes() const { return least_cache_bytes_; }
   // Of the last run.
   int64_t flops() const;
   int64_t sent_bytes() const;
@@ -94,6 +99,12 @@ class Executor {
     Kernel kernel;  // It is made in the first run, where a failure can be traced to the script's line.
   };
 
+  // Copies between tiers that are under way, with their ends.
+  struct Crossing {
+    std::vector<Offloader::Copy> copies;
+    std::future<void> ended;
+  };
+
   void find_claims();
   void find_resized();
   Work& work_for(const Compute& compute, int position, Seat seat);
@@ -101,6 +112,11 @@ class Executor {
   std::function<void(Scalars)> prepare(const Compute& compute, Step& step);
   void route_rows(const Compute& compute, Step& step);
   std::function<void(Scalars)> prepare(const Boxing& boxing, Step& step);
+  std::function<void(Scalars)> prepare_offloaded(const Compute& compute, Work& work, const Step& step);
+  std::function<void(Scalars)> prepare_crossing(const Boxing& boxing, const Step& step);
+  std::function<void(Scalars)> prepare(const Wait& wait, const Step& step);
+  std::pair<int, int> key_of(int position, int micro_batch) const;
+  Offloader& offloader() const;
   std::optional<Queues::Receipt>& receipt(int position, int micro_batch);
   void await(std::optional<Queues::Receipt>& receipt);
   Slot* slot(BufferId buffer, int micro_batch);
@@ -113,11 +129,15 @@ class Executor {
   int rank_;
   const Target& target_;
   Queues& queues_;
+  Offloader* offloader_;
+  int64_t table_bytes_ = 0;
+  int64_t least_cache_bytes_ = 0;
   std::byte* arena_ = nullptr;
   RunObserver* observer_ = nullptr;
   std::vector<std::byte*> input_memory_;
   std::map<std::pair<BufferId, int>, Slot> slots_;
   std::map<std::pair<int, int>, std::optional<Queues::Receipt>> running_;  // By instruction and micro-batch.
+  std::map<std::pair<int, int>, Crossing> crossing_;                       // Likewise.
   std::map<std::tuple<int, int, Shape>, Work> work_;  // By position, micro-batch if that matters, and loops.
   std::optional<ConstantCache> constants_;            // A GPU would have to count the copies against its memory.
   std::optional<Copies> copies_;

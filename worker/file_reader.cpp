@@ -17,9 +17,8 @@ std::span<std::byte> bytes_in(const at::Tensor& dense) {
 
 }  // namespace
 
-FileReader::FileReader(const wire::ConfigureT& setup, int rank, Backend& backend, Store& store, Activity& activity)
+FileReader::FileReader(const wire::ConfigureT& setup, int rank, Store& store, Activity& activity)
     : rank_(rank),
-      backend_(backend),
       store_(store),
       activity_(activity),
       roots_(setup.data_roots),
@@ -58,7 +57,7 @@ int64_t FileReader::fill(const wire::FillT& order) {
     }
     const Region piece = piece_of(type.shape, placement.layout, placement.mesh, rank_);
     const at::Tensor tensor = store_.allocate({type.dtype, shape_of(piece)});
-    const at::Tensor host = backend_.staging_for(tensor);
+    const at::Tensor host = store_.staging_for(tensor);
     for (const auto& [term, parts] : terms)
       add_term(parts, piece, stored, term == 0 ? std::nullopt : std::optional(Reduction{value->reduction}), host);
     for (const auto& entry : opened.users) entry.second.require_unchanged();
@@ -72,7 +71,8 @@ int64_t FileReader::fill(const wire::FillT& order) {
 void FileReader::add_term(const std::vector<FilePart>& parts, const Region& piece, DType stored,
                           std::optional<Reduction> reduction, const at::Tensor& host) {
   const auto dtype = static_cast<at::ScalarType>(stored);
-  if (!reduction && dtype == host.scalar_type()) return assemble(piece, stored, parts, bytes_in(host));
+  if (!reduction && dtype == host.scalar_type() && !store_.is_offloaded(host))
+    return assemble(piece, stored, parts, bytes_in(host));
   int64_t done = 0;
   for (const Region& chunk : chunks_of(piece, stored)) {
     const int64_t count = product(shape_of(chunk));
@@ -87,6 +87,7 @@ void FileReader::add_term(const std::vector<FilePart>& parts, const Region& piec
     } else {
       reduction == Reduction::kMax ? at::maximum_out(target, target, read) : at::minimum_out(target, target, read);
     }
+    store_.note_progress(host);
   }
 }
 
@@ -112,7 +113,7 @@ wire::DecodedT FileReader::decode(const wire::DecodeT& order, const Blob& file) 
     const Blob pixels = Blob::allocate(product(shape));
     decode_jpeg(file.bytes, shape.at(0), pixels.bytes);
     const at::Tensor tensor = store_.allocate({DType::kUInt8, shape});
-    const at::Tensor host = backend_.staging_for(tensor);
+    const at::Tensor host = store_.staging_for(tensor);
     host.copy_(tensor_at(pixels.bytes.data(), shape, {1, shape.at(2) * shape[0], shape[0]}, at::kByte));
     if (!host.is_same(tensor)) tensor.copy_(host, /*non_blocking=*/true);
     store_.put(order.handle, tensor);

@@ -12,7 +12,7 @@ namespace meshwright {
 // Gives a rank its pieces of values that lie in files: the user's, or those on any node's shelf.
 class FileReader {
  public:
-  FileReader(const wire::ConfigureT& setup, int rank, Backend& backend, Store& store, Activity& activity);
+  FileReader(const wire::ConfigureT& setup, int rank, Store& store, Activity& activity);
 
   // Returns the bytes that it has stored. Throws if a user's file is not the same here, or changes meanwhile.
   int64_t fill(const wire::FillT& order);
@@ -31,7 +31,6 @@ class FileReader {
                 std::optional<Reduction> reduction, const at::Tensor& host);
 
   int rank_;
-  Backend& backend_;
   Store& store_;
   Activity& activity_;
   DataRoots roots_;

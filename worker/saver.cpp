@@ -52,14 +52,21 @@ void Saver::write(Piece piece) try {
   if (!save.problem.empty()) return;
   while (save.opened.size() < save.files.size()) save.opened.push_back(save.files[save.opened.size()].open());
   if (piece.memory.empty()) return;
-  backend_.read_out(piece.memory, save.made, [&](std::span<const std::byte> part) {
+  auto sink = [&](std::span<const std::byte> part) {
     for (size_t done = 0; done < part.size(); done += kBytesAtOnce) {
       save.opened[piece.file].write_at(piece.offset + static_cast<int64_t>(done),
                                        part.subspan(done, std::min(kBytesAtOnce, part.size() - done)));
       on_progress_();
     }
     piece.offset += std::ssize(part);
-  });
+  };
+  if (tiers_ == nullptr || !tiers_->holds(piece.memory.data())) return backend_.read_out(piece.memory, save.made, sink);
+  std::vector<std::byte> passage(std::min(piece.memory.size(), Conveyor::kPassageBytes));
+  for (size_t done = 0; done < piece.memory.size(); done += passage.size()) {
+    const std::span part = std::span(passage).first(std::min(passage.size(), piece.memory.size() - done));
+    tiers_->read(&piece.memory[done], part);
+    sink(part);
+  }
 } catch (const std::exception& error) {
   piece.save->problem = error.what();
 }

@@ -22,8 +22,9 @@ class Saver {
   // On the saver's thread. The problem is empty if all was written.
   using Done = std::function<void(std::vector<Descriptor> files, const std::string& problem)>;
 
-  Saver(Backend& backend, std::function<void()> on_progress)
-      : backend_(backend), on_progress_(std::move(on_progress)) {}
+  // Without tiers, all pieces lie on the device.
+  Saver(Backend& backend, const Tiers* tiers, std::function<void()> on_progress)
+      : backend_(backend), tiers_(tiers), on_progress_(std::move(on_progress)) {}
 
   // The pieces are written as they are after the device's work so far. It does not wait for an earlier save.
   void save(std::vector<File> files, Done done);
@@ -50,6 +51,7 @@ class Saver {
   void write(Piece piece);
 
   Backend& backend_;
+  const Tiers* tiers_;
   std::function<void()> on_progress_;
   std::atomic<bool> saving_ = false;
   std::mutex mutex_;  // Guards what follows.

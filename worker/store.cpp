@@ -1,8 +1,22 @@
 #include "worker/store.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 namespace meshwright {
+namespace {
+
+// A value that would take more than this part of the device is offloaded as it arrives.
+constexpr int64_t kLargestShare = 4;
+
+}  // namespace
+
+Store::Store(Backend& backend, Saver& saver, Offloader* offloader, int64_t expected_limit)
+    : backend_(backend),
+      pool_(backend.pool()),
+      saver_(saver),
+      offloader_(offloader),
+      limit_(offloader == nullptr ? INT64_MAX : expected_limit) {}
 
 void Store::set_limit(int64_t bytes) {
   limit_ = bytes;
@@ -18,12 +32,15 @@ const at::Tensor& Store::find(int64_t handle) const {
 void Store::put(int64_t handle, at::Tensor tensor, bool weight) {
   erase(handle);
   if (weight) weight_bytes_[handle] = static_cast<int64_t>(tensor.nbytes());
+  if (is_offloaded(tensor)) return void(values_[handle] = std::move(tensor));
+  if (offloader_ != nullptr) last_used_[handle] = ++uses_;
   track(values_[handle] = std::move(tensor));
 }
 
 void Store::erase(int64_t handle) {
   values_.erase(handle);
   weight_bytes_.erase(handle);
+  last_used_.erase(handle);
   roomy_.erase(handle);
   casts_.erase(handle);
   marks_.erase(handle);
@@ -40,6 +57,12 @@ const at::Tensor& Store::track(const at::Tensor& tensor) {
 at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
   const std::span<const std::byte> whole = bytes_of(handle);
   require(offset >= 0 && bytes >= 0 && bytes <= std::ssize(whole) - offset, "value ", handle, " has no such bytes");
+  if (is_offloaded(find(handle))) {
+    const Blob copy = Blob::allocate(bytes);  // The pool may have no room.
+    offloader_->tiers().read(whole.data() + offset, copy.bytes);
+    return at::from_blob(
+        copy.bytes.data(), {bytes}, [copy](void*) {}, at::dtype(at::kByte));
+  }
   const at::Tensor part =
       tensor_at(const_cast<std::byte*>(whole.data()) + offset, {bytes}, {1}, backend_.target().options(at::kByte));
   const auto made = marks_.find(handle);
@@ -48,6 +71,7 @@ at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
 
 std::span<const std::byte> Store::bytes_of(int64_t handle) {
   const at::Tensor& tensor = dense(handle);
+  if (is_offloaded(tensor)) offloader_->settle(tensor);
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
@@ -85,15 +109,63 @@ at::Tensor Store::with_room(int64_t handle, const Executor::Growth& growth) {
       static_cast<int64_t>(find(handle).storage().nbytes()) == room.bytes())
     return find(handle);
   const at::Tensor old = dense(handle);
-  const at::Tensor grown = track(allocate(room)).narrow(growth.dim, 0, shape[growth.dim]).copy_(old);
+  const at::Tensor grown = track(allocate_on_device(room)).narrow(growth.dim, 0, shape[growth.dim]).copy_(old);
   saver_.await(old.const_data_ptr());
   return grown;
+}
+
+void Store::offload(int64_t handle) {
+  const at::Tensor& tensor = dense(handle);
+  last_used_.erase(handle);
+  if (is_offloaded(tensor) || tensor.numel() == 0) return;
+  at::Tensor home = offloader_->allocate(tensor.sizes().vec(), tensor.scalar_type());
+  offloader_->copy({tensor, home});
+  saver_.await(tensor.const_data_ptr());
+  casts_.erase(handle);
+  marks_.erase(handle);
+  values_[handle] = std::move(home);
+}
+
+void Store::fetch(int64_t handle) {
+  if (const at::Tensor home = find(handle); is_offloaded(home)) {
+    const at::Tensor tensor = allocate_on_device({static_cast<DType>(home.scalar_type()), home.sizes().vec()});
+    offloader_->copy({home, tensor});
+    saver_.await(home.const_data_ptr());
+    track(values_[handle] = tensor);
+  }
+  last_used_[handle] = ++uses_;
+}
+
+// A value that something else refers to is an input of the coming run.
+void Store::evict_while(const std::function<bool()>& lacks_room) {
+  if (offloader_ == nullptr || !lacks_room()) return;
+  std::map<int64_t, int64_t> by_age;
+  for (const auto& [handle, used] : last_used_) {
+    if (find(handle).use_count() == 1) by_age[used] = handle;
+  }
+  for (auto oldest = by_age.begin(); oldest != by_age.end() && lacks_room(); ++oldest) offload(oldest->second);
+  if (lacks_room()) offloader_->drop_caches();
+}
+
+// First those go that make room for the others.
+void Store::place_inputs(const Executor& executor, const std::vector<int64_t>& handles) {
+  const Plan& plan = executor.plan();
+  Tensors placed;
+  for (const bool offloaded : {true, false}) {
+    for (size_t index = 0; index < handles.size(); ++index) {
+      const BufferId id = plan.inputs.at(index).buffer;
+      if (!executor.holds(id) || plan.buffers[id].offloaded != offloaded) continue;
+      offloaded ? offload(handles[index]) : fetch(handles[index]);
+      placed.push_back(find(handles[index]));
+    }
+  }
 }
 
 void Store::make_room(int64_t bytes) {
   auto lacks_room = [&] { return static_cast<int64_t>(pool_.usage().live) + Block::aligned(bytes) > limit_; };
   if (lacks_room()) casts_.clear();
   while (!roomy_.empty() && lacks_room()) dense(roomy_.begin()->first);
+  evict_while(lacks_room);
   auto find_owner = [this](const void* block) -> std::function<void(void*)> {
     const auto known = storages_.find(block);
     const auto storage = known == storages_.end() ? c10::intrusive_ptr<c10::StorageImpl>() : known->second.lock();
@@ -108,12 +180,30 @@ void Store::make_room(int64_t bytes) {
 }
 
 void Store::shrink() {
+  evict_while([&] { return static_cast<int64_t>(pool_.usage().live) > limit_ / 2; });
   const Pool::Usage usage = pool_.usage();
   make_room(static_cast<int64_t>(usage.reserved - usage.live));
   backend_.trim();
 }
 
 at::Tensor Store::allocate(const TensorType& type) {
+  if (offloader_ == nullptr || type.bytes() <= limit_ / kLargestShare) return allocate_on_device(type);
+  return offloader_->allocate(type.shape, static_cast<at::ScalarType>(type.dtype));
+}
+
+at::Tensor Store::staging_for(const at::Tensor& tensor) {
+  return is_offloaded(tensor) ? tensor : backend_.staging_for(tensor);
+}
+
+void Store::note_progress(const at::Tensor& tensor) const {
+  if (is_offloaded(tensor)) offloader_->tiers().drop_pages();
+}
+
+at::Tensor Store::allocate_cache(const TensorType& type) {
+  return track(at::empty(type.shape, backend_.target().options(static_cast<at::ScalarType>(type.dtype))));
+}
+
+at::Tensor Store::allocate_on_device(const TensorType& type) {
   make_room(type.bytes());
   return at::empty(type.shape, backend_.target().options(static_cast<at::ScalarType>(type.dtype)));
 }
@@ -164,8 +254,12 @@ void Store::adopt_outputs(Tensors& outputs, std::byte* arena, int64_t arena_byte
 void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const std::vector<int64_t>& outputs,
                 Scalars scalars, RunObserver& observer) {
   const Stage& stage = executor.stage();
+  if (offloader_ != nullptr) place_inputs(executor, inputs);
   Tensors operands = take_inputs(executor, inputs);
-  make_room(stage.arena_bytes + stage.scratch_bytes);
+  const int64_t needed = stage.arena_bytes + stage.scratch_bytes + executor.least_cache_bytes();
+  make_room(needed);
+  if (offloader_ != nullptr)
+    offloader_->expect_tables(executor.table_bytes(), limit_ - static_cast<int64_t>(pool_.usage().live) - needed);
   marks_.clear();
   auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
   backend_.note_arena();

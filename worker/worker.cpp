@@ -22,6 +22,8 @@ namespace {
 constexpr std::chrono::seconds kNewsOfPeers{1};
 // Perfetto opens some millions in all.
 constexpr int64_t kMostSpans = 2'000'000;
+// Of a GPU's share of the host's free memory. The rest is for the script, its loaders and the page cache.
+constexpr double kPinnedShare = 0.75;
 
 class WorkerObserver final : public RunObserver {
  public:
@@ -75,14 +77,17 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
       rank_(rank),
       ranks_(setup.ranks),
       op_libraries_(setup.op_libraries),
+      offloader_(open_offloader(setup)),
       plans_([this](std::span<const std::byte> encoded, Sizing sizing) {
         return std::make_unique<Executor>(checked(decode_plan(encoded)), rank_, backend_->target(), backend_->queues(),
-                                          std::move(sizing));
+                                          std::move(sizing), offloader_.get());
       }),
       spans_left_(Settings::parse(setup.settings).traces ? kMostSpans / setup.ranks : 0),
-      saver_(*backend_, [&activity] { activity.advance(); }),
-      store_(*backend_, saver_),
-      reader_(setup, rank, *backend_, store_, activity),
+      saver_(*backend_, offloader_ ? &offloader_->tiers() : nullptr, [&activity] { activity.advance(); }),
+      store_(*backend_, saver_, offloader_.get(),
+             std::min(Settings::parse(setup.settings).pins.memory_limit.value_or(INT64_MAX),
+                      backend_->free_bytes().value_or(setup.host_bytes))),
+      reader_(setup, rank, store_, activity),
       writer_(setup, rank, link, saver_, store_, activity),
       shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(setup.threads);
@@ -91,12 +96,24 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
   link.send(Message(ready, rank));
 }
 
+std::unique_ptr<Offloader> Worker::open_offloader(const wire::ConfigureT& setup) {
+  const Settings settings = Settings::parse(setup.settings);
+  if (!settings.pins.may_offload()) return nullptr;
+  const auto usual = static_cast<int64_t>(kPinnedShare * static_cast<double>(setup.host_bytes));
+  return std::make_unique<Offloader>(
+      setup.folder, std::min(settings.host_bytes.value_or(usual), setup.host_bytes),
+      Offloader::Device{backend_->target(), backend_->queues(),
+                        [this](std::span<std::byte> memory) { backend_->pin(memory); },
+                        [this] { return backend_->open_link(); },
+                        [this](const TensorType& type) { return store_.allocate_cache(type); }});
+}
+
 Blob Worker::allocate_payload(const Message& message, size_t size) {
   const auto* upload = message.as<wire::UploadT>();
   if (upload == nullptr) return Blob::allocate(size);
   if (upload->offset == 0) {
     arriving_ = store_.allocate({static_cast<DType>(upload->dtype), upload->shape});
-    if (!upload->shared) staging_ = backend_->staging_for(arriving_);
+    if (!upload->shared) staging_ = store_.staging_for(arriving_);
   }
   const Blob whole = staging_.defined() ? blob_of(staging_) : Blob();
   require(upload->offset >= 0 && upload->offset + size <= whole.bytes.size(),
@@ -163,6 +180,7 @@ void Worker::fill(const wire::FillT& order) {
 }
 
 void Worker::take_upload(const wire::UploadT& upload, const Blob& payload) {
+  store_.note_progress(arriving_);
   if (!upload.shared && upload.offset + payload.bytes.size() < staging_.nbytes()) return;
   const at::Tensor source = upload.shared ? at::from_blob(shared_inputs_.find(*upload.shared, arriving_.nbytes()),
                                                           arriving_.sizes(), arriving_.scalar_type())
@@ -218,6 +236,12 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   totals_.peak_bytes = static_cast<int64_t>(pool_.usage().peak);
   totals_.reserved_bytes = static_cast<int64_t>(pool_.usage().reserved);
   totals_.peak_rss_bytes = peak_resident_bytes();
+  if (offloader_) {
+    totals_.host_bytes = offloader_->tiers().host_bytes();
+    totals_.disk_bytes = offloader_->tiers().disk_bytes();
+    totals_.cache_lookups = offloader_->figures().lookups;
+    totals_.cache_misses = offloader_->figures().misses;
+  }
   if (backend_->target().can.is_asynchronous) {
     wire::IssuedT issued;
     issued.run = run.run;

@@ -25,6 +25,7 @@ class Worker {
   void handle(const Message& message);
 
  private:
+  std::unique_ptr<Offloader> open_offloader(const wire::ConfigureT& setup);
   void take_upload(const wire::UploadT& upload, const Blob& payload);
   Plan checked(Plan plan);
   void fill(const wire::FillT& order);
@@ -39,6 +40,7 @@ class Worker {
   int rank_;
   int ranks_;
   OpLibraries op_libraries_;
+  std::unique_ptr<Offloader> offloader_;  // Unless memory.offload is never.
   LoadedPlans plans_;
   int64_t spans_left_;  // For the trace.
   Saver saver_;

@@ -245,6 +245,9 @@ Price CostModel::boxing(const TensorType& type, const std::optional<Sbp>& micro_
       sent = 2 * before * others;
       copied += before + before / ranks;
       break;
+    case BoxingKind::kFetch:
+    case BoxingKind::kOffload:
+      return offloading(before);
   }
   Price price;
   if (communicates(kind) && hardware_.capabilities.has_collectives && !everyone && kind != BoxingKind::kAllToAll) {
@@ -270,6 +273,13 @@ Price CostModel::conversion(const TensorType& type, const std::optional<Sbp>& mi
 Price CostModel::transfer(double bytes, int from_rank, int to_rank) const {
   const bool remote = from_rank / hardware_.devices_per_node != to_rank / hardware_.devices_per_node;
   return travel(bytes, 1, remote ? 1 : 0);
+}
+
+Price CostModel::offloading(double bytes) const {
+  const Link& link = hardware_.capabilities.next_tier;
+  const double described = hardware_.per_second.offload_bytes;
+  const double seconds = bytes / (described > 0 ? described : link.bytes_per_second);
+  return {seconds * (1 - link.overlap), seconds * link.overlap, link.latency_seconds};
 }
 
 double CostModel::upload(const TensorType& type, States layout) const {

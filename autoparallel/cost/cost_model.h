@@ -49,6 +49,8 @@ class CostModel {
   Price routing(double row_bytes, int axis) const;
   // Of each rank's piece, to its counterpart in another mesh.
   Price transfer(double bytes, int from_rank, int to_rank) const;
+  // To or from the next tier of memory.
+  Price offloading(double bytes) const;
   double upload(const TensorType& type, States layout) const;
   // For reading or writing so much in one op.
   double memory_seconds(double bytes) const;

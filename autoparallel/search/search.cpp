@@ -101,12 +101,18 @@ class Formulation {
     return made;
   }
 
+  double offloading_seconds(double bytes) const {
+    const Price price = costs_.offloading(bytes);
+    return 2 * (price.busy + (1 - kHidden) * price.waiting);
+  }
+
   // The terminal's node holds `copies` of the value, spread over the stages.
   void store(const Terminal& holder, ValueId value, double copies, Moment from, Moment until) {
     ChoiceProblem::Usage usage{holder.node, from, until};
     for (size_t choice = 0; choice < holder.layouts.size(); ++choice) {
       const double bytes = copies * costs_.bytes(analysis_.graph().values[value], holder.layouts[choice],
                                                  analysis_.step.micro_batches[value]);
+      if (allowance_.offloads) problem_.nodes[holder.node][choice] += offloading_seconds(bytes);
       usage.amounts.push_back(static_cast<int64_t>(bytes / candidate_.stages));
       problem_.nodes[holder.node][choice] +=
           bytes * (allowance_.least ? kSecondsPerScarceByte / candidate_.stages : kSecondsPerStoredByte);
@@ -277,7 +283,8 @@ Strategy find_strategy(const StepAnalysis& analysis, const Candidate& candidate,
     const size_t axis = step < axes ? axes - 1 - step : step - axes + 1;
     double allowed = static_cast<double>(allowance.bytes);
     for (size_t outer = 0; start == nullptr && step < axes && outer < axis; ++outer) allowed *= candidate.axes[outer];
-    const Allowance own{static_cast<int64_t>(std::min(allowed, 1e18)), allowance.kept_share, allowance.least};
+    Allowance own = allowance;
+    own.bytes = static_cast<int64_t>(std::min(allowed, 1e18));
     Formulation(analysis, candidate, costs, own, strategy, axis).solve();
   }
   return strategy;

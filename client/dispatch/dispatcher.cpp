@@ -151,6 +151,7 @@ int64_t Dispatcher::move(const std::vector<Move>& moves, const std::vector<Handl
     return plan->peak_bytes(held_bytes);
   }
   if (moves.size() == 1) {
+    if (offloads_ && move_by_disk(handles[0], moves[0])) return 0;
     throw RunFailure(concat("memory.limit leaves no room to move a value of ", moves[0].type, " from ",
                             moves[0].from.layout, " to ", moves[0].to.layout, ". Raise it by ",
                             (2 * moves[0].type.bytes() >> 20) + 1, "MiB."));
@@ -168,6 +169,17 @@ int64_t Dispatcher::move(const std::vector<Move>& moves, const std::vector<Handl
     peak = std::max(peak, move(lot, moved));
   }
   return peak;
+}
+
+// For a value that no device has room for, such as a table that new workers have found parked.
+bool Dispatcher::move_by_disk(Handle handle, const Move& move) {
+  if (std::ranges::any_of(move.to.layout, &Sbp::is_partial)) return false;
+  Journal::Parked moved{handle, holdings_.at(handle)};
+  if (computes_ && !(moved.source.stored = hooks_.shelve(handle, moved.value))) return false;
+  moved.value.placement = move.to;
+  apply(moved);
+  holdings_.put(handle, moved.value);
+  return true;
 }
 
 void Dispatcher::commit(const Order& order, const PlanPtr& plan) {
@@ -260,7 +272,8 @@ std::optional<wire::DescriptionT> Dispatcher::describe(int plan, bool with_page)
 }
 
 bool Dispatcher::has_room_for(int64_t bytes) const {
-  const int64_t held = std::ranges::max(holdings_.bytes(uplink_.roster().ranks()));
+  // A worker that offloads makes the room itself, and only needs it for a move.
+  const int64_t held = offloads_ ? 2 * bytes : std::ranges::max(holdings_.bytes(uplink_.roster().ranks()));
   return held + bytes <= memory_bytes_ - memory_bytes_ / kUnparkedShare;
 }
 

@@ -22,6 +22,8 @@ class Dispatcher {
     std::function<void(const Journal::Entry&)> record;
     // Called when a wait is interrupted. True if new workers now stand exactly where the old ones stood.
     std::function<bool()> resume;
+    // Has the workers write a value to their nodes' disks. Null if they cannot.
+    std::function<StoredPtr(Handle, const Holdings::Held&)> shelve;
   };
   struct Outcome {
     std::shared_ptr<const KnownPlan> plan;
@@ -32,6 +34,7 @@ class Dispatcher {
       : uplink_(uplink),
         courier_(uplink, arithmetic),
         memory_bytes_(ticket.memory_bytes),
+        offloads_(ticket.settings.pins.may_offload()),
         computes_(ticket.settings.computes()),
         most_moves_(ticket.settings.cached_ops / 4),
         hooks_(std::move(hooks)) {}
@@ -85,6 +88,7 @@ class Dispatcher {
   auto patiently(Wait wait);
   Message ask(Message request);
   PlanPtr take_plan(const Message& reply);
+  bool move_by_disk(Handle handle, const Move& move);
   PlanPtr plan_for(const Order& order, const std::vector<int64_t>& held_bytes);
   MovePlan plan_for(const std::vector<Move>& moves);
   // Returns the predicted peak.
@@ -100,6 +104,7 @@ class Dispatcher {
   Uplink& uplink_;
   Courier courier_;
   int64_t memory_bytes_;
+  bool offloads_;
   bool computes_;
   int64_t most_moves_;
   Hooks hooks_;

@@ -65,7 +65,6 @@ StoredPtr History::secure(Handle handle, const Holdings::Held& value, const Stor
   return copy ? copy : source;
 }
 
-// It is a snapshot of that one value, so its files go when a later one is whole. Null if the nodes cannot keep it.
 StoredPtr History::shelve(Handle handle, const Holdings::Held& value) {
   hear_of_pending(true);  // A rank writes one at a time.
   Snapshot copy(next_id_++, uplink_.roster(), {{handle, value}});
@@ -77,7 +76,7 @@ StoredPtr History::shelve(Handle handle, const Holdings::Held& value) {
   for (const auto& [rank, saved] : answers) {
     if (saved.problem.empty()) continue;
     notice(concat(copy.roster().name(copy.roster().node_of(rank), rank),
-                  " cannot keep the weights that it has loaded until the next snapshot: ", saved.problem));
+                  " cannot keep the weights that it has loaded or moved until the next snapshot: ", saved.problem));
     if (!saved.written) return nullptr;
     copy.note_uncopied(rank);
     shelves_twice_ = false;

@@ -25,6 +25,8 @@ class History {
   // What the journal should name for a value that has just been loaded from files: those, if no writer can come
   // unnoticed, or else a copy that the nodes keep until the next snapshot.
   StoredPtr secure(Handle handle, const Holdings::Held& value, const StoredPtr& source);
+  // It is a snapshot of that one value, so its files go when a later one is whole. Null if the nodes cannot keep it.
+  StoredPtr shelve(Handle handle, const Holdings::Held& value);
   // Any thread may call it. Someone waits to write to a file that the journal names.
   bool holds_up_a_writer() const { return leases_.hold_up_a_writer(); }
   // If such a file is about to change, or has changed, it waits for a snapshot to replace that.
@@ -44,7 +46,6 @@ class History {
 
   int64_t journal_bytes() const;
   void send(const Snapshot& snapshot);
-  StoredPtr shelve(Handle handle, const Holdings::Held& value);
   void hear_of_pending(bool waits);
   void collect(bool waits);
   void give_up(const std::string& reason);

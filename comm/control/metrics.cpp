@@ -118,7 +118,16 @@ void RankTotals::add(const wire::DoneT& done) {
   reserved_bytes = done.reserved_bytes;
   peak_bytes = std::max(peak_bytes, done.peak_bytes);
   peak_rss_bytes = std::max(peak_rss_bytes, done.peak_rss_bytes);
+  host_bytes = std::max(host_bytes, done.host_bytes);
+  disk_bytes = std::max(disk_bytes, done.disk_bytes);
+  cache_lookups += done.cache_lookups - last_.cache_lookups;
+  cache_misses += done.cache_misses - last_.cache_misses;
   last_ = done;
+}
+
+std::optional<double> RankTotals::cache_hit_rate() const {
+  if (cache_lookups == 0) return std::nullopt;
+  return 1 - static_cast<double>(cache_misses) / static_cast<double>(cache_lookups);
 }
 
 void RankTotals::publish(Metrics& metrics, const Metrics::Labels& labels) const {
@@ -134,6 +143,10 @@ void RankTotals::publish(Metrics& metrics, const Metrics::Labels& labels) const 
   add("network_wait_seconds_total", "Time in runs spent waiting for other ranks.", waiting_seconds);
   add("script_wait_seconds_total", "Time between runs.", idle_seconds);
   add("peak_bytes", "The most memory in tensors and scratch.", peak_bytes);
+  add("host_bytes", "The most that was offloaded to host memory.", host_bytes);
+  add("disk_bytes", "The most that was offloaded to the disk.", disk_bytes);
+  add("cache_lookups_total", "Rows looked up in offloaded tables.", cache_lookups);
+  add("cache_misses_total", "Those that were not in the device's cache.", cache_misses);
 }
 
 Subscription serve_metrics(EventLoop& loop, Endpoint& endpoint, std::function<void(Metrics&)> collect) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "base/event_loop.h"
@@ -35,8 +36,14 @@ struct RankTotals {
   int64_t peak_bytes = 0;
   int64_t reserved_bytes = 0;
   int64_t peak_rss_bytes = 0;
+  int64_t host_bytes = 0;
+  int64_t disk_bytes = 0;
+  int64_t cache_lookups = 0;
+  int64_t cache_misses = 0;
 
   void add(const wire::DoneT& done);
+  // Nothing until an offloaded table has been looked up.
+  std::optional<double> cache_hit_rate() const;
   void note_new_worker() { last_ = {}; }
   void publish(Metrics& metrics, const Metrics::Labels& labels) const;
 

@@ -7,6 +7,7 @@ memory: 80GB
 device: cuda
 per_second:
   peak_flops: 989e12
+  offload_bytes: 40e9
   ops: 2.5e5
   matmul_flops: 330e12
   half_matmul_flops: 660e12

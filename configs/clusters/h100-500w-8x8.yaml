@@ -8,6 +8,7 @@ memory: 96GB
 device: cuda
 per_second:
   peak_flops: 989e12
+  offload_bytes: 40e9
   ops: 2.5e5
   matmul_flops: 264e12
   half_matmul_flops: 528e12

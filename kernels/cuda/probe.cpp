@@ -138,7 +138,11 @@ BackendInfo cuda_backend() {
     gpus.describe(facts);
   };
   return {"cuda", "meshwright-cuda-worker", probe, [](bool tuned) {
-            return Capabilities{.fuses = tuned, .channels_last = tuned, .answers_reads_early = true, .matmul_tile = 64};
+            return Capabilities{.fuses = tuned,
+                                .channels_last = tuned,
+                                .answers_reads_early = true,
+                                .matmul_tile = 64,
+                                .next_tier = {20e-6, 20e9, 1}};
           }};
 }
 

@@ -132,6 +132,7 @@ void JobReport::write_report(const std::filesystem::path& file) const {
   using Json = nlohmann::ordered_json;
   Json ranks = Json::array();
   for (const RankEntry& entry : ranks_) {
+    const std::optional<double> hit_rate = entry.totals.cache_hit_rate();
     ranks.push_back({{"rank", ranks.size()},
                      {"node", entry.worker.node},
                      {"device", device_},
@@ -141,7 +142,10 @@ void JobReport::write_report(const std::filesystem::path& file) const {
                      {"weight_bytes", entry.totals.weight_bytes},
                      {"peak_bytes", entry.totals.peak_bytes},
                      {"reserved_bytes", entry.totals.reserved_bytes},
-                     {"peak_rss_bytes", entry.totals.peak_rss_bytes}});
+                     {"peak_rss_bytes", entry.totals.peak_rss_bytes},
+                     {"host_bytes", entry.totals.host_bytes},
+                     {"disk_bytes", entry.totals.disk_bytes},
+                     {"cache_hit_rate", hit_rate ? Json(*hit_rate) : Json()}});
   }
   Json plans = Json::array();
   Totals totals = unlisted_totals_;

@@ -15,7 +15,9 @@ std::string json_string(const std::string& text) {
 std::string track_name(int track) {
   const int lane = track - 1;
   if (lane < 0) return "compute";
-  if (lane < Boxing::kFirstSendLane) return lane == Boxing::kActivationLane ? "activations" : "weights and gradients";
+  constexpr std::array<const char*, Boxing::kFirstSendLane> kLanes = {"activations", "weights and gradients",
+                                                                      "fetching", "offloading"};
+  if (lane < Boxing::kFirstSendLane) return kLanes.at(lane);
   return concat("send ", lane - Boxing::kFirstSendLane, " between stages");
 }
 

@@ -47,7 +47,9 @@ std::optional<double> Pace::end_window(const Rates& rates) {
 }
 
 Rates scaled(Rates rates, double factor) {
-  for (const NamedRate& each : kRates) rates.*each.rate *= each.rate == &Rates::peak_flops ? 1 : factor;
+  for (const NamedRate& each : kRates) {
+    if (each.rate != &Rates::peak_flops && each.rate != &Rates::offload_bytes) rates.*each.rate *= factor;
+  }
   return rates;
 }
 

@@ -68,6 +68,9 @@ class Chooser {
     decisions.memory.tight = random() % 2 == 0;
     if (random() % 2 == 0) decisions.memory.shed.assign(candidate.stages, int64_t{1} << random() % 24);
     if (decisions.may_have_loops()) decisions.memory.chunks = 1 << random() % 3;
+    if (pins_.may_offload()) decisions.memory.offloaded.assign(candidate.stages, int64_t{1} << random() % 24);
+    decisions.memory.tight = decisions.memory.tight || pins_.may_offload();
+    decisions.memory.copies_ahead = random() % 4 > 0;
     if (trials_.squeeze(decisions)) return;
     decisions.schedule = Schedule::kGpipe;
     trials_.squeeze(decisions);
@@ -84,6 +87,7 @@ class Chooser {
       lower_finalists();
       try_chunks();
     }
+    if (squeezed_ && pins_.offload == Offload::kAuto) search_offloading(meshes);
     if (!trials_.found()) return;
     release_roles();
     try_laps();
@@ -111,10 +115,12 @@ class Chooser {
       Decisions decisions = decide(searched);
       decisions.memory = {true, std::vector(searched.candidate.stages, MemoryOptions::kAll)};
       if (decisions.may_have_loops() && !pins_.micro_batches) decisions.memory.chunks = MemoryOptions::kMostChunks;
+      if (pins_.may_offload()) decisions.memory.offloaded = decisions.memory.shed;
+      decisions.memory.copies_ahead = false;
       std::optional<Trial> trial = trials_.judge(decisions);
       if (!trial) decisions.schedule = Schedule::kGpipe;
       if (!trial) trial = trials_.judge(decisions);
-      decisions.memory = {true};
+      decisions.memory = {.tight = true, .offloaded = std::vector<int64_t>(decisions.memory.offloaded.size())};
       if (trials_.fits(trial.value().peak_bytes)) trials_.squeeze(decisions);
     }
   }
@@ -135,9 +141,25 @@ class Chooser {
 
  private:
   double least_kept() const { return pins_.recompute == Recompute::kNever ? 1 : kKeptAtLeast; }
+  int64_t room() const {
+    const int64_t bytes = conditions_.usable_bytes() - conditions_.held_on({{conditions_.hardware.ranks()}});
+    return static_cast<int64_t>(kPlannedMemory * static_cast<double>(std::max<int64_t>(bytes, 0)));
+  }
+  // All that the search counts can be offloaded.
   Allowance allowance(double kept_share) const {
-    const int64_t room = conditions_.usable_bytes() - conditions_.held_on({{conditions_.hardware.ranks()}});
-    return {static_cast<int64_t>(kPlannedMemory * static_cast<double>(std::max<int64_t>(room, 0))), kept_share};
+    return {offloads_ ? MemoryOptions::kAll : room(), kept_share, false, offloads_};
+  }
+
+  // Its plans meet those so far by their forecasts.
+  void search_offloading(const std::vector<Candidate>& meshes) {
+    offloads_ = true;
+    std::vector<Searched> resident = std::exchange(searched_, {});
+    too_large_.clear();
+    search_meshes(meshes, true);
+    lower_finalists();
+    try_chunks();
+    offloads_ = trials_.found() && trials_.best().decisions.memory.offloads();
+    if (!offloads_) searched_ = std::move(resident);
   }
 
   // With the same degrees, fewer micro-batches and a lower ZeRO level hold no less.
@@ -287,7 +309,7 @@ class Chooser {
         meshes.push_back(mesh);
     }
     for (const Candidate& mesh : meshes) {
-      for (const Candidate& candidate : space_.chunked_variants(mesh, allowance(1).bytes)) {
+      for (const Candidate& candidate : space_.chunked_variants(mesh, room())) {
         const Searched searched = solve(candidate, allowance(least_kept()));
         if (!searched.strategy.fits) continue;
         const size_t failures = too_large_.size();
@@ -324,7 +346,8 @@ class Chooser {
     const std::optional<Candidate> alone = space_.one_device();
     if (!alone || space_.work_seconds() >= trials_.best_seconds()) return;
     const Searched searched = solve(*alone, {});
-    trials_.judge({&space_.whole().analysis, *alone, searched.strategy, space_.stages(*alone)});
+    Decisions decisions{&space_.whole().analysis, *alone, searched.strategy, space_.stages(*alone)};
+    trials_.judge(decisions);
   }
 
   bool is_pinned(Role role) const {
@@ -367,7 +390,9 @@ class Chooser {
   void try_schedules(const Searched& searched, bool again = false) {
     const Candidate& candidate = searched.candidate;
     Decisions decisions = decide(searched);
-    decisions.memory.tight = again || (searched.allowance.kept_share < 1 && pins_.recompute != Recompute::kAlways);
+    if (offloads_) decisions.memory.offloaded.resize(candidate.stages);
+    decisions.memory.tight =
+        again || offloads_ || (searched.allowance.kept_share < 1 && pins_.recompute != Recompute::kAlways);
     const int64_t lowered_before = trials_.lowered_ops();
     // Only GPipe's order is safe when gradients or activations flow against the pipeline.
     std::optional<Trial> trial = trials_.squeeze(decisions);
@@ -378,8 +403,22 @@ class Chooser {
         trials_.lowered_ops() - lowered_before > (flows ? 1 : 2) * std::ssize(decisions.analysis->graph().ops);
     squeezed_ = squeezed_ || was_squeezed || !trials_.fits(trial.value().peak_bytes);
 
+    // Making an activation again may be quicker than its way there and back.
+    if (offloads_ && pins_.offload == Offload::kAuto && pins_.recompute != Recompute::kNever) {
+      for (const double kept_share : {kKeptCheaply, kKeptAtLeast}) {
+        Decisions thrifty = decisions;
+        thrifty.memory.shed.assign(
+            candidate.stages,
+            static_cast<int64_t>((1 - kept_share) * static_cast<double>(searched.strategy.saved_bytes)));
+        const std::optional<Trial> other = trials_.squeeze(thrifty);
+        if (!other || other->seconds >= trial->seconds) break;
+        if (trials_.fits(other->peak_bytes)) trial = other;
+      }
+    }
+
     if (!trials_.fits(trial->peak_bytes)) {
       if (trial->seconds >= trials_.best_seconds()) return;
+      if (offloads_) return too_large_.push_back(candidate);
       // The temporaries take more than was left to them, so the search is given that much less.
       Allowance less = searched.allowance;
       less.bytes = searched.strategy.counted_bytes - (trial->peak_bytes - conditions_.usable_bytes()) * 5 / 4;
@@ -409,6 +448,7 @@ class Chooser {
   std::optional<std::pair<Decisions, TimeSpent>> best_pipeline_;
   double best_estimate_ = kNever;
   bool squeezed_ = false;
+  bool offloads_ = pins_.offload == Offload::kAlways;
 };
 
 }  // namespace

@@ -128,6 +128,9 @@ class Player {
         arrivals.expected[key(boxing.lane, boxing)] = clock_;
       }
       ends_[key(at_.position(), boxing)] = 0;
+    } else if (crosses_tiers(boxing.kind)) {
+      double& lane = lane_ends_.at(boxing.lane);
+      ends_[key(at_.position(), boxing)] = lane = std::max(clock_, lane) + price.seconds();
     } else if (communicates(boxing.kind)) {
       double& lane = lane_ends_.at(boxing.lane);
       double& link = link_ends_.at(boxing.axis);

@@ -74,6 +74,7 @@ std::optional<StepPlan> lower(const Decisions& decisions, const Conditions& cond
       step.stage_peaks[stage] =
           std::max(step.stage_peaks[stage], {segment.footprints[stage].total(), lowering.shedding.exhausted[stage]});
     }
+    step.cannot_offload = step.cannot_offload || std::ranges::count(lowering.cannot_offload, true) > 0;
     step.peak_bytes = std::max(step.peak_bytes, segment.peak_bytes());
   }
   step.sent_bytes = std::ranges::max(sent);

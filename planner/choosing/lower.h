@@ -12,6 +12,7 @@ struct StepPlan {
   int64_t sent_bytes = 0;  // In a step, by the rank that sends most.
   // By stage: its peak, and whether the segment with that peak has dropped all the activations that it can.
   std::vector<std::pair<int64_t, bool>> stage_peaks;
+  bool cannot_offload = false;  // Some stage was asked for more than it has.
 
   double seconds() const { return time.total() + placing_seconds; }
 };

@@ -19,6 +19,7 @@
 #include "planner/lowering/lifetimes.h"
 #include "planner/lowering/loops.h"
 #include "planner/lowering/narrowing.h"
+#include "planner/lowering/offload.h"
 #include "planner/lowering/reorder.h"
 #include "planner/lowering/saved_chains.h"
 #include "planner/lowering/schedule.h"
@@ -83,7 +84,8 @@ void schedule_draft(Lowering& lowering) {
              .values = std::move(draft.values),
              .fused = std::move(draft.fused)};
   const int64_t bucket_bytes = lowering.is_tight() ? tight_bucket_bytes(draft.plan) : kBucketBytes;
-  segment.plan = schedule(std::move(draft), lowering.decisions.schedule, bucket_bytes);
+  segment.plan = schedule(std::move(draft), lowering.decisions.schedule, bucket_bytes,
+                          lowering.decisions.memory.copies_ahead ? lowering.conditions.tier_window() : 0);
 }
 
 void lay_out_arenas(Lowering& lowering) {
@@ -94,7 +96,8 @@ void lay_out_arenas(Lowering& lowering) {
                          lowering.can().has_collectives};
   for (size_t number = 0; number < segment.plan.stages.size(); ++number) {
     Stage& stage = segment.plan.stages[number];
-    const int64_t others = idle[number] + conditions.held_on(stage.mesh);
+    // A worker offloads what lies waiting when it needs the room.
+    const int64_t others = (lowering.decisions.memory.offloads() ? 0 : idle[number]) + conditions.held_on(stage.mesh);
     segment.footprints.push_back(
         lay_out_arena(segment.plan, stage, hints, *conditions.scratch, conditions.usable_bytes() - others));
     segment.footprints.back().others = others;
@@ -141,6 +144,11 @@ std::span<const LoweringPass> lowering_passes() {
       {"postpone_conversions", kDraft, when_tight, [](L& l) { postpone_conversions(l.draft); }},
       {"hoist_updates", kDraft, always, [](L& l) { hoist_updates(l.draft, l.is_tight()); }},
       {"join_small_updates", kDraft, fusing, [](L& l) { join_small_updates(l.draft); }},
+      {"offload", kDraft, [](const L& l) { return l.decisions.memory.offloads(); },
+       [](L& l) {
+         l.cannot_offload =
+             offload(l.draft, l.decisions.memory, successors_in(l), l.costs, l.conditions.pins.random_plan.has_value());
+       }},
       {"grow_in_place", kDraft, [](const L& l) { return l.conditions.sizes_vary; },
        [](L& l) { grow_in_place(l.draft, l.step().parts[l.part].inputs); }},
       {"resolve_views", kDraft, always, [](L& l) { resolve_views(l.draft, l.costs, l.can().channels_last); }},

@@ -29,7 +29,8 @@ struct Lowering {
   Draft draft;
   SegmentPlan segment;
   Shedding shedding;
-  int chunks = 1;  // If any stretch has a loop of its own.
+  std::vector<bool> cannot_offload;  // By stage: as much as was asked.
+  int chunks = 1;                    // If any stretch has a loop of its own.
 
   const Step& step() const { return decisions.analysis->step; }
   const Capabilities& can() const { return conditions.hardware.capabilities; }

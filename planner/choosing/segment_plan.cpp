@@ -5,7 +5,9 @@
 namespace meshwright {
 
 int64_t Conditions::held_on(const Mesh& mesh) const {
-  return held_bytes.empty() ? 0 : std::ranges::max(std::span(held_bytes).subspan(mesh.first, mesh.ranks()));
+  return held_bytes.empty() || pins.may_offload()
+             ? 0
+             : std::ranges::max(std::span(held_bytes).subspan(mesh.first, mesh.ranks()));
 }
 
 int64_t SegmentPlan::peak_bytes() const { return std::ranges::max_element(footprints, {}, &Footprint::total)->total(); }

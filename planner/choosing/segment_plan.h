@@ -17,7 +17,10 @@ struct Conditions {
   int64_t usable_bytes() const {
     return hardware.memory_bytes - std::min<int64_t>(hardware.memory_bytes / 1024, 1 << 20);
   }
+  // Nothing if the workers may offload it.
   int64_t held_on(const Mesh& mesh) const;
+  // The bytes that may be on their way from the next tier of memory, and as many on their way there.
+  int64_t tier_window() const { return hardware.memory_bytes / 16; }
 };
 
 // One segment's plan, and where it needs and leaves its values.

@@ -179,7 +179,7 @@ std::vector<Candidate> Space::meshes() {
 
 std::optional<Candidate> Space::one_device() const {
   const bool is_pinned = pins_.has_degrees() || pins_.zero || pins_.micro_batches || pins_.schedule || pinned_axes() ||
-                         pinned_stages(whole_.analysis, whole_.forward_order) > 1;
+                         pins_.offload == Offload::kAlways || pinned_stages(whole_.analysis, whole_.forward_order) > 1;
   if (settled_ || is_pinned || !has_work() || hardware_.ranks() == 1) return std::nullopt;
   return Candidate{.axes = {1}, .roles = {Role::kMixed}, .stages = hardware_.ranks(), .alone = true};
 }

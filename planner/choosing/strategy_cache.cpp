@@ -55,6 +55,7 @@ CachedStrategy::CachedStrategy(const Space& space, const Decisions& decisions)
       work_seconds_(space.work_seconds()),
       candidate_(decisions.candidate),
       schedule_(decisions.schedule),
+      offloads_(decisions.memory.offloads()),
       signatures_(decisions.strategy.signatures) {
   const std::vector<uint64_t> names = name_ops(decisions.analysis->step);
   for (size_t index = 0; index < names.size(); ++index) nodes_[names[index]] = decisions.analysis->ties.node_of[index];
@@ -90,6 +91,7 @@ Choice CachedStrategy::follow(Space& space, const Conditions& conditions, Stopwa
   watch.lap(Stopwatch::kAnalysis);
   Decisions decisions{&analysis, candidate, adapt_strategy(analysis, candidate, conditions.hardware, examples),
                       space.stages(candidate), schedule_};
+  if (offloads_) decisions.memory = {.tight = true, .offloaded = std::vector<int64_t>(candidate.stages)};
   watch.lap(Stopwatch::kStages);
 
   Trials trials(conditions, watch);

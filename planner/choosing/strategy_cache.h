@@ -29,6 +29,7 @@ class CachedStrategy {
   double work_seconds_;
   Candidate candidate_;
   Schedule schedule_;
+  bool offloads_;
   std::vector<std::vector<Signature>> signatures_;
   std::unordered_map<uint64_t, int> nodes_;  // Into those, by op.
 };

@@ -39,12 +39,17 @@ std::pair<bool, double> Trials::rank_of(int64_t peak_bytes, double seconds) cons
   return {!fits(peak_bytes), fits(peak_bytes) ? seconds : static_cast<double>(peak_bytes)};
 }
 
-std::optional<Trial> Trials::judge(const Decisions& decisions) {
+std::optional<Trial> Trials::judge(Decisions& decisions) {
+  if (conditions_.pins.offload == Offload::kAlways) {
+    decisions.memory.tight = true;
+    decisions.memory.offloaded.assign(decisions.candidate.stages, MemoryOptions::kAll);
+  }
   std::optional<StepPlan> plan = lower(decisions, conditions_);
   lowered_ops_ += std::ssize(decisions.analysis->graph().ops);
   watch_.lap(Stopwatch::kLowering);
   if (!plan) return std::nullopt;
   stage_peaks_ = plan->stage_peaks;
+  cannot_offload_ = plan->cannot_offload;
   widest_bytes_ = widest_product(*plan);
   trials_.push_back({decisions.name(), plan->time, plan->seconds(), plan->peak_bytes});
   const double seconds = plan->seconds() * (decisions.candidate.alone ? kOneDeviceCredit : 1);
@@ -79,21 +84,44 @@ bool Trials::may_gain_by_chunks(const Decisions& decisions, const Trial& trial) 
          decisions.memory.chunks < MemoryOptions::kMostChunks && fits(trial.peak_bytes - kWideValues * widest_bytes_);
 }
 
+bool Trials::is_settled(const std::optional<Trial>& trial) const {
+  return !trial || fits(trial->peak_bytes) || trial->seconds >= best_seconds();
+}
+
+// The peak moves as values go, and the copies that are under way add to it, so each round asks for more than is
+// missing.
+void Trials::offload_more(Decisions& decisions, std::optional<Trial>& trial) {
+  for (int round = 0; round < kSqueezes && !is_settled(trial) && !cannot_offload_; ++round) {
+    for (size_t stage = 0; stage < stage_peaks_.size(); ++stage) {
+      const int64_t missing = stage_peaks_[stage].first - conditions_.usable_bytes();
+      int64_t& bytes = decisions.memory.offloaded[stage];
+      if (missing <= 0) continue;
+      bytes = round == kSqueezes - 1 ? MemoryOptions::kAll : bytes + missing + (conditions_.tier_window() << round);
+    }
+    trial = judge(decisions);
+  }
+}
+
 std::optional<Trial> Trials::squeeze(Decisions decisions) {
+  MemoryOptions& memory = decisions.memory;
   std::optional<Trial> trial = judge(decisions);
-  for (int round = decisions.memory.tight ? 1 : 0; round < kSqueezes; ++round) {
-    if (!trial || fits(trial->peak_bytes) || trial->seconds >= best_seconds() || !tighten(decisions, round)) break;
+  if (memory.offloads()) offload_more(decisions, trial);
+  for (int round = memory.tight ? 1 : 0; round < kSqueezes; ++round) {
+    if (is_settled(trial) || !tighten(decisions, round)) break;
     const int64_t before = trial->peak_bytes;
     trial = judge(decisions);
     // The peak lies where no activation is held, or only the last round can tell.
     if (trial && round > 0 && trial->peak_bytes >= before) round = std::max(round, kSqueezes - 2);
   }
-  while (trial && !fits(trial->peak_bytes) && trial->seconds < best_seconds() &&
-         may_gain_by_chunks(decisions, *trial)) {
-    decisions.memory.chunks *= kChunksAtOnce;
+  while (!is_settled(trial) && may_gain_by_chunks(decisions, *trial)) {
+    memory.chunks *= kChunksAtOnce;
     const int64_t before = trial->peak_bytes;
     trial = judge(decisions);
     if (trial && trial->peak_bytes >= before) break;
+  }
+  if (memory.offloads() && !is_settled(trial) && fits(trial->peak_bytes - 4 * conditions_.tier_window())) {
+    memory.copies_ahead = false;
+    trial = judge(decisions);
   }
   return trial;
 }

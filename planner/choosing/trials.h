@@ -32,10 +32,11 @@ class Trials {
   const Choice& best() const { return best_.value(); }
   int64_t lowered_ops() const { return lowered_ops_; }
 
-  // Nothing if the schedule would make the stages wait for each other.
-  std::optional<Trial> judge(const Decisions& decisions);
+  // Nothing if the schedule would make the stages wait for each other. The decisions are made to honour
+  // `memory.offload: always`.
+  std::optional<Trial> judge(Decisions& decisions);
   // Likewise, but while the plan does not fit and could still be the best, it is made thriftier: first in its order,
-  // then by ever more recomputation, and last by chunks.
+  // then by ever more offloading if it offloads at all, by ever more recomputation, and last by chunks.
   std::optional<Trial> squeeze(Decisions decisions);
   // So that the smallest plan is chosen among those that follow.
   void forget_best() { best_.reset(); }
@@ -45,6 +46,8 @@ class Trials {
  private:
   std::pair<bool, double> rank_of(int64_t peak_bytes, double seconds) const;
   bool tighten(Decisions& decisions, int round) const;
+  bool is_settled(const std::optional<Trial>& trial) const;
+  void offload_more(Decisions& decisions, std::optional<Trial>& trial);
   bool may_gain_by_chunks(const Decisions& decisions, const Trial& trial) const;
 
   const Conditions& conditions_;
@@ -53,6 +56,7 @@ class Trials {
   // Of the latest.
   std::vector<std::pair<int64_t, bool>> stage_peaks_;
   int64_t widest_bytes_ = 0;
+  bool cannot_offload_ = false;
   std::optional<Choice> best_;
   int64_t lowered_ops_ = 0;
 };

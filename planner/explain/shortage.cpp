@@ -59,6 +59,18 @@ std::string advise_on_devices(Step step, Conditions conditions, int64_t peak_byt
                 spell_bytes(static_cast<double>(peak_bytes)), '.');
 }
 
+std::string advise_on_offloading(Step step, Conditions conditions) {
+  if (conditions.pins.may_offload()) return {};
+  conditions.pins.offload = Offload::kAuto;
+  conditions.pins.random_plan.reset();
+  Space space(std::move(step), conditions.hardware, conditions.pins, std::nullopt);
+  Stopwatch watch;
+  const StepPlan plan = choose(space, conditions, watch).plan;
+  if (plan.peak_bytes > conditions.usable_bytes()) return {};
+  return concat("\nWith memory.offload=auto it would fit here, at a forecast ", spell_seconds(plan.time.total()),
+                " for each run.");
+}
+
 }  // namespace
 
 std::string explain_shortage(const Choice& leanest, Step step, const Conditions& conditions, bool updates_weights) {
@@ -84,7 +96,7 @@ std::string explain_shortage(const Choice& leanest, Step step, const Conditions&
       text << (place == 0 ? "  " : ", ") << path << ' ' << spell_bytes(static_cast<double>(bytes));
     }
   }
-  text << '\n' << advise_on_devices(std::move(step), conditions, peak);
+  text << '\n' << advise_on_devices(step, conditions, peak) << advise_on_offloading(std::move(step), conditions);
   if (conditions.pins.recompute == Recompute::kNever)
     text << "\nmemory.recompute is never, which keeps every activation.";
   if (!updates_weights && weight_bytes > 0) {

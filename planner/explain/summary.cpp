@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "ops/costs.h"
+#include "ops/offloading.h"
 #include "planner/explain/memory_breakdown.h"
 
 namespace meshwright {
@@ -135,7 +136,7 @@ std::string describe_traffic(const Choice& choice, const char* each) {
     for (const Stage& stage : plan.stages) {
       for (const Instruction& instruction : stage.instructions) {
         const auto* boxing = std::get_if<Boxing>(&instruction.action);
-        if (boxing == nullptr || !communicates(boxing->kind)) continue;
+        if (boxing == nullptr || !communicates(boxing->kind) || crosses_tiers(boxing->kind)) continue;
         const Buffer& result = plan.buffers[boxing->conversions[0].to];
         if (result.mesh == stage.mesh)
           counts[name_of(boxing->kind)] +=
@@ -148,6 +149,48 @@ std::string describe_traffic(const Choice& choice, const char* each) {
   if (parts.empty()) return "nothing";
   return concat(spell_bytes(static_cast<double>(choice.plan.sent_bytes)), ' ', each, " from the busiest device; ",
                 join(parts));
+}
+
+// For the stage that has most of each.
+std::string describe_offloading(const Choice& choice, const char* each) {
+  struct Amounts {
+    double kept = 0;
+    double fetched = 0;
+    double sent = 0;
+  };
+  std::vector<Amounts> by_stage(choice.decisions.candidate.stages);
+  size_t tables = 0;
+  for (size_t part = 0; part < choice.plan.segments.size(); ++part) {
+    const Plan& plan = choice.plan.segments[part].plan;
+    const auto runs = static_cast<double>(choice.decisions.analysis->step.parts[part].runs);
+    auto bytes_of = [&](BufferId id) {
+      return static_cast<double>(plan.buffers[id].largest_bytes(plan.micro_batches));
+    };
+    std::vector<double> kept(by_stage.size());
+    for (const auto* bindings : {&plan.inputs, &plan.outputs}) {
+      for (const Binding& binding : *bindings) {
+        const Buffer& buffer = plan.buffers[binding.buffer];
+        if (binding.kept && buffer.offloaded) kept[stage_at(plan, buffer.mesh.first)] += bytes_of(binding.buffer);
+      }
+    }
+    for (size_t stage = 0; stage < by_stage.size(); ++stage) {
+      Amounts& own = by_stage[stage];
+      own.kept = std::max(own.kept, kept[stage]);
+      tables = std::max(tables, ops::offloaded_tables(plan, plan.stages[stage]).size());
+      for (Cursor at(plan.stages[stage], plan.micro_batches); !at.done(); at.advance()) {
+        const auto* compute = std::get_if<Compute>(&at.instruction().action);
+        if (compute != nullptr && ops::touches_rows(compute->op)) continue;
+        for (const BufferId id : at.instruction().reads())
+          own.fetched += plan.buffers[id].offloaded ? runs * bytes_of(id) : 0;
+        for (const BufferId id : at.instruction().writes())
+          own.sent += plan.buffers[id].offloaded ? runs * bytes_of(id) : 0;
+      }
+    }
+  }
+  auto most = [&](double Amounts::*amount) { return spell_bytes(std::ranges::max(by_stage, {}, amount).*amount); };
+  return concat(most(&Amounts::kept), " between runs; ", most(&Amounts::fetched), " in and ", most(&Amounts::sent),
+                " out ", each,
+                tables > 0 ? concat("; ", tables, tables == 1 ? " table" : " tables", " behind caches") : "");
 }
 
 std::string describe_contents(const Choice& choice) {
@@ -272,6 +315,7 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
   if (const std::string dropped = describe_recomputation(choice); !dropped.empty()) line("recomputed") << dropped;
   if (const int chunks = std::ranges::max(plan.segments | std::views::transform(&SegmentPlan::chunks)); chunks > 1)
     line("chunks") << chunks << " for each MLP or its like";
+  if (decisions.memory.offloads()) line("offloaded") << describe_offloading(choice, each);
   line("weights") << spell_bytes(all_weights) << ", at most "
                   << spell_bytes(std::ranges::max(stages, {}, &StageFacts::weight_bytes).weight_bytes)
                   << " on a device";

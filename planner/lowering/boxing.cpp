@@ -203,9 +203,10 @@ std::string Decisions::name() const {
       }
     }
   }
-  if (candidate.stages == 1 || candidate.micro_batches == 1) return named.name();
-  return concat(named.name(), ", ", name_of(schedule),
-                candidate.laps > 1 ? concat(" in ", candidate.laps, " laps") : "");
+  std::string text = named.name();
+  if (candidate.stages > 1 && candidate.micro_batches > 1)
+    text += concat(", ", name_of(schedule), candidate.laps > 1 ? concat(" in ", candidate.laps, " laps") : "");
+  return memory.offloads() ? text + ", offloading" : text;
 }
 
 Draft insert_boxing(const Decisions& decisions, const std::vector<Phase>& phases, int part, const CostModel& costs) {

@@ -11,9 +11,12 @@ struct MemoryOptions {
   std::vector<int64_t>
       shed;        // By stage, or empty: the bytes of one micro-batch's saved activations that are to be dropped.
   int chunks = 1;  // At most, for each MLP or its like.
+  std::vector<int64_t> offloaded;  // By stage, or empty: how far offloading is to lower the peak.
+  bool copies_ahead = true;  // Copies to and from the next tier may hold memory, so as to pass beside the computing.
 
   static constexpr int kMostChunks = 16;
   static constexpr int64_t kAll = INT64_MAX / 4;
+  bool offloads() const { return !offloaded.empty(); }
   int64_t shed_bytes(size_t stage) const { return shed.empty() ? 0 : shed[stage]; }
 };
 

@@ -17,10 +17,11 @@ constexpr int64_t kLargestAhead = 3;
 
 class Scheduler {
  public:
-  Scheduler(Draft draft, int64_t bucket_bytes)
+  Scheduler(Draft draft, int64_t bucket_bytes, int64_t tier_window)
       : plan_(std::move(draft.plan)),
         tasks_(std::move(draft.tasks)),
         bucket_bytes_(bucket_bytes),
+        tier_window_(tier_window),
         stages_(plan_.stages.size()),
         buffers_(plan_.buffers.size()),
         added_(tasks_.size()) {}
@@ -48,6 +49,7 @@ class Scheduler {
         if (queued(task) != nullptr) force(task);
       }
       while (!open_.empty()) start(open_.begin()->first);
+      for (const StageState& stage : stages_) limit_offloading(stage, 0);
     }
     for (size_t id = 0; id < begun_.size(); ++id) await(static_cast<int>(id));
     while (!sending_.empty()) finish_sending(sending_.begin()->first);
@@ -246,7 +248,7 @@ class Scheduler {
     Bucket& bucket = open_[key];
     bucket.conversions.push_back(conversion);
     bucket.bytes += bytes_of(conversion.from) / (key.per_micro_batch ? plan_.micro_batches : 1);
-    if (bucket.bytes >= bucket_bytes_) start(key);
+    if (bucket.bytes >= (crosses_tiers(key.kind) ? std::min(bucket_bytes_, tier_window_) : bucket_bytes_)) start(key);
   }
 
   // Begins the task, and whatever it depends on.
@@ -260,14 +262,15 @@ class Scheduler {
     if (buffers_[to].is == Is::kBucketed) start(key_of(task));
   }
 
-  void prefetch(Window& gathers) {
-    const int64_t window = std::max(gathers.size(), 2 * bucket_bytes_);
+  void prefetch(Window& gathers, bool fetches) {
+    const int64_t window = fetches ? tier_window_ : std::max(gathers.size(), 2 * bucket_bytes_);
     if (gathers.open_bytes > window / 2) return;
     std::vector<size_t> taken;
     for (; !gathers.waiting.empty() && gathers.open_bytes < window; gathers.waiting.pop_front()) {
       const size_t task = gathers.waiting.front();
       const auto [from, to] = ends(task);
       if (buffers_[to].is != Is::kAbsent) continue;
+      if (fetches && gathers.open_bytes + own_bytes_of(to) > window) break;
       if (buffers_[from].is == Is::kBucketed) force(*buffers_[from].maker);
       if (tasks_[task].phase != phase_ || !(can_begin(task) || (carries_weight(task) && make_early(from)))) break;
       put_in_bucket(taken.emplace_back(task));
@@ -289,7 +292,8 @@ class Scheduler {
     if (state.late_maker && !added_[*state.late_maker]) add_local(*state.late_maker);
     if (!state.maker) return;
     leave_window(buffer);
-    if (tasks_[*state.maker].just_in_time) prefetch(gathers_of(*state.maker));
+    if (tasks_[*state.maker].just_in_time)
+      prefetch(gathers_of(*state.maker), crosses_tiers(queued(*state.maker)->kind));
     leave_window(buffer);  // It may only now have begun, with those that follow it.
     force(*state.maker);
     await(state.begun);
@@ -317,6 +321,17 @@ class Scheduler {
     for (const Conversion& conversion : bucket.conversions) offer_takers(conversion.to);
     if (reduces(key.kind) && key.lane == Boxing::kWeightLane && !entry.instruction.last_micro_batch_only)
       limit_reductions(stages_[key.from_stage]);
+    if (key.kind == BoxingKind::kOffload) limit_offloading(stages_[key.from_stage], tier_window_);
+  }
+
+  // Until it is awaited, a copy to the next tier holds its source.
+  void limit_offloading(const StageState& stage, int64_t window) {
+    const std::deque<int>& lane = stage.lanes[Boxing::kOffloadLane];
+    int64_t bytes = 0;
+    for (auto id = lane.rbegin(); id != lane.rend(); ++id) {
+      for (const Conversion& conversion : begun_[*id].bucket.conversions) bytes += own_bytes_of(conversion.from);
+      if (bytes >= window) return await(*id);
+    }
   }
 
   // Until it is awaited, a reduction holds its whole unreduced gradients.
@@ -378,6 +393,7 @@ class Scheduler {
   Plan plan_;
   std::vector<Draft::Task> tasks_;
   int64_t bucket_bytes_;
+  int64_t tier_window_;
   Phase phase_ = Phase::kPrologue;
   int laps_ = 1;
   std::vector<StageState> stages_;
@@ -392,8 +408,8 @@ class Scheduler {
 
 }  // namespace
 
-Plan schedule(Draft draft, Schedule order, int64_t bucket_bytes) {
-  return Scheduler(std::move(draft), bucket_bytes).run(order);
+Plan schedule(Draft draft, Schedule order, int64_t bucket_bytes, int64_t tier_window) {
+  return Scheduler(std::move(draft), bucket_bytes, tier_window).run(order);
 }
 
 }  // namespace meshwright

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/offloading.h"
+
 namespace meshwright {
 namespace {
 
@@ -16,8 +18,10 @@ Footprint lay_out_arena(Plan& plan, Stage& stage, const BlockHints& hints, const
   Footprint footprint{stage.scratch_bytes};
   for (const Binding& input : plan.inputs) {
     const Buffer& buffer = plan.buffers[input.buffer];
-    if (stage.mesh.contains(buffer.mesh.first)) footprint.own += stage.blocks[buffer.block].bytes;
+    if (stage.mesh.contains(buffer.mesh.first) && !buffer.offloaded) footprint.own += stage.blocks[buffer.block].bytes;
   }
+  for (const BufferId table : ops::offloaded_tables(plan, stage))
+    footprint.own += ops::least_cache_bytes(plan.buffers[table]);
   std::vector<int64_t> live(stage.instructions.size() + 2);
   for (const Allocation& allocation : allocations) {
     live[allocation.lower] += allocation.bytes;

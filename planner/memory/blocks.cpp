@@ -48,7 +48,9 @@ class BlockAssigner {
   };
 
   Buffer& buffer(BufferId id) { return plan_.buffers[id]; }
-  bool is_here(BufferId id) { return id != kNoValue && stage_.mesh.contains(buffer(id).mesh.first); }
+  bool is_here(BufferId id) {
+    return id != kNoValue && stage_.mesh.contains(buffer(id).mesh.first) && !buffer(id).offloaded;
+  }
 
   int add_block(int64_t bytes, Life life) {
     stage_.blocks.push_back({Block::aligned(bytes)});
@@ -63,7 +65,7 @@ class BlockAssigner {
 
   // Element for element, with nothing else in the block and no other operand on it.
   bool may_overwrite(const Instruction& instruction, const Op& op, BufferId input, BufferId output) {
-    if (input == kNoValue || std::ranges::count(instruction.dying, input) == 0) return false;
+    if (!is_here(input) || !is_here(output) || std::ranges::count(instruction.dying, input) == 0) return false;
     if (std::ranges::count(op.inputs, input) != 1) return false;
     const Buffer& old = buffer(input);
     const Buffer& made = buffer(output);
@@ -95,7 +97,7 @@ class BlockAssigner {
       }
     }
     for (const BufferId output : op.outputs) {
-      if (output == kNoValue || buffer(output).block >= 0) continue;
+      if (!is_here(output) || buffer(output).block >= 0) continue;
       take_new_block(output, position, has(op, Trait::kAccumulates) ? Life::Kind::kAccumulator : Life::Kind::kOnce);
     }
   }
@@ -134,6 +136,7 @@ class BlockAssigner {
       if (block >= 0) uses_[block].life.death = position;
     }
     for (const BufferId id : instruction.dying) {
+      if (!is_here(id)) continue;
       Use& use = uses_[buffer(id).block];
       if (--use.holders == 0) use.life.death = position;
     }

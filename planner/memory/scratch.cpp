@@ -11,6 +11,7 @@
 #include "ops/definition.h"
 #include "ops/layouts.h"
 #include "ops/matrices.h"
+#include "ops/offloading.h"
 
 namespace meshwright {
 namespace {
@@ -139,7 +140,7 @@ std::string key_of(const Plan& plan, const Op& op) {
 
 int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing, bool has_collectives) {
   int64_t bytes = 0;
-  if (!communicates(boxing.kind)) return bytes;
+  if (!communicates(boxing.kind) || crosses_tiers(boxing.kind)) return bytes;
   for (const Conversion& ends : boxing.conversions) {
     const auto [from, to] = as_stored(plan.buffers[ends.from], plan.buffers[ends.to]);
     bytes += (has_collectives ? collective_scratch : conversion_scratch)(boxing, from, to, plan.micro_batches);
@@ -155,7 +156,8 @@ int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
     if (compute != nullptr && ops::is<ops::Append>(compute->op))
       most = std::max(most, Block::aligned(plan.buffers[compute->op.outputs[0]].largest_bytes(1)));
     if (compute == nullptr || needs_none(*compute)) continue;
-    const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));
+    const bool is_measured = !measured_.empty() && !ops::has_offloaded_operands(plan, compute->op);
+    const auto known = !is_measured ? measured_.end() : measured_.find(key_of(plan, compute->op));
     const int64_t kernel = known == measured_.end() ? estimate_scratch(plan, compute->op) : known->second.bytes;
     most = std::max(most, kernel + ops::routing_scratch(plan, compute->op));
   }
@@ -172,7 +174,7 @@ bool ScratchTable::learn(const Plan& plan, const MeasureScratch& measure_scratch
     std::vector<std::pair<Need*, const Op*>> entries;
     for (const Instruction& instruction : stage.instructions) {
       const auto* compute = std::get_if<Compute>(&instruction.action);
-      if (compute == nullptr || needs_none(*compute)) continue;
+      if (compute == nullptr || needs_none(*compute) || ops::has_offloaded_operands(plan, compute->op)) continue;
       Need& need =
           measured_.try_emplace(key_of(plan, compute->op), Need{estimate_scratch(plan, compute->op)}).first->second;
       if (!std::exchange(need.is_guess, false)) continue;

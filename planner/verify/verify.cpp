@@ -9,6 +9,7 @@
 #include "ir/channels_last.h"
 #include "ops/fused.h"
 #include "ops/matrices.h"
+#include "ops/offloading.h"
 #include "planner/verify/verify_memory.h"
 #include "planner/verify/verify_order.h"
 
@@ -83,8 +84,23 @@ void check_routing(const Site& at, const ops::Grouped& view) {
   }
 }
 
+// Either the table alone is offloaded, or all that is more than one number.
+void check_offloaded(const Site& at, const Op& op) {
+  const bool touches_rows = ops::touches_rows(op);
+  bool sound = touches_rows || ops::can_stream(at.plan, op);
+  for (size_t input = 0; sound && input < op.inputs.size(); ++input) {
+    const Buffer& buffer = at.buffer(op.inputs[input]);
+    sound = buffer.offloaded == (touches_rows ? input == 0 : buffer.type.elements() > 1) &&
+            (!buffer.offloaded || buffer.strides.empty());
+  }
+  for (const BufferId id : op.outputs)
+    sound = sound && at.buffer(id).offloaded == (!touches_rows || overwrites_first_input(op));
+  at.expect(sound, op.name, " cannot work on operands that are offloaded as its are");
+}
+
 void check_layouts(const Site& at, const Compute& compute) {
   const Op& op = compute.op;
+  if (ops::has_offloaded_operands(at.plan, op)) check_offloaded(at, op);
   if (const auto grouped = ops::as<ops::Grouped>(op)) check_routing(at, *grouped);
   const std::optional<ops::Fused> fused = ops::as<ops::Fused>(op);
   if (!fused) return check_layouts(at, op, op.inputs, op.outputs);
@@ -97,7 +113,11 @@ void check_layouts(const Site& at, const Boxing& boxing) {
     const Buffer& before = at.buffer(from);
     const Buffer& after = at.buffer(to);
     bool sound = before.type == after.type && before.micro_batch.value_or(Sbp()) == after.micro_batch.value_or(Sbp());
-    if (boxing.kind == BoxingKind::kSend) {
+    sound = sound && before.offloaded == (boxing.kind == BoxingKind::kFetch) &&
+            after.offloaded == (boxing.kind == BoxingKind::kOffload);
+    if (crosses_tiers(boxing.kind)) {
+      sound = sound && before.placement() == after.placement();
+    } else if (boxing.kind == BoxingKind::kSend) {
       auto terms = [](Layout layout) {
         std::ranges::replace_if(layout, &Sbp::is_split, Sbp::broadcast());
         return std::ranges::any_of(layout, &Sbp::is_partial) ? layout : Layout();

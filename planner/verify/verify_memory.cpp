@@ -24,7 +24,7 @@ class MemoryChecker {
     for (; !at_.done(); at_.advance()) {
       std::visit([&](const auto& action) { play(action); }, at_.instruction().action);
       for (const BufferId id : at_.instruction().dying) {
-        if (dies(id)) let_go(homes_.extract(instance(id)).mapped());
+        if (is_here(id) && dies(id)) let_go(homes_.extract(instance(id)).mapped());
       }
     }
     std::map<Address, BufferId> leaving;
@@ -50,7 +50,9 @@ class MemoryChecker {
   void expect(bool holds, const Parts&... parts) const {
     if (!holds) fail("invalid plan: ", stage_.mesh, ", instruction ", at_.position(), ": ", parts...);
   }
-  bool is_here(BufferId id) const { return id != kNoValue && stage_.mesh.contains(plan_.buffers[id].mesh.first); }
+  bool is_here(BufferId id) const {
+    return id != kNoValue && stage_.mesh.contains(plan_.buffers[id].mesh.first) && !plan_.buffers[id].offloaded;
+  }
   int micro_batch() const { return at_.done() ? 0 : at_.micro_batch(); }
   std::pair<BufferId, int> instance(BufferId id) const {
     return {id, plan_.buffers[id].micro_batch ? micro_batch() : 0};
@@ -95,7 +97,7 @@ class MemoryChecker {
     const int64_t bytes = plan_.buffers[id].largest_bytes(plan_.micro_batches);
     const Address address = address_of(block(plan_.buffers[id].block), bytes, instance(id).second);
     const bool overwrites = std::ranges::any_of(overwritable, [&](BufferId old) {
-      return old != kNoValue && dies(old) && homes_.at(instance(old)) == address && claims_.at(address).holders == 1 &&
+      return is_here(old) && dies(old) && homes_.at(instance(old)) == address && claims_.at(address).holders == 1 &&
              claims_.at(address).end == address.second + bytes &&
              plan_.buffers[old].type.shape == plan_.buffers[id].type.shape;
     });
@@ -119,7 +121,7 @@ class MemoryChecker {
     const size_t overwritable =
         ops::is<ops::Fused>(op) ? op.inputs.size() : std::min<size_t>(op.inputs.size(), writes_first ? 1 : 0);
     for (const BufferId id : op.outputs) {
-      if (id != kNoValue) claim(id, std::span(op.inputs).first(overwritable));
+      if (is_here(id)) claim(id, std::span(op.inputs).first(overwritable));
     }
   }
 

@@ -54,6 +54,7 @@ std::vector<PassText> texts_of_case(std::string_view given) {
   Pins pins;
   bool recomputes = false;
   bool chunks = false;
+  bool offloads = false;
   Ints sizes;
   in.next_line(), in.expect("options");
   in.attribute("data", pins.data, {1});
@@ -64,7 +65,9 @@ std::vector<PassText> texts_of_case(std::string_view given) {
   in.attribute("sizes", sizes);
   in.flag("recompute", recomputes);
   in.flag("chunks", chunks);
+  in.flag("offload", offloads);
   in.end_line();
+  if (offloads) pins.offload = Offload::kAlways;
   if (chunks) pins.micro_batches.reset();
   if (recomputes) pins.recompute = Recompute::kAlways;
   hardware.devices_per_node = pins.data.value_or(1) * pins.pipeline.value_or(1);

@@ -102,6 +102,19 @@ class CudaBackend final : public Backend {
     }
   }
 
+  std::optional<Conveyor::Link> open_link() override {
+    const at::Tensor passage = at::empty(Conveyor::kPassageBytes, at::dtype(at::kByte).pinned_memory(true));
+    auto copy = [this, stream = std::shared_ptr(streams_.open())](void* to, const void* from, size_t bytes,
+                                                                  const Mark& after) {
+      cudaSetDevice(index_);
+      const auto handle = static_cast<cudaStream_t>(stream->handle());
+      stream->await(after);
+      check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle), "copy an offloaded tensor");
+      check_cuda(cudaStreamSynchronize(handle), "finish its work");
+    };
+    return {{copy, {static_cast<std::byte*>(passage.data_ptr()), [passage](std::byte*) {}}}};
+  }
+
   void set_math(const MathMode& math) override {
     Backend::set_math(math);
     at::Context& context = at::globalContext();

@@ -1,0 +1,117 @@
+#include "worker/offload/offloader.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include "kernels/common/allocator.h"
+
+namespace meshwright {
+namespace {
+
+// The rest is for what the script comes to hold, so that no cache has to go for each small value.
+constexpr double kCachesShare = 0.875;
+// A table whose every row has a place still needs spare ways, as its rows fall unevenly into the sets.
+constexpr int64_t kMostWaysPerRow = 2;
+
+std::span<std::byte> memory_of(const at::Tensor& dense) {
+  return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
+}
+
+std::byte* row_of(const at::Tensor& dense, int64_t row) {
+  return memory_of(dense).data() + row * dense.stride(0) * dense.element_size();
+}
+
+}  // namespace
+
+Offloader::Offloader(const std::filesystem::path& folder, int64_t host_bytes, Device device)
+    : device_(std::move(device)),
+      tiers_(folder, device_.target.can.has_own_memory ? host_bytes : 0, device_.pin),
+      own_(tiers_, device_.open_link()),
+      fetching_{{tiers_, device_.open_link()}},
+      offloading_{{tiers_, device_.open_link()}} {}
+
+at::Tensor Offloader::allocate(const Shape& shape, at::ScalarType dtype) {
+  if (product(shape) == 0) return at::empty(shape, device_.target.options(dtype));
+  auto release = [this](void* block) {
+    caches_.erase(block);
+    tiers_.release(block);
+  };
+  return at::from_blob(tiers_.allocate(product(shape) * at::elementSize(dtype)), shape, release, at::dtype(dtype));
+}
+
+std::function<void(const Conveyor&)> Offloader::prepare(const Copy& ends, const Mark& after) {
+  const std::span<std::byte> from = memory_of(ends.first);
+  const std::span<std::byte> to = memory_of(ends.second);
+  require(from.size() == to.size(), "an offloaded value has another size than its plan expects");
+  if (from.empty()) return [](const Conveyor&) {};
+  if (holds(ends.second)) return [=](const Conveyor& conveyor) { conveyor.offload(from, to.data(), after); };
+  settle(ends.first);
+  return [=](const Conveyor& conveyor) { conveyor.fetch(from.data(), to, after); };
+}
+
+void Offloader::copy(const Copy& ends) { prepare(ends, device_.queues.mark())(own_); }
+
+std::future<void> Offloader::begin(const std::vector<Copy>& copies, bool fetches) {
+  const Mark now = device_.queues.mark();
+  std::vector<std::function<void(const Conveyor&)>> parts;
+  for (const Copy& ends : copies) parts.push_back(prepare(ends, now));
+  Lane& lane = fetches ? fetching_ : offloading_;
+  const auto task = std::make_shared<std::packaged_task<void()>>([parts = std::move(parts), &lane] {
+    for (const auto& part : parts) part(lane.conveyor);
+  });
+  std::future<void> ended = task->get_future();
+  lane.thread.post([task] { (*task)(); });
+  return ended;
+}
+
+void Offloader::fetch_rows(const at::Tensor& offloaded, int64_t first, const at::Tensor& part) {
+  own_.fetch(row_of(offloaded, first), memory_of(part), device_.queues.mark());
+}
+
+void Offloader::offload_rows(const at::Tensor& part, const at::Tensor& offloaded, int64_t first) {
+  own_.offload(memory_of(part), row_of(offloaded, first), device_.queues.mark());
+}
+
+at::Tensor Offloader::clone(const at::Tensor& offloaded) {
+  settle(offloaded);
+  at::Tensor copy = allocate(offloaded.sizes().vec(), offloaded.scalar_type());
+  std::vector<std::byte> passage(std::min(offloaded.nbytes(), Conveyor::kPassageBytes));
+  for (size_t done = 0; done < offloaded.nbytes(); done += passage.size()) {
+    const std::span part = std::span(passage).first(std::min(passage.size(), offloaded.nbytes() - done));
+    tiers_.read(&memory_of(offloaded)[done], part);
+    tiers_.write(&memory_of(copy)[done], part);
+  }
+  return copy;
+}
+
+void Offloader::expect_tables(int64_t table_bytes, int64_t room) {
+  int64_t lacking = table_bytes;
+  for (const auto& entry : caches_) lacking -= entry.second.table_bytes;
+  cached_share_ = kCachesShare * static_cast<double>(std::max<int64_t>(room, 0)) /
+                  static_cast<double>(lacking > 0 ? lacking : std::max<int64_t>(table_bytes, 1));
+}
+
+RowCache& Offloader::cache_of(const at::Tensor& table, int64_t least_bytes) {
+  if (const auto known = caches_.find(table.const_data_ptr()); known != caches_.end()) return known->second.cache;
+  const int64_t row_bytes = table.size(1) * table.element_size();
+  const double granted =
+      cached_share_ * static_cast<double>(table.nbytes()) / static_cast<double>(row_bytes + RowCache::kIndexBytes);
+  const auto wanted = static_cast<int64_t>(std::min(granted, static_cast<double>(kMostWaysPerRow * table.size(0))));
+  const Steering into_pool;
+  at::Tensor memory = device_.allocate_cache(
+      {static_cast<DType>(table.scalar_type()), {std::max(wanted, least_bytes / row_bytes), table.size(1)}});
+  Cached made{{tiers_, memory_of(table).data(), std::move(memory)}, static_cast<int64_t>(table.nbytes())};
+  return caches_.emplace(table.const_data_ptr(), std::move(made)).first->second.cache;
+}
+
+void Offloader::settle(const at::Tensor& offloaded) {
+  if (const auto known = caches_.find(offloaded.const_data_ptr()); known != caches_.end())
+    known->second.cache.write_back();
+}
+
+void Offloader::drop_caches() {
+  for (auto& entry : caches_) entry.second.cache.write_back();
+  caches_.clear();
+}
+
+}  // namespace meshwright

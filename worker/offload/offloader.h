@@ -1,0 +1,79 @@
+#pragma once
+
+#include <future>
+
+#include "base/task_thread.h"
+#include "comm/collectives/queues.h"
+#include "kernels/common/kernel.h"
+#include "worker/offload/conveyor.h"
+#include "worker/offload/row_cache.h"
+
+namespace meshwright {
+
+// A worker's offloaded values, and their ways to and from the device. Such a value is a row-major CPU tensor whose
+// memory lies in the tiers. It must outlive them all, and only the worker's thread may use it or drop one of them.
+class Offloader {
+ public:
+  struct Device {
+    const Target& target;
+    Queues& queues;
+    Tiers::Pin pin;
+    std::function<std::optional<Conveyor::Link>()> open_link;
+    std::function<at::Tensor(const TensorType&)> allocate_cache;
+  };
+  struct Figures {
+    int64_t lookups = 0;
+    int64_t misses = 0;
+  };
+
+  Offloader(const std::filesystem::path& folder, int64_t host_bytes, Device device);
+
+  const Tiers& tiers() const { return tiers_; }
+  const Figures& figures() const { return figures_; }
+  const Target& target() const { return device_.target; }
+  bool holds(const at::Tensor& tensor) const { return tiers_.holds(tensor.const_data_ptr()); }
+  // Unfilled. One without elements is the device's.
+  at::Tensor allocate(const Shape& shape, at::ScalarType dtype);
+
+  // Between dense tensors of the same bytes, one of which is offloaded. It begins after the compute queue's work so
+  // far.
+  using Copy = std::pair<at::Tensor, at::Tensor>;
+  void copy(const Copy& ends);
+  // Likewise, but on a thread that copies one way. The tensors must be held until it has ended.
+  std::future<void> begin(const std::vector<Copy>& copies, bool fetches);
+  // To and from the same number of rows of an offloaded value.
+  void fetch_rows(const at::Tensor& offloaded, int64_t first, const at::Tensor& part);
+  void offload_rows(const at::Tensor& part, const at::Tensor& offloaded, int64_t first);
+  at::Tensor clone(const at::Tensor& offloaded);
+
+  // The tables of the next run, which take so many bytes, may share `room` for the caches that they lack.
+  void expect_tables(int64_t table_bytes, int64_t room);
+  RowCache& cache_of(const at::Tensor& table, int64_t least_bytes);
+  void count(int64_t lookups, int64_t misses) { figures_ = {figures_.lookups + lookups, figures_.misses + misses}; }
+  // Its memory in the tiers is then up to date.
+  void settle(const at::Tensor& offloaded);
+  void drop_caches();
+
+ private:
+  struct Lane {
+    Conveyor conveyor;
+    TaskThread thread;
+  };
+  struct Cached {
+    RowCache cache;
+    int64_t table_bytes = 0;
+  };
+
+  std::function<void(const Conveyor&)> prepare(const Copy& ends, const Mark& after);
+
+  Device device_;
+  Tiers tiers_;
+  Conveyor own_;
+  std::map<const void*, Cached> caches_;  // By the table's address.
+  double cached_share_ = 0;               // Of a table that gets a cache now.
+  Figures figures_;
+  Lane fetching_;
+  Lane offloading_;
+};
+
+}  // namespace meshwright

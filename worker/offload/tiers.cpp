@@ -1,0 +1,120 @@
+#include "worker/offload/tiers.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+namespace meshwright {
+namespace {
+
+constexpr size_t kLargestFile = size_t{1} << 44;
+constexpr size_t kFileUnit = size_t{2} << 20;
+
+class PinnedMemory final : public Backing {
+ public:
+  PinnedMemory(size_t capacity, Tiers::Pin pin) : memory_(reserve_host_memory(capacity)), pin_(std::move(pin)) {}
+
+  std::span<std::byte> range() const override {
+    return memory_->range().first(memory_->range().size() / unit() * unit());
+  }
+  size_t unit() const override { return Tiers::kPinnedAtOnce; }
+  bool commit(size_t offset, size_t bytes) override {
+    if (!memory_->commit(offset, bytes)) return false;
+    for (size_t done = 0; done < bytes; done += unit()) pin_(range().subspan(offset + done, unit()));
+    return true;
+  }
+  void decommit(size_t, size_t) override { fail("pinned memory is kept for good"); }
+  void move_down(std::byte* to, const std::byte* from, size_t bytes) override { memory_->move_down(to, from, bytes); }
+
+ private:
+  std::unique_ptr<Backing> memory_;
+  Tiers::Pin pin_;
+};
+
+// The disk's room is taken as the file grows, so that no later write can fail for want of it.
+class MappedFile final : public Backing {
+ public:
+  MappedFile(const Descriptor& file, const std::filesystem::path& folder) : file_(file), folder_(folder) {
+    for (size_t bytes = kLargestFile; range_.empty(); bytes /= 2) {
+      require(bytes >= kFileUnit, "cannot map a file in ", folder.string(), ": ", std::strerror(errno));
+      void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+      if (start != MAP_FAILED) range_ = {static_cast<std::byte*>(start), bytes};
+    }
+    madvise(range_.data(), range_.size(), MADV_DONTDUMP);
+  }
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile() override { munmap(range_.data(), range_.size()); }
+
+  std::span<std::byte> range() const override { return range_; }
+  size_t unit() const override { return kFileUnit; }
+  bool commit(size_t offset, size_t bytes) override {
+    const int error = posix_fallocate(file_.get(), static_cast<off_t>(offset), static_cast<off_t>(bytes));
+    require(error == 0, "its disk has no room to offload ", bytes, " more bytes, beside ", offset, " so far, in ",
+            folder_.string(), ": ", std::strerror(error));
+    return true;
+  }
+  void decommit(size_t, size_t) override { fail("the file of offloaded values never shrinks"); }
+  void move_down(std::byte* to, const std::byte* from, size_t bytes) override { std::memmove(to, from, bytes); }
+
+ private:
+  const Descriptor& file_;
+  const std::filesystem::path& folder_;
+  std::span<std::byte> range_;
+};
+
+// Network file systems lack O_TMPFILE.
+Descriptor open_nameless(const std::filesystem::path& folder) {
+  std::string name = folder / "offloaded-XXXXXX";
+  Descriptor file(mkostemp(name.data(), O_CLOEXEC));
+  require(file.valid() && unlink(name.c_str()) == 0, "cannot offload to ", folder.string(), ": ", std::strerror(errno));
+  return file;
+}
+
+}  // namespace
+
+Tiers::Tiers(std::filesystem::path folder, int64_t host_bytes, Pin pin)
+    : folder_(std::move(folder)),
+      host_limit_(host_bytes),
+      file_(open_nameless(folder_)),
+      disk_(std::make_unique<Pool>(std::make_unique<MappedFile>(file_, folder_))),
+      disk_start_(disk_->reserved().data()) {
+  const size_t capacity = (host_limit_ + kPinnedAtOnce - 1) / kPinnedAtOnce * kPinnedAtOnce;
+  if (capacity == 0) return;
+  host_ = std::make_unique<Pool>(std::make_unique<PinnedMemory>(capacity, std::move(pin)));
+  host_->set_limit(host_limit_);
+}
+
+std::byte* Tiers::allocate(size_t bytes) {
+  try {
+    if (host_ && host_->usage().live + bytes <= host_limit_) return static_cast<std::byte*>(host_->allocate(bytes));
+  } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): no gap is large enough, so the disk takes it.
+  }
+  return static_cast<std::byte*>(disk_->allocate(bytes));
+}
+
+void Tiers::release(void* block) { (is_in_host_memory(block) ? host_ : disk_)->release(block); }
+
+size_t Tiers::pinned_from(const std::byte* address) const {
+  return kPinnedAtOnce - (address - host_->reserved().data()) % kPinnedAtOnce;
+}
+
+void Tiers::read(const std::byte* from, std::span<std::byte> into) const try {
+  if (is_in_host_memory(from)) return void(std::memcpy(into.data(), from, into.size()));
+  file_.read_at(from - disk_start_, into);
+} catch (const Error& error) {
+  fail("cannot read what it has offloaded to ", folder_.string(), ": ", error.what());
+}
+
+void Tiers::write(std::byte* to, std::span<const std::byte> bytes) const try {
+  if (is_in_host_memory(to)) return void(std::memcpy(to, bytes.data(), bytes.size()));
+  file_.write_at(to - disk_start_, bytes);
+} catch (const Error& error) {
+  fail("cannot offload ", bytes.size(), " bytes to ", folder_.string(), ": ", error.what());
+}
+
+void Tiers::drop_pages() const { madvise(disk_start_, disk_->usage().reserved, MADV_DONTNEED); }
+
+}  // namespace meshwright

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <filesystem>
+
+#include "base/descriptor.h"
+#include "kernels/common/pool.h"
+
+namespace meshwright {
+
+// The memory below a device's: pinned host memory, if the device has memory of its own, and then a file. The file has
+// no name, so no other process can open it and it goes when this one ends. Any thread may read and write.
+//
+// Each block has an address, also in the file. But the pages that are touched there count as resident.
+class Tiers {
+ public:
+  // No copy to or from a device may cross a multiple of it, as each such stretch is pinned by itself.
+  static constexpr size_t kPinnedAtOnce = size_t{32} << 20;
+  using Pin = std::function<void(std::span<std::byte>)>;
+
+  Tiers(std::filesystem::path folder, int64_t host_bytes, Pin pin);
+
+  // Throws if the disk is full, and says how much it lacks.
+  std::byte* allocate(size_t bytes);
+  void release(void* block);
+  bool holds(const void* address) const { return is_in_host_memory(address) || (disk_ && disk_->contains(address)); }
+  bool is_in_host_memory(const void* address) const { return host_ && host_->contains(address); }
+  // How much of the host memory from there on is pinned in one piece.
+  size_t pinned_from(const std::byte* address) const;
+
+  void read(const std::byte* from, std::span<std::byte> into) const;
+  void write(std::byte* to, std::span<const std::byte> bytes) const;
+  // The file's pages no longer count as resident, and keep their contents.
+  void drop_pages() const;
+
+  // The most so far.
+  int64_t host_bytes() const { return host_ ? static_cast<int64_t>(host_->usage().peak) : 0; }
+  int64_t disk_bytes() const { return static_cast<int64_t>(disk_->usage().peak); }
+
+ private:
+  std::filesystem::path folder_;
+  size_t host_limit_;
+  Descriptor file_;
+  std::unique_ptr<Pool> host_;
+  std::unique_ptr<Pool> disk_;
+  std::byte* disk_start_ = nullptr;
+};
+
+}  // namespace meshwright
