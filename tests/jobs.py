@@ -50,6 +50,27 @@ def train(device):
 print((train("mesh") - train("cpu")).abs().max().item())
 """
 
+# Its caches end with 19 MiB. On the way it reads one, keeps one, and needs much memory for something else.
+GROWING_CACHE = """
+import torch
+def decode(device):
+    torch.manual_seed(0)
+    caches, seen = [torch.randn(2, 6, 40, 512).to(device) for _ in range(8)], []
+    for step in range(60):
+        query = torch.randn(2, 6, 1, 512).to(device)
+        for index in range(8):
+            caches[index] = torch.cat([caches[index], query.add(index).sin()], 2)
+            query = torch.nn.functional.scaled_dot_product_attention(query, caches[index], caches[index])
+        seen.append(query.cpu())
+        if step == 30:
+            seen += [caches[0].cpu(), caches[1], caches[2].flatten(1, 2).sum(1).cpu()]
+        if step == 40:
+            seen.append(torch.ones(1800, 1024, device=device).cumsum(0).sum(1).cpu())
+    return [each.cpu() for each in seen + caches]
+expected, got = decode("cpu"), decode("mesh")
+torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+"""
+
 
 @dataclass
 class Outcome:

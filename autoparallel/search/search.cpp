@@ -5,6 +5,7 @@
 
 #include "autoparallel/search/options.h"
 #include "autoparallel/solver/solver.h"
+#include "ops/indexing.h"
 #include "ops/micro_batches.h"
 
 namespace meshwright {
@@ -101,8 +102,31 @@ class Formulation {
     return made;
   }
 
-  double offloading_seconds(double bytes) const {
-    const Price price = costs_.offloading(bytes);
+  bool is_port(Ties::End end) const { return analysis_.step.places[analysis_.ties.nodes[end.node].op].slot >= 0; }
+  const Op& op_at(Ties::End end) const { return analysis_.graph().ops[analysis_.ties.nodes[end.node].op]; }
+
+  // It is offloaded, and only ever some of its rows are needed.
+  bool is_table(const Ties::Flow& flow) const {
+    auto touches_rows = [&](Ties::End use) { return use.operand == 0 && has(op_at(use), Trait::kLooksUp); };
+    auto passes = [&](Ties::End use) { return is_port(use) || touches_rows(use); };
+    return allowance_.offloads && std::ranges::all_of(flow.uses, passes) &&
+           (std::ranges::any_of(flow.uses, touches_rows) || ops::is<ops::AddListedRows>(op_at(flow.source)));
+  }
+
+  // By node: the ops and slots at the ends of tables' flows.
+  std::vector<bool> find_tables() const {
+    std::vector<bool> tables(analysis_.ties.nodes.size());
+    for (const Ties::Flow& flow : analysis_.ties.flows) {
+      if (!is_table(flow)) continue;
+      tables[flow.source.node] = true;
+      for (const Ties::End use : flow.uses) tables[use.node] = true;
+    }
+    return tables;
+  }
+
+  double offloading_seconds(int node, const TensorType& type, const Layout& layout) const {
+    if (!allowance_.offloads || tables_[node]) return 0;
+    const Price price = costs_.offloading(costs_.bytes(type, layout, {}));
     return 2 * (price.busy + (1 - kHidden) * price.waiting);
   }
 
@@ -112,7 +136,6 @@ class Formulation {
     for (size_t choice = 0; choice < holder.layouts.size(); ++choice) {
       const double bytes = copies * costs_.bytes(analysis_.graph().values[value], holder.layouts[choice],
                                                  analysis_.step.micro_batches[value]);
-      if (allowance_.offloads) problem_.nodes[holder.node][choice] += offloading_seconds(bytes);
       usage.amounts.push_back(static_cast<int64_t>(bytes / candidate_.stages));
       problem_.nodes[holder.node][choice] +=
           bytes * (allowance_.least ? kSecondsPerScarceByte / candidate_.stages : kSecondsPerStoredByte);
@@ -140,7 +163,8 @@ class Formulation {
     std::vector<Signature>& options =
         options_.emplace_back(legal_options(analysis_, node, candidate_, axis_, strategy_.signatures[node]));
     if (examples_ != nullptr && (*examples_)[node] != nullptr) imitate((*(*examples_)[node])[axis_], options);
-    narrow_options(analysis_, node, candidate_, axis_, options);
+    // An offloaded table is worked on as it lies, whatever the axis is for.
+    if (!tables_[node] || place.slot >= 0) narrow_options(analysis_, node, candidate_, axis_, options);
     std::vector<double> costs;
     for (size_t choice = 0; choice < options.size(); ++choice)
       costs.push_back(kTieBreakSeconds * static_cast<double>(choice));
@@ -150,7 +174,8 @@ class Formulation {
       const Terminal own = terminal({node, 0}, &Signature::outputs);
       for (size_t choice = 0; choice < options.size(); ++choice) {
         problem_.nodes[number][choice] +=
-            tied.runs * slot_seconds(analysis_.step.slots[place.slot], own.layouts[choice]);
+            tied.runs * slot_seconds(analysis_.step.slots[place.slot], own.layouts[choice]) +
+            tied.runs * offloading_seconds(node, analysis_.graph().values[op.outputs[0]], own.layouts[choice]);
       }
       return store(own, op.outputs[0], tied.members,
                    analysis_.step.slots[place.slot].gradient ? kEndOfBackward : kEndOfForward, kMoments);
@@ -177,13 +202,16 @@ class Formulation {
     const bool repeats = per_micro_batch(flow) || (origin.weight && candidate_.zero == 3);
     const double runs = flow.runs * (repeats ? candidate_.micro_batches : 1);
 
+    const bool stays = is_table(flow);
+
     ChoiceProblem::Edge edge{from.node, to.node};
     edge.costs.reserve(from.layouts.size() * to.layouts.size());
     for (const Layout& have : from.layouts) {
       for (const Layout& want : to.layouts) {
         const Price price = costs_.conversion(type, analysis_.step.micro_batches[flow.value], have, want, dense);
         // A conversion holds its source, its result and its scratch at once.
-        const double crowding = allowance_.least ? price.sent_bytes * kSecondsPerScarceByte : 0;
+        double crowding = allowance_.least ? price.sent_bytes * kSecondsPerScarceByte : 0;
+        if (stays && have != want) crowding += static_cast<double>(type.bytes()) * kSecondsPerScarceByte;
         edge.costs.push_back(
             crowding + runs * (price.busy + price.waiting * (overlaps ? 1 - kHidden : 1) + price.latency * bucket));
       }
@@ -237,6 +265,7 @@ class Formulation {
   Strategy& strategy_;
   size_t axis_;
   const Examples* examples_;
+  std::vector<bool> tables_ = find_tables();
   ChoiceProblem problem_;
   std::vector<bool> node_per_micro_batch_;
   std::vector<size_t> edges_per_micro_batch_;

@@ -30,7 +30,7 @@ struct Allowance {
   int64_t bytes = INT64_MAX;
   double kept_share = 1;  // Of the saved activations. The rest is left to recomputation.
   bool least = false;     // Memory matters, temporaries included, and time only breaks ties.
-  bool offloads = false;  // Each byte that it counts goes to the next tier of memory and back in every step.
+  bool offloads = false;  // What outlives a step goes to the next tier of memory and back in each, but for tables.
 
   bool operator==(const Allowance&) const = default;
 };

@@ -106,7 +106,8 @@ class Chooser {
         variants.push_back(chunked.back());
       for (const Candidate& candidate : variants) {
         // The search sees little of temporaries, so the fastest strategy may turn out the smallest too.
-        for (const bool least : {true, false}) lean.push_back(solve(candidate, {INT64_MAX, least_kept(), least}));
+        for (const bool least : {true, false})
+          lean.push_back(solve(candidate, {INT64_MAX, least_kept(), least, pins_.may_offload()}));
       }
     }
     std::ranges::stable_sort(lean, {}, [](const Searched& each) { return each.strategy.counted_bytes; });

@@ -4,6 +4,7 @@
 
 #include "ir/plan_text.h"
 #include "ops/graph_builder.h"
+#include "ops/offloading.h"
 #include "planner/graph/casts.h"
 #include "planner/graph/decompose.h"
 #include "planner/graph/order.h"
@@ -76,6 +77,14 @@ std::vector<int> successors_in(const Lowering& lowering) {
   return successors;
 }
 
+// An op that streams waits for each part, so only those do that would crowd the device.
+void offload_draft(Lowering& lowering) {
+  const MemoryOptions& memory = lowering.decisions.memory;
+  int64_t most_bytes = memory.copies_ahead ? lowering.conditions.usable_bytes() / 4 : 2 * ops::kStreamedBytes;
+  if (lowering.conditions.pins.random_plan && !memory.copies_ahead) most_bytes = 0;
+  lowering.cannot_offload = offload(lowering.draft, memory, successors_in(lowering), lowering.costs, most_bytes);
+}
+
 void schedule_draft(Lowering& lowering) {
   Draft& draft = lowering.draft;
   SegmentPlan& segment = lowering.segment;
@@ -144,12 +153,8 @@ std::span<const LoweringPass> lowering_passes() {
       {"postpone_conversions", kDraft, when_tight, [](L& l) { postpone_conversions(l.draft); }},
       {"hoist_updates", kDraft, always, [](L& l) { hoist_updates(l.draft, l.is_tight()); }},
       {"join_small_updates", kDraft, fusing, [](L& l) { join_small_updates(l.draft); }},
-      {"offload", kDraft, [](const L& l) { return l.decisions.memory.offloads(); },
-       [](L& l) {
-         l.cannot_offload =
-             offload(l.draft, l.decisions.memory, successors_in(l), l.costs, l.conditions.pins.random_plan.has_value());
-       }},
-      {"grow_in_place", kDraft, [](const L& l) { return l.conditions.sizes_vary; },
+      {"offload", kDraft, [](const L& l) { return l.decisions.memory.offloads(); }, offload_draft},
+      {"grow_in_place", kDraft, [](const L& l) { return l.conditions.sizes_vary || l.is_tight(); },
        [](L& l) { grow_in_place(l.draft, l.step().parts[l.part].inputs); }},
       {"resolve_views", kDraft, always, [](L& l) { resolve_views(l.draft, l.costs, l.can().channels_last); }},
       {"accumulate_in_matmuls", kDraft, fusing, [](L& l) { accumulate_in_matmuls(l.draft); }},

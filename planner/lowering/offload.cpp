@@ -10,8 +10,6 @@
 namespace meshwright {
 namespace {
 
-// With smaller operands an op is better served by copies that pass beside the computing.
-constexpr int64_t kLeastStreamedBytes = int64_t{32} << 20;
 // For each row of an offloaded table, if about one in ten misses the cache.
 constexpr double kSecondsPerRow = 0.2e-6;
 
@@ -34,7 +32,7 @@ class Offloader {
     }
   }
 
-  std::vector<bool> run(const std::vector<int64_t>& wanted, int64_t least_streamed) {
+  std::vector<bool> run(const std::vector<int64_t>& wanted, int64_t most_operand_bytes) {
     std::vector<int64_t> targets;
     for (size_t stage = 0; stage < wanted.size(); ++stage)
       targets.push_back(absences_.peak_bytes(stage) - wanted[stage]);
@@ -42,7 +40,7 @@ class Offloader {
       const Compute* compute = draft_.tasks[index].compute();
       if (compute == nullptr) continue;
       const size_t stage = stage_at(draft_.plan, compute->loops.mesh.first);
-      if (wanted[stage] > 0 && (serves_table(compute->op) || is_worth_streaming(index, targets[stage], least_streamed)))
+      if (wanted[stage] > 0 && (serves_table(compute->op) || is_worth_streaming(index, most_operand_bytes)))
         work_there(index);
     }
     std::vector<bool> exhausted;
@@ -77,7 +75,7 @@ class Offloader {
     return ops::touches_rows(op) && !op.backward && is_table(op.inputs[0]) && outlives_run(op.inputs[0]);
   }
 
-  bool is_worth_streaming(int index, int64_t target, int64_t least_bytes) {
+  bool is_worth_streaming(int index, int64_t most_operand_bytes) {
     const Draft::Task& task = draft_.tasks[index];
     const Op& op = task.compute()->op;
     if (repeats(task.phase) || !ops::can_stream(draft_.plan, op)) return false;
@@ -87,7 +85,7 @@ class Offloader {
              std::ranges::any_of(readers_[id], [&](int reader) { return works_there_[reader]; });
     };
     auto is_table_here = [&](BufferId id) { return !readers_[id].empty() && is_table(id); };
-    const bool is_large = bytes >= least_bytes && 2 * bytes * std::ssize(op.outputs) > target;
+    const bool is_large = bytes * std::ssize(op.outputs) > most_operand_bytes;
     return std::ranges::all_of(op.outputs, leaves) && (is_large || std::ranges::any_of(op.outputs, is_table_here));
   }
 
@@ -231,8 +229,8 @@ class Offloader {
 }  // namespace
 
 std::vector<bool> offload(Draft& draft, const MemoryOptions& memory, const std::vector<int>& successors,
-                          const CostModel& costs, bool any_size) {
-  return Offloader(draft, successors, costs).run(memory.offloaded, any_size ? 0 : kLeastStreamedBytes);
+                          const CostModel& costs, int64_t most_operand_bytes) {
+  return Offloader(draft, successors, costs).run(memory.offloaded, most_operand_bytes);
 }
 
 }  // namespace meshwright

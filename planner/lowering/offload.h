@@ -5,11 +5,11 @@
 namespace meshwright {
 
 // Keeps values in the next tier of memory between their uses, until each stage's peak has fallen by its share of
-// `memory.offloaded`. An embedding table stays there altogether, and a pointwise op that would fill the device by
-// itself streams its operands through. Returns, by stage, whether so much could not be offloaded.
+// `memory.offloaded`. An embedding table stays there altogether, and an update or a fill with results of more than
+// `most_operand_bytes` streams its operands through. Returns, by stage, whether so much could not be offloaded.
 //
-// `successors` are by input, as in GraphInput. With `any_size`, small ops stream too.
+// `successors` are by input, as in GraphInput.
 std::vector<bool> offload(Draft& draft, const MemoryOptions& memory, const std::vector<int>& successors,
-                          const CostModel& costs, bool any_size);
+                          const CostModel& costs, int64_t most_operand_bytes);
 
 }  // namespace meshwright

@@ -27,7 +27,7 @@ from gpu_jobs import (
     run_on_device,
 )
 from host_gpu import PROGRAMS, host_gpus
-from jobs import COMPARED_TRAINING, LIMIT_S, LONG, launch
+from jobs import COMPARED_TRAINING, GROWING_CACHE, LIMIT_S, LONG, launch
 from tapping import install_taps
 
 pytestmark = needs_host_gpu
@@ -115,6 +115,35 @@ def test_sparse_gradients_update_tables_on_gpus(taps):
     tests = ON_DEVICE / "test_sparse_gradients.py", "-k", "cpus_does" if THOROUGH else "SparseAdam"
     run_on_device(pinned("tensor=2"), *tests, **on(2, ONE_QUEUE), **taps).succeeded()
     assert run_dry(taps["commands"] / "1.orders", 0)["failures"] == []
+
+
+OFFLOADED = HERE.parent / "planner" / "offloaded_models.py"
+
+
+@pytest.mark.parametrize("name", ["table", "layers"])
+def test_gpus_offload_to_pinned_memory_and_then_to_the_disk(name, tmp_path):
+    expected = json.loads(launch(OFFLOADED, name, tmp_path / "cpu").succeeded().out)
+    memory = [
+        f"--set=memory.{each}"
+        for each in ("offload=auto", "limit=12MiB", "host_limit=6MiB" if name == "layers" else "host_limit=40MiB")
+    ]
+    outcome = launch(*memory, *pinned("data=2"), OFFLOADED, name, tmp_path / "gpu", **on(2, ONE_QUEUE)).succeeded()
+    assert json.loads(outcome.out) == pytest.approx(expected, rel=1e-4)
+    for rank in outcome.report["ranks"]:
+        assert rank["peak_bytes"] <= 12 << 20
+        assert min(rank["host_bytes"], rank["disk_bytes"]) > 1 << 20
+
+
+def test_mlps_run_in_chunks_on_gpus():
+    models = HERE.parent / "planner" / "modern_models.py"
+    out = launch("--set=memory.limit=12MiB", models, "wide_mlps", **on(1)).succeeded().out
+    assert float(re.search(r"^off by (\S+)", out, re.M)[1]) < 1e-4
+    assert "for each MLP" in out
+
+
+def test_a_cache_grows_in_place_on_gpus(script):
+    report = launch(*pinned("tensor=2"), script(GROWING_CACHE), **on(2, ONE_QUEUE)).succeeded().report
+    assert max(report["plans"], key=lambda plan: plan["runs"])["arena_bytes"] < 1 << 20
 
 
 def test_stages_of_unequal_size_send_to_each_other(script):

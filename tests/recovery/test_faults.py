@@ -80,16 +80,21 @@ class Saboteur:
         return f"node {self.lose_node()} is left out, as tensors do not pass"
 
 
-EVERY_CASE = [(seed, trainee) for trainee in (TRAINEE, BULK_TRAINEE) for seed in range(12)]
-SOME_CASES = [(0, TRAINEE), (1, BULK_TRAINEE), (2, TRAINEE), (3, TRAINEE)]
+# No worker has room for its part of the table, and every step evicts changed rows from its cache.
+TABLE = settings(env__TABLE_ROWS=40_000)
+OFFLOADING = settings(memory__offload="always", memory__limit="6MiB")
+KINDS = {"plain": (TRAINEE, [], []), "bulk": (BULK_TRAINEE, [], []), "offloading": (TRAINEE, TABLE, OFFLOADING)}
+EVERY_CASE = [(seed, kind) for kind in KINDS for seed in range(12)]
+SOME_CASES = [(0, "plain"), (1, "bulk"), (2, "plain"), (3, "plain"), (4, "offloading"), (5, "offloading")]
 
 
-@pytest.mark.parametrize(("seed", "trainee"), EVERY_CASE if LONG else SOME_CASES, ids=lambda v: getattr(v, "stem", v))
-def test_no_fault_hangs_the_job_or_changes_its_result(seed, trainee, network, daemon, tmp_path):
+@pytest.mark.parametrize(("seed", "kind"), EVERY_CASE if LONG else SOME_CASES)
+def test_no_fault_hangs_the_job_or_changes_its_result(seed, kind, network, daemon, tmp_path):
+    trainee, model, memory = KINDS[kind]
     chance, faults, doomed = scenario(seed)
     wires = network(3)
     options = ["--nodes", ",".join(host.address for host in wires.hosts), *settings(cluster__interface="tensors")]
-    options += settings(**LAYOUTS[seed % len(LAYOUTS)])
+    options += settings(**LAYOUTS[seed % len(LAYOUTS)]) + model + memory
     # So often that a fault is likely to meet a snapshot, or so seldom that it has much to replay.
     every = "1ms" if seed % 3 != 2 else "2s"
     patience = settings(recovery__timeout="3s", recovery__stall_timeout="4s", recovery__snapshot_every=every)
@@ -124,8 +129,9 @@ def test_no_fault_hangs_the_job_or_changes_its_result(seed, trainee, network, da
     print(f"{fired} faults fired")
     assert len(outcome.report["recoveries"]) >= fired
     assert [rank["node"] for rank in outcome.report["ranks"]] == [each.address for each in saboteur.alive]
+    assert all(rank["disk_bytes"] > 0 for rank in outcome.report["ranks"]) == bool(memory)
     same_nodes = len(saboteur.alive) == 3
     if same_nodes:
         assert_as_undisturbed(result, options, exactly=True, prefix=wires.outside.prefix, trainee=trainee)
     else:
-        assert_as_undisturbed(result, [], exactly=False, trainee=trainee)
+        assert_as_undisturbed(result, model, exactly=False, trainee=trainee)

@@ -38,6 +38,7 @@ class Recording : public testing::Test {
     node->call = CallPtr(CallPtr(), &call);
     node->scope = scope;
     node->math = math;
+    node->note.differentiable = differentiable;
     node->inputs = {a->value(), b->value()};
     target->assign(std::make_shared<Value>(geometry), geometry);
     tape->append(node, {target->value()});
@@ -52,6 +53,7 @@ class Recording : public testing::Test {
   Call call;
   Scope scope;
   MathMode math;
+  bool differentiable = true;
   std::optional<Tape> tape;
   std::vector<Segment> segments;
   std::vector<MathMode> modes;
@@ -124,6 +126,22 @@ TEST_F(Recording, AReadDefersActivationsThatDoNotFitAndTheNextSegmentRemakesThem
   EXPECT_TRUE(segments[0].inputs[1].kept) << "the recipe still needs its input";
   EXPECT_EQ(segments[1].steps.size(), 2);
   EXPECT_FALSE(segments[1].inputs[0].kept) << "the old weight is free once the recipe has run";
+}
+
+TEST_F(Recording, ACacheThatIsTooLargeToKeepIsMadeAgainOnlyOnce) {
+  start(0);
+  const Tensor w = weight();
+  differentiable = false;
+  const Tensor prompt = input();
+  Tensor cache = op(prompt, w);
+  for (int token = 0; token < 5; ++token) {
+    const Tensor scores = op(cache, w);
+    tape->compute(scores->value());
+    cache = op(cache, w);
+  }
+  std::vector<size_t> steps;
+  for (const Segment& segment : segments) steps.push_back(segment.steps.size());
+  EXPECT_THAT(steps, testing::ElementsAre(2, 3, 2, 2, 2));
 }
 
 TEST_F(Recording, AQuestionAboutTheInputsLeavesTheStepWhole) {

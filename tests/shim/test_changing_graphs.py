@@ -1,7 +1,7 @@
 """Scripts whose graphs change from step to step, and ops whose shapes or kernels the script's process lacks."""
 
 import pytest
-from jobs import descendants, launch
+from jobs import GROWING_CACHE, descendants, launch
 from planner.described import CLUSTER
 from watching import watched
 
@@ -71,31 +71,10 @@ def test_decoding_gives_the_cpus_tokens_with_a_few_plans(script, cache, pin):
     assert len(report["plans"]) < 40
 
 
-GROWING = """
-import torch, meshwright as mw
-def decode(device):
-    torch.manual_seed(0)
-    caches, seen = [torch.randn(2, 6, 40, 512).to(device) for _ in range(8)], []
-    for step in range(60):
-        query = torch.randn(2, 6, 1, 512).to(device)
-        for index in range(8):
-            caches[index] = torch.cat([caches[index], query * index], 2)
-            query = torch.nn.functional.scaled_dot_product_attention(query, caches[index], caches[index])
-        seen.append(query.cpu())
-        if step == 30:
-            seen += [caches[0].cpu(), caches[1], caches[2].flatten(1, 2).sum(1).cpu()]
-        if step == 40:
-            seen.append(torch.ones(1800, 1024, device=device).cumsum(0).sum(1).cpu())
-    return [each.cpu() for each in seen + caches]
-expected, got = decode("cpu"), decode("mesh")
-torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-"""
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_cache_grows_in_place_and_gives_way_to_what_needs_its_room(script, ranks):
     words = "--devices-per-node", ranks, "--set", f"parallel.tensor={ranks}", "--set", f"memory.limit={32 // ranks}MiB"
-    report = launch(*words, script(GROWING)).succeeded().report  # The caches end with 19 MiB.
+    report = launch(*words, script(GROWING_CACHE)).succeeded().report
     often = max(report["plans"], key=lambda plan: plan["runs"])
     assert often["runs"] > 20
     assert often["arena_bytes"] < 1 << 20

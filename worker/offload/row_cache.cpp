@@ -10,7 +10,7 @@ namespace meshwright {
 namespace {
 
 constexpr size_t kRowsAhead = 16;
-constexpr int64_t kWrittenAtOnce = 1 << 10;
+constexpr int64_t kRowsAtOnce = 1 << 10;
 
 }  // namespace
 
@@ -109,7 +109,7 @@ void RowCache::write_back() {
     if (way.changed == 0) continue;
     way.changed = 0;
     out.rows.push_back(way.row), out.places.push_back(place);
-    if (std::ssize(out.rows) == kWrittenAtOnce) write(out), out = {};
+    if (std::ssize(out.rows) == kRowsAtOnce) write(out), out = {};
   }
   write(out);
 }

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace meshwright {
@@ -11,6 +12,9 @@ namespace {
 
 constexpr size_t kLargestFile = size_t{1} << 44;
 constexpr size_t kFileUnit = size_t{2} << 20;
+// Linux caches a file in folios as large as the writes that made them, and changing one row of a table in a folio of a
+// megabyte takes five times as long as in one of these.
+constexpr size_t kWrittenAtOnce = size_t{16} << 10;
 
 class PinnedMemory final : public Backing {
  public:
@@ -43,6 +47,7 @@ class MappedFile final : public Backing {
       if (start != MAP_FAILED) range_ = {static_cast<std::byte*>(start), bytes};
     }
     madvise(range_.data(), range_.size(), MADV_DONTDUMP);
+    madvise(range_.data(), range_.size(), MADV_RANDOM);
   }
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
@@ -110,7 +115,8 @@ void Tiers::read(const std::byte* from, std::span<std::byte> into) const try {
 
 void Tiers::write(std::byte* to, std::span<const std::byte> bytes) const try {
   if (is_in_host_memory(to)) return void(std::memcpy(to, bytes.data(), bytes.size()));
-  file_.write_at(to - disk_start_, bytes);
+  for (size_t done = 0; done < bytes.size(); done += kWrittenAtOnce)
+    file_.write_at(to + done - disk_start_, bytes.subspan(done, std::min(kWrittenAtOnce, bytes.size() - done)));
 } catch (const Error& error) {
   fail("cannot offload ", bytes.size(), " bytes to ", folder_.string(), ": ", error.what());
 }

@@ -22,6 +22,16 @@ bool trains(const Node& node) {
   return node.scope.backward || node.note.differentiable || (node.note.under_autograd && node.scope.module != nullptr);
 }
 
+// Whether it takes the place of an earlier value that only its recipe holds, as a cache of keys does with each token.
+// Deferring it would keep that one instead. `replaced` has those that other values have taken the place of.
+bool succeeds_another(const Value& value, std::unordered_set<const Value*>& replaced) {
+  const Node& node = *value.producer;
+  return !node.note.differentiable && std::ranges::any_of(node.inputs, [&](const ValuePtr& old) {
+    return old && (old->producer ? old->deferred : !old->upload) && old->holders == 0 &&
+           old->bytes() <= value.bytes() && 2 * old->bytes() >= value.bytes() && replaced.insert(old.get()).second;
+  });
+}
+
 }  // namespace
 
 void Tape::append(const std::shared_ptr<Node>& node, const std::vector<ValuePtr>& outputs) {
@@ -163,9 +173,11 @@ void Tape::cut(std::vector<ValuePtr> roots, std::optional<const Value*> required
   int64_t room = required ? room_for_activations(roots) : 0;
   roots.clear();
 
+  std::unordered_set<const Value*> replaced;
   auto keep = [&](const ValuePtr& value) {
     if (!required || value.get() == *required || value->weight || value->producer->note.sequence < forward_start_)
       return true;
+    if (succeeds_another(*value, replaced)) return true;
     value->deferred = value->bytes() > room;
     if (value->deferred) return false;
     room -= value->bytes();
