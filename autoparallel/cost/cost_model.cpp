@@ -282,6 +282,17 @@ Price CostModel::offloading(double bytes) const {
   return {seconds * (1 - link.overlap), seconds * link.overlap, link.latency_seconds};
 }
 
+// A miss takes as long for a part of a row as for all of it.
+double CostModel::cached_rows(const TensorType& ids, States table, States of_ids,
+                              const std::optional<Sbp>& micro_batch) const {
+  constexpr double kSecondsPerMiss = 4e-6;
+  constexpr double kMissRate = 0.1;
+  double rows = static_cast<double>(ids.elements()) * share(of_ids, micro_batch);
+  for (size_t axis = 0; axis < table.size(); ++axis)
+    rows /= table[axis].is_split() && table[axis].dim == 0 ? mesh_.axes[axis] : 1;
+  return rows * kMissRate * kSecondsPerMiss;
+}
+
 double CostModel::upload(const TensorType& type, States layout) const {
   return bytes(type, layout, {}) * mesh_.ranks() / hardware_.from_script.bytes_per_second;
 }

@@ -51,6 +51,8 @@ class CostModel {
   Price transfer(double bytes, int from_rank, int to_rank) const;
   // To or from the next tier of memory.
   Price offloading(double bytes) const;
+  // For a rank's part in finding so many rows of an offloaded table, where the table and their ids lie so.
+  double cached_rows(const TensorType& ids, States table, States of_ids, const std::optional<Sbp>& micro_batch) const;
   double upload(const TensorType& type, States layout) const;
   // For reading or writing so much in one op.
   double memory_seconds(double bytes) const;

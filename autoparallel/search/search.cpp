@@ -130,6 +130,16 @@ class Formulation {
     return 2 * (price.busy + (1 - kHidden) * price.waiting);
   }
 
+  double missing_seconds(int node, const std::vector<const Signature*>& signatures) const {
+    const Op& op = op_at({node});
+    if (!tables_[node] || !has(op, Trait::kLooksUp)) return 0;
+    Layout table;
+    Layout ids;
+    for (const Signature* each : signatures) table.push_back(each->inputs[0]), ids.push_back(each->inputs[1]);
+    return costs_.cached_rows(analysis_.graph().values[op.inputs[1]], table, ids,
+                              analysis_.step.micro_batches[op.inputs[1]]);
+  }
+
   // The terminal's node holds `copies` of the value, spread over the stages.
   void store(const Terminal& holder, ValueId value, double copies, Moment from, Moment until) {
     ChoiceProblem::Usage usage{holder.node, from, until};
@@ -184,8 +194,9 @@ class Formulation {
     for (const Signature& signature : strategy_.signatures[node]) signatures.push_back(&signature);
     for (size_t choice = 0; choice < options.size(); ++choice) {
       signatures[axis_] = &options[choice];
-      problem_.nodes[number][choice] += tied.runs * (place.micro_batch ? candidate_.micro_batches : 1) *
-                                        costs_.compute(analysis_, tied.op, signatures);
+      problem_.nodes[number][choice] +=
+          tied.runs * (place.micro_batch ? candidate_.micro_batches : 1) *
+          (costs_.compute(analysis_, tied.op, signatures) + missing_seconds(node, signatures));
     }
     // An accumulator later becomes the gradient.
     if (ops::is<ops::LeaveMicroBatch>(op))

@@ -53,6 +53,18 @@ double slowdown(const Candidate& candidate) {
   return candidate.micro_batches == 1 ? candidate.stages : 1 + (candidate.stages - 1) / 2.0 / candidate.micro_batches;
 }
 
+bool pays_for_memory(const StepPlan& step) {
+  auto crosses = [](const Instruction& instruction) {
+    const auto* boxing = std::get_if<Boxing>(&instruction.action);
+    return boxing != nullptr && crosses_tiers(boxing->kind);
+  };
+  return std::ranges::any_of(step.segments, [&](const SegmentPlan& segment) {
+    return segment.recomputed_ops > 0 || std::ranges::any_of(segment.plan.stages, [&](const Stage& stage) {
+             return std::ranges::any_of(stage.instructions, crosses);
+           });
+  });
+}
+
 class Chooser {
  public:
   Chooser(Space& space, const Conditions& conditions, Stopwatch& watch)
@@ -156,9 +168,14 @@ class Chooser {
     offloads_ = true;
     std::vector<Searched> resident = std::exchange(searched_, {});
     too_large_.clear();
-    search_meshes(meshes, true);
+    search_meshes(meshes, false);
     lower_finalists();
-    try_chunks();
+    // If offloading the tables is enough, memory is ample.
+    if (!trials_.found() || !trials_.best().decisions.memory.offloads() || pays_for_memory(trials_.best().plan)) {
+      search_meshes(meshes, true);
+      lower_finalists();
+      try_chunks();
+    }
     offloads_ = trials_.found() && trials_.best().decisions.memory.offloads();
     if (!offloads_) searched_ = std::move(resident);
   }

@@ -10,9 +10,6 @@
 namespace meshwright {
 namespace {
 
-// For each row of an offloaded table, if about one in ten misses the cache.
-constexpr double kSecondsPerRow = 0.2e-6;
-
 class Offloader {
  public:
   Offloader(Draft& draft, const std::vector<int>& successors, const CostModel& costs)
@@ -106,8 +103,8 @@ class Offloader {
       makers_[owner] < 0 ? absences_.remove(owner) : absences_.choose(owner);
     }
     if (ops::touches_rows(op)) {
-      const Shape ids = buffer(op.inputs[1]).largest_shape(draft_.plan.micro_batches);
-      compute.seconds += kSecondsPerRow * static_cast<double>(product(ids));
+      const Buffer& ids = buffer(op.inputs[1]);
+      compute.seconds += costs_.cached_rows(ids.type, buffer(op.inputs[0]).layout, ids.layout, ids.micro_batch);
       return;
     }
     for (const BufferId id : operands)

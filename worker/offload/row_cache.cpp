@@ -23,8 +23,14 @@ RowCache::RowCache(const Tiers& tiers, std::byte* table, at::Tensor memory)
   memory_.narrow(0, std::ssize(ways_), 2).zero_();
 }
 
-std::span<std::byte> RowCache::row_in(const at::Tensor& matrix, int64_t row) const {
-  return {static_cast<std::byte*>(matrix.data_ptr()) + row * row_bytes_, static_cast<size_t>(row_bytes_)};
+std::vector<Tiers::Row> RowCache::ends_of(const Moves& moves, const at::Tensor& host) const {
+  std::vector<Tiers::Row> ends;
+  auto* const start = static_cast<std::byte*>(host.data_ptr());
+  for (int64_t index = 0; index < std::ssize(moves.rows); ++index) {
+    ends.emplace_back(table_ + moves.rows[index] * row_bytes_,
+                      start + (memory_.is_cpu() ? moves.places[index] : index) * row_bytes_);
+  }
+  return ends;
 }
 
 at::Tensor RowCache::on_device(std::vector<int64_t>& places) const {
@@ -36,17 +42,14 @@ void RowCache::read(Moves& moves) {
   if (moves.rows.empty()) return;
   const bool is_near = memory_.is_cpu();
   const at::Tensor host = is_near ? memory_ : at::empty({std::ssize(moves.rows), memory_.size(1)}, memory_.dtype());
-  for (int64_t index = 0; index < std::ssize(moves.rows); ++index)
-    tiers_.read(table_ + moves.rows[index] * row_bytes_, row_in(host, is_near ? moves.places[index] : index));
+  tiers_.read_rows(ends_of(moves, host), row_bytes_);
   if (!is_near) memory_.index_copy_(0, on_device(moves.places), host.to(memory_.device()));
 }
 
 void RowCache::write(Moves& moves) {
   if (moves.rows.empty()) return;
-  const bool is_near = memory_.is_cpu();
-  const at::Tensor host = is_near ? memory_ : memory_.index_select(0, on_device(moves.places)).cpu();
-  for (int64_t index = 0; index < std::ssize(moves.rows); ++index)
-    tiers_.write(table_ + moves.rows[index] * row_bytes_, row_in(host, is_near ? moves.places[index] : index));
+  const at::Tensor host = memory_.is_cpu() ? memory_ : memory_.index_select(0, on_device(moves.places)).cpu();
+  tiers_.write_rows(ends_of(moves, host), row_bytes_);
 }
 
 at::Tensor RowCache::admit(std::span<const int64_t> rows, bool changes) {

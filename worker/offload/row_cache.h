@@ -40,7 +40,7 @@ class RowCache {
   at::Tensor on_device(std::vector<int64_t>& places) const;
   void read(Moves& moves);
   void write(Moves& moves);
-  std::span<std::byte> row_in(const at::Tensor& matrix, int64_t row) const;
+  std::vector<Tiers::Row> ends_of(const Moves& moves, const at::Tensor& host) const;
 
   const Tiers& tiers_;
   std::byte* table_;

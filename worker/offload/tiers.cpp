@@ -2,10 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
+#include <vector>
 
 namespace meshwright {
 namespace {
@@ -75,6 +78,7 @@ Descriptor open_nameless(const std::filesystem::path& folder) {
   std::string name = folder / "offloaded-XXXXXX";
   Descriptor file(mkostemp(name.data(), O_CLOEXEC));
   require(file.valid() && unlink(name.c_str()) == 0, "cannot offload to ", folder.string(), ": ", std::strerror(errno));
+  posix_fadvise(file.get(), 0, 0, POSIX_FADV_RANDOM);
   return file;
 }
 
@@ -119,6 +123,28 @@ void Tiers::write(std::byte* to, std::span<const std::byte> bytes) const try {
     file_.write_at(to + done - disk_start_, bytes.subspan(done, std::min(kWrittenAtOnce, bytes.size() - done)));
 } catch (const Error& error) {
   fail("cannot offload ", bytes.size(), " bytes to ", folder_.string(), ": ", error.what());
+}
+
+// A read that would wait still sets the disk to work.
+void Tiers::read_rows(std::span<const Row> rows, size_t bytes) const {
+  std::vector<Row> later;
+  for (const auto& [from, into] : rows) {
+    const iovec place{into, bytes};
+    if (is_in_host_memory(from) ||
+        std::cmp_not_equal(preadv2(file_.get(), &place, 1, from - disk_start_, RWF_NOWAIT), bytes))
+      later.emplace_back(from, into);
+  }
+  is_cold_ = !later.empty();
+  for (const auto& [from, into] : later) read(from, {into, bytes});
+}
+
+// Changing a part of a page needs the rest of it.
+void Tiers::write_rows(std::span<const Row> rows, size_t bytes) const {
+  for (const auto& [to, from] : rows) {
+    if (is_cold_ && !is_in_host_memory(to))
+      posix_fadvise(file_.get(), to - disk_start_, static_cast<off_t>(bytes), POSIX_FADV_WILLNEED);
+  }
+  for (const auto& [to, from] : rows) write(to, {from, bytes});
 }
 
 void Tiers::drop_pages() const { madvise(disk_start_, disk_->usage().reserved, MADV_DONTNEED); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 
 #include "base/descriptor.h"
@@ -29,6 +30,10 @@ class Tiers {
 
   void read(const std::byte* from, std::span<std::byte> into) const;
   void write(std::byte* to, std::span<const std::byte> bytes) const;
+  // Scattered rows of one size, each with its place in host memory. The disk gets all its requests at once.
+  using Row = std::pair<std::byte*, std::byte*>;
+  void read_rows(std::span<const Row> rows, size_t bytes) const;
+  void write_rows(std::span<const Row> rows, size_t bytes) const;
   // The file's pages no longer count as resident, and keep their contents.
   void drop_pages() const;
 
@@ -43,6 +48,7 @@ class Tiers {
   std::unique_ptr<Pool> host_;
   std::unique_ptr<Pool> disk_;
   std::byte* disk_start_ = nullptr;
+  mutable std::atomic<bool> is_cold_ = false;  // Some of the last rows were not in the page cache.
 };
 
 }  // namespace meshwright
