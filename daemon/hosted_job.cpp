@@ -213,7 +213,7 @@ void HostedJob::from_script(Message message) {
     require(planner_ != nullptr, "this node does not plan");
     return planner_->ask(std::move(message));
   }
-  if (const auto* kept = message.as<wire::KeepT>()) return shelf_->keep(kept->snapshot);
+  if (const auto* kept = message.as<wire::KeepT>()) return shelf_->keep(*kept);
   if (const auto* spent = message.as<wire::DiscardT>()) return shelf_->discard(*spent);
   // It would name libraries to load, and a folder to write to.
   require(message.kind() != wire::Body::Configure, "only the daemon configures a worker");
@@ -246,6 +246,8 @@ void HostedJob::from_worker(Message message) {
 void HostedJob::conclude_save(wire::SavedT saved, int rank) {
   const wire::SaveT order = std::exchange(saves_[rank], {});
   if (!saved.written || order.replicated_bytes <= 0) return tell_script(Message(std::move(saved), rank));
+  std::map<int64_t, int64_t> holes;
+  for (const wire::Changed& piece : saved.changed) holes[piece.hole_offset()] = piece.hole_bytes();
   copies_[rank] = shelf_->replicate(
       snapshot_name(order.snapshot, rank), order.replicated_bytes, Endpoint::parse(order.buddy),
       settings_.recovery.timeout,
@@ -254,7 +256,8 @@ void HostedJob::conclude_save(wire::SavedT saved, int rank) {
         saved.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
         if (!problem.empty()) saved.problem = concat("it cannot be copied to ", buddy, ": ", problem);
         tell_script(Message(saved, rank));
-      });
+      },
+      std::move(holes));
 }
 
 void HostedJob::tell_launcher(Message message) {

@@ -56,8 +56,8 @@ void Shelf::store(const wire::ReplicaT& place, Blob bytes, Reply reply) {
   on_disk(write, std::move(reply));
 }
 
-void Shelf::keep(int64_t snapshot) {
-  disk_.post([folder = folder_, snapshot] { remove_snapshots_before(folder, snapshot); });
+void Shelf::keep(const wire::KeepT& order) {
+  disk_.post([folder = folder_, order] { remove_snapshots_before(folder, order.snapshot, order.bases); });
 }
 
 void Shelf::discard(const wire::DiscardT& order) {
@@ -71,8 +71,8 @@ void Shelf::discard(const wire::DiscardT& order) {
 }
 
 Subscription Shelf::replicate(const std::string& name, int64_t bytes, const Endpoint& buddy, double patience,
-                              std::function<void(const std::string&)> done) {
-  const auto held = std::make_shared<Copy>(Copy{name, bytes, std::move(done)});
+                              std::function<void(const std::string&)> done, std::map<int64_t, int64_t> holes) {
+  const auto held = std::make_shared<Copy>(Copy{name, bytes, std::move(done), std::move(holes)});
   const std::weak_ptr<Copy> weak = held;
   connect(loop_, buddy, key_, [this, weak, patience](std::shared_ptr<Channel> channel, const Refusal& refusal) {
     const std::shared_ptr<Copy> copy = weak.lock();
@@ -98,10 +98,16 @@ Subscription Shelf::replicate(const std::string& name, int64_t bytes, const Endp
 
 void Shelf::send_more(const std::shared_ptr<Copy>& copy) {
   while (copy->unanswered < kReplicaPartsAhead && copy->sent < copy->bytes) {
+    const auto hole = copy->holes.lower_bound(copy->sent);
+    const int64_t end = hole == copy->holes.end() ? copy->bytes : std::min(hole->first, copy->bytes);
+    if (end == copy->sent) {
+      copy->sent += copy->holes.extract(hole).mapped();
+      continue;
+    }
     wire::RecallT part;
     part.name = copy->name;
     part.offset = copy->sent;
-    part.bytes = std::min(kReplicaPartBytes, copy->bytes - copy->sent);
+    part.bytes = std::min(kReplicaPartBytes, end - copy->sent);
     copy->sent += part.bytes;
     ++copy->unanswered;
     recall(part, [part, weak = std::weak_ptr(copy)](const Message& piece) {

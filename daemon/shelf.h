@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include "base/task_thread.h"
 #include "comm/control/channel.h"
@@ -23,18 +24,20 @@ class Shelf : public std::enable_shared_from_this<Shelf> {
   void recall(const wire::RecallT& wanted, Reply reply);
   // With a Copied.
   void store(const wire::ReplicaT& place, Blob bytes, Reply reply);
-  void keep(int64_t snapshot);
+  void keep(const wire::KeepT& order);
   void discard(const wire::DiscardT& order);
 
-  // Sends the buddy the file's first bytes, for as long as the result is held. `done` gets the problem, if any.
+  // Sends the buddy the file's first bytes but for its holes, for as long as the result is held. `done` gets the
+  // problem, if any.
   Subscription replicate(const std::string& name, int64_t bytes, const Endpoint& buddy, double patience,
-                         std::function<void(const std::string&)> done);
+                         std::function<void(const std::string&)> done, std::map<int64_t, int64_t> holes = {});
 
  private:
   struct Copy {
     std::string name;
     int64_t bytes = 0;
     std::function<void(const std::string&)> done;
+    std::map<int64_t, int64_t> holes;  // Their sizes, by offset.
     OwnedChannel channel;
     int64_t sent = 0;
     int unanswered = 0;

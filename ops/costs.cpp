@@ -1,7 +1,6 @@
 #include "ops/costs.h"
 
 #include "ops/attention.h"
-#include "ops/offloading.h"
 #include "ops/registry.h"
 
 namespace meshwright {
@@ -48,7 +47,6 @@ double arithmetic_seconds(const Graph& graph, const Op& op, int64_t flops, const
 
 int64_t estimate_scratch(const Plan& plan, const Op& op) {
   const OpDefinition& definition = definition_of(op);
-  if (ops::has_offloaded_operands(plan, op)) return ops::scratch_for_offloaded(plan, op);
   if (definition.scratch != nullptr) return definition.scratch(plan, op);
   int64_t copies = 0;
   for (const BufferId id : op.inputs) {

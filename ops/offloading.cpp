@@ -49,7 +49,7 @@ int64_t scratch_for_offloaded(const Plan& plan, const Op& op) {
     for (const auto* operands : {&op.inputs, &op.outputs}) {
       for (const BufferId id : *operands) bytes += Block::aligned(elements * item_size(plan.buffers[id].type.dtype));
     }
-    return 2 * bytes;
+    return is<Draw>(op) ? 4 * bytes : bytes;  // It may draw in a wider type first.
   }
   const BufferId rows = is<AddListedRows>(op) ? op.inputs.at(AddListedRows::kRows) : op.outputs.at(0);
   const Shape ids = plan.buffers[op.inputs.at(1)].largest_shape(plan.micro_batches);

@@ -39,6 +39,29 @@ void FileReader::read(const wire::FillT& order, int source, int64_t offset, std:
   }
 }
 
+// The changed rows ascend, so those within a stretch of the part follow each other.
+void FileReader::apply_changes(const wire::FillT& order, const wire::PartT& part, int64_t row_bytes, int64_t offset,
+                               std::span<std::byte> into, Opened& opened) {
+  std::vector<int64_t>& numbers = opened.changed_rows[&part];
+  if (numbers.empty()) {
+    numbers.resize(part.changed_rows);
+    read(order, part.changes_source, part.changes_offset, std::as_writable_bytes(std::span(numbers)), opened);
+    require(std::ranges::is_sorted(numbers), "a snapshot's changed rows are out of order");
+  }
+  const int64_t end = offset + std::ssize(into);
+  const auto first = std::ranges::lower_bound(numbers, offset / row_bytes);
+  const std::span within(first, std::ranges::upper_bound(numbers, (end - 1) / row_bytes));
+  if (within.empty()) return;
+  std::vector<std::byte> rows(within.size() * row_bytes);
+  const int64_t start = part.changes_offset + std::ssize(std::as_bytes(std::span(numbers)));
+  read(order, part.changes_source, start + (first - numbers.begin()) * row_bytes, rows, opened);
+  for (int64_t index = 0; index < std::ssize(within); ++index) {
+    const int64_t row = within[index] * row_bytes;
+    const int64_t from = std::max(row, offset);
+    std::copy_n(&rows[index * row_bytes + from - row], std::min(row + row_bytes, end) - from, &into[from - offset]);
+  }
+}
+
 int64_t FileReader::fill(const wire::FillT& order) {
   Opened opened;
   int64_t bytes = 0;
@@ -50,9 +73,18 @@ int64_t FileReader::fill(const wire::FillT& order) {
     const auto stored = static_cast<DType>(value->stored);
     require(is_known(stored), "a stored value has an unknown type");
     std::map<int, std::vector<FilePart>> terms = {{0, {}}};
+    opened.changed_rows.clear();
     for (const auto& part : value->parts) {
-      terms[part->term].push_back({unflatten(part->region, type.shape), [&](int64_t offset, std::span<std::byte> into) {
+      const Region region = unflatten(part->region, type.shape);
+      const Shape shape = shape_of(region);
+      require(part->changed_rows == 0 ||
+                  (part->changed_rows > 0 && !shape.empty() && product(shape) > 0 && part->changed_rows <= shape[0]),
+              "a stored part has more changed rows than rows");
+      terms[part->term].push_back({region, [&, shape](int64_t offset, std::span<std::byte> into) {
                                      read(order, part->source, part->offset + offset, into, opened);
+                                     if (part->changed_rows > 0 && !into.empty())
+                                       apply_changes(order, *part, product(shape) / shape[0] * item_size(stored),
+                                                     offset, into, opened);
                                    }});
     }
     const Region piece = piece_of(type.shape, placement.layout, placement.mesh, rank_);

@@ -24,9 +24,12 @@ class FileReader {
   struct Opened {
     std::map<int, UserFile> users;
     std::map<int, Descriptor> on_shelf;
+    std::map<const wire::PartT*, std::vector<int64_t>> changed_rows;  // For the value that is being filled.
   };
 
   void read(const wire::FillT& order, int source, int64_t offset, std::span<std::byte> into, Opened& opened);
+  void apply_changes(const wire::FillT& order, const wire::PartT& part, int64_t row_bytes, int64_t offset,
+                     std::span<std::byte> into, Opened& opened);
   void add_term(const std::vector<FilePart>& parts, const Region& piece, DType stored,
                 std::optional<Reduction> reduction, const at::Tensor& host);
 

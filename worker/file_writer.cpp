@@ -39,18 +39,42 @@ std::vector<std::span<const std::byte>> FileWriter::pieces_of(const std::vector<
   return pieces;
 }
 
+// Leaves out the rows that a base has. Once half of a piece would have to be written, all is, as a new base.
+std::vector<wire::Changed> FileWriter::keep_to_changes(const wire::SaveT& order, Saver::File& file) {
+  std::vector<wire::Changed> changed;
+  int64_t offset = 0;
+  for (size_t index = 0; index < file.pieces.size(); offset += std::ssize(file.pieces[index++])) {
+    const at::Tensor& tensor = store_.find(order.handles[index]);
+    if (!order.may_be_base || !store_.is_offloaded(tensor) || tensor.dim() == 0) continue;
+    const int64_t bytes = std::ssize(file.pieces[index]);
+    const ChangedRows* rows = offloader_->changes_of(tensor);
+    const int64_t used = rows == nullptr ? bytes : rows->count() * (bytes / tensor.size(0) + int64_t{sizeof(int64_t)});
+    if (rows == nullptr || 2 * used > bytes || std::ranges::count(order.bases, rows->base().snapshot) == 0) {
+      offloader_->follow_changes(tensor, {order.snapshot, offset});
+      continue;
+    }
+    file.only[index] = {rows->list(), bytes / tensor.size(0)};
+    changed.emplace_back(order.handles[index], rows->count(), rows->base().snapshot, rows->base().offset, offset + used,
+                         bytes - used);
+  }
+  return changed;
+}
+
 void FileWriter::write_snapshot(const wire::SaveT& order) {
   auto open = [this, id = order.snapshot] { return open_on_shelf(shelf_, snapshot_name(id, rank_), Access::kWrite); };
   activity_.set_saving(true);
-  saver_.save({{open, 0, pieces_of(order.handles)}},
-              [this, id = order.snapshot, start = std::chrono::steady_clock::now()](const std::vector<Descriptor>&,
-                                                                                    const std::string& problem) {
+  std::vector<Saver::File> files = {{open, 0, pieces_of(order.handles)}};
+  std::vector<wire::Changed> changed = keep_to_changes(order, files[0]);
+  saver_.save(std::move(files),
+              [this, id = order.snapshot, changed = std::move(changed), start = std::chrono::steady_clock::now()](
+                  const std::vector<Descriptor>&, const std::string& problem) {
                 activity_.set_saving(false);
                 wire::SavedT saved;
                 saved.snapshot = id;
                 saved.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
                 saved.written = problem.empty();
                 saved.problem = problem;
+                saved.changed = changed;
                 link_.send(Message(std::move(saved), rank_));
               });
 }

@@ -11,16 +11,17 @@ void Saver::save(std::vector<File> files, Done done) {
   const auto save = std::make_shared<Save>(Save{std::move(files), std::move(done), backend_.queues().mark()});
   const std::lock_guard lock(mutex_);
   saving_ = true;
-  auto add = [&](size_t file, std::span<const std::byte> memory, int64_t offset) {
-    const auto piece = queue_.insert(queue_.end(), {save, file, memory, offset});
+  auto add = [&](size_t file, std::span<const std::byte> memory, int64_t offset, const Rows* only) {
+    const auto piece = queue_.insert(queue_.end(), {save, file, memory, offset, only});
     if (!memory.empty()) unwritten_.emplace(memory.data(), piece);
     ++save->pieces_left;
   };
-  add(0, {}, 0);  // So that a save without any bytes ends too.
+  add(0, {}, 0, nullptr);  // So that a save without any bytes ends too.
   for (size_t file = 0; file < save->files.size(); ++file) {
-    int64_t offset = save->files[file].start;
-    for (const std::span<const std::byte> memory : save->files[file].pieces)
-      add(file, memory, std::exchange(offset, offset + std::ssize(memory)));
+    const File& own = save->files[file];
+    int64_t offset = own.start;
+    for (size_t index = 0; index < own.pieces.size(); offset += std::ssize(own.pieces[index++]))
+      add(file, own.pieces[index], offset, own.only.contains(index) ? &own.only.at(index) : nullptr);
   }
   thread_.post([this] { write_queue(); });
 }
@@ -60,15 +61,34 @@ void Saver::write(Piece piece) try {
     }
     piece.offset += std::ssize(part);
   };
-  if (tiers_ == nullptr || !tiers_->holds(piece.memory.data())) return backend_.read_out(piece.memory, save.made, sink);
-  std::vector<std::byte> passage(std::min(piece.memory.size(), Conveyor::kPassageBytes));
-  for (size_t done = 0; done < piece.memory.size(); done += passage.size()) {
-    const std::span part = std::span(passage).first(std::min(passage.size(), piece.memory.size() - done));
-    tiers_->read(&piece.memory[done], part);
-    sink(part);
-  }
+  const bool is_offloaded = tiers_ != nullptr && tiers_->holds(piece.memory.data());
+  is_offloaded ? read_offloaded(piece, sink) : backend_.read_out(piece.memory, save.made, sink);
 } catch (const std::exception& error) {
   piece.save->problem = error.what();
+}
+
+void Saver::read_offloaded(const Piece& piece, const Backend::Sink& sink) const {
+  if (piece.only == nullptr) {
+    std::vector<std::byte> passage(std::min(piece.memory.size(), Conveyor::kPassageBytes));
+    for (size_t done = 0; done < piece.memory.size(); done += passage.size()) {
+      const std::span part = std::span(passage).first(std::min(passage.size(), piece.memory.size() - done));
+      tiers_->read(&piece.memory[done], part);
+      sink(part);
+    }
+    return;
+  }
+  const auto& [numbers, bytes_each] = *piece.only;
+  sink(std::as_bytes(std::span(numbers)));
+  const size_t at_once = Conveyor::kPassageBytes / (bytes_each + sizeof(Tiers::Row)) + 1;
+  for (size_t done = 0; done < numbers.size(); done += at_once) {
+    std::vector<Tiers::Row> rows(std::min(at_once, numbers.size() - done));
+    std::vector<std::byte> passage(rows.size() * bytes_each);
+    for (size_t index = 0; index < rows.size(); ++index)
+      rows[index] = {const_cast<std::byte*>(&piece.memory[numbers[done + index] * bytes_each]),
+                     &passage[index * bytes_each]};
+    tiers_->read_rows(rows, bytes_each);
+    sink(passage);
+  }
 }
 
 void Saver::await(const void* address) {

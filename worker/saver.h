@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <list>
+#include <map>
 #include <unordered_map>
 
 #include "base/descriptor.h"
@@ -14,10 +15,16 @@ namespace meshwright {
 // `await` a piece before it overwrites, moves or frees it.
 class Saver {
  public:
+  // Of an offloaded piece. Only their numbers and then they are written, at the start of its place.
+  struct Rows {
+    std::vector<int64_t> numbers;
+    int64_t bytes_each = 0;
+  };
   struct File {
     std::function<Descriptor()> open;
     int64_t start = 0;  // From there on the pieces follow each other.
     std::vector<std::span<const std::byte>> pieces;
+    std::map<size_t, Rows> only;  // By piece.
   };
   // On the saver's thread. The problem is empty if all was written.
   using Done = std::function<void(std::vector<Descriptor> files, const std::string& problem)>;
@@ -45,10 +52,12 @@ class Saver {
     size_t file = 0;
     std::span<const std::byte> memory;
     int64_t offset = 0;
+    const Rows* only = nullptr;
   };
 
   void write_queue();
   void write(Piece piece);
+  void read_offloaded(const Piece& piece, const Backend::Sink& sink) const;
 
   Backend& backend_;
   const Tiers* tiers_;

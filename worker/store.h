@@ -33,6 +33,7 @@ class Store {
   // On the device, for as long as it lives, in room that a plan has left.
   at::Tensor allocate_cache(const TensorType& type);
   void put(int64_t handle, at::Tensor tensor, bool weight = false);
+  const at::Tensor& find(int64_t handle) const;
   // Some of its bytes, in host memory.
   at::Tensor download(int64_t handle, int64_t offset, int64_t bytes);
   // In the device's memory or in the tiers, where it stays until the saver has been asked for it.
@@ -46,7 +47,6 @@ class Store {
   void shrink();
 
  private:
-  const at::Tensor& find(int64_t handle) const;
   void erase(int64_t handle);
   // It may be slid from now on, for as long as it lives.
   const at::Tensor& track(const at::Tensor& tensor);

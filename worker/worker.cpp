@@ -88,7 +88,7 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
              std::min(Settings::parse(setup.settings).pins.memory_limit.value_or(INT64_MAX),
                       backend_->free_bytes().value_or(setup.host_bytes))),
       reader_(setup, rank, store_, activity),
-      writer_(setup, rank, link, saver_, store_, activity),
+      writer_(setup, rank, link, saver_, store_, offloader_.get(), activity),
       shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(setup.threads);
   wire::WorkerReadyT ready;

@@ -76,22 +76,31 @@ void FillOrders::add(Handle handle, const Holdings::Held& value, const Stored& s
   }
 }
 
+int FillOrders::source_for(const UserFile* file, const Stored::Copy& copy, size_t node) {
+  auto& sources = orders_[node].sources;
+  const auto [known, is_new] = sources_.try_emplace({node, file, copy.node, copy.name}, sources.size());
+  if (is_new) {
+    wire::SourceT& source = *sources.emplace_back(std::make_unique<wire::SourceT>());
+    if (file != nullptr) source.file = std::make_unique<wire::FileIdentityT>(file->identity());
+    source.name = copy.name;
+    if (file == nullptr && copy.node != roster_.ids[node]) source.node = concat(copy.endpoint);
+  }
+  return known->second;
+}
+
 wire::PartT FillOrders::describe(const Stored& stored, const Stored::Part& part, size_t node) {
   const Stored::Copy none{.offset = part.offset};
   const Stored::Copy& copy = part.file ? none : stored.copy_for(part, roster_, node);
-  auto& sources = orders_[node].sources;
-  const auto [known, is_new] = sources_.try_emplace({node, part.file.get(), copy.node, copy.name}, sources.size());
-  if (is_new) {
-    wire::SourceT& source = *sources.emplace_back(std::make_unique<wire::SourceT>());
-    if (part.file) source.file = std::make_unique<wire::FileIdentityT>(part.file->identity());
-    source.name = copy.name;
-    if (!part.file && copy.node != roster_.ids[node]) source.node = concat(copy.endpoint);
-  }
   wire::PartT flat;
-  flat.source = known->second;
+  flat.source = source_for(part.file.get(), copy, node);
   flat.offset = copy.offset;
   flat.region = flatten(part.region);
   flat.term = part.term;
+  if (copy.changes.rows > 0) {
+    flat.changed_rows = copy.changes.rows;
+    flat.changes_source = source_for(nullptr, {copy.node, copy.endpoint, copy.changes.name}, node);
+    flat.changes_offset = copy.changes.offset;
+  }
   return flat;
 }
 

@@ -11,12 +11,19 @@ namespace meshwright {
 
 // A value whose bytes lie in files, so that they need not pass through the script's process.
 struct Stored {
+  // So many rows that replace a copy's, in another file beside it, as a snapshot writes them.
+  struct Changes {
+    int64_t rows = 0;
+    std::string name;
+    int64_t offset = 0;
+  };
   // On a node's shelf.
   struct Copy {
     int node = 0;  // Its id.
     Endpoint endpoint;
     std::string name;
     int64_t offset = 0;
+    Changes changes;
   };
   // It lies in a user's file from `offset` on, or else in each of the copies.
   struct Part {
@@ -60,6 +67,7 @@ class FillOrders {
   std::map<size_t, wire::FillT>& by_node() { return orders_; }
 
  private:
+  int source_for(const UserFile* file, const Stored::Copy& copy, size_t node);
   wire::PartT describe(const Stored& stored, const Stored::Part& part, size_t node);
 
   const Roster& roster_;

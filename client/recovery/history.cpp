@@ -49,7 +49,7 @@ void History::take_snapshot(const Holdings& holdings) {
   std::erase_if(savings_, [](const auto& saving) { return saving.expired(); });
   savings_before_pending_ = savings_.size();
   uplink_.note_save();
-  pending_.emplace(next_id_++, uplink_.roster(), holdings.values());
+  pending_.emplace(next_id_++, uplink_.roster(), holdings.values(), &snapshot_);
   send(*pending_);
 }
 
@@ -113,6 +113,7 @@ void History::collect(bool waits) {
   bool written = true;
   for (const auto& [rank, saved] : *answers) {
     cost_seconds_ = std::max(cost_seconds_, saved.seconds);
+    taken.note_changes(rank, saved.changed);
     if (saved.problem.empty()) continue;
     if (written)
       problem_ = concat("the snapshot of ", taken.roster().name(taken.roster().node_of(rank), rank),
@@ -139,6 +140,7 @@ void History::collect(bool waits) {
   if (recording_) gap_.reset();
   wire::KeepT keep;
   keep.snapshot = snapshot_.id();
+  keep.bases = snapshot_.bases();
   uplink_.send_to_nodes(Message(keep));
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/error.h"
@@ -36,12 +37,13 @@ Descriptor open_on_shelf(const std::filesystem::path& folder, const std::string&
 
 std::string snapshot_name(int64_t snapshot, int rank) { return concat(kSnapshotPrefix, snapshot, '-', rank); }
 
-void remove_snapshots_before(const std::filesystem::path& folder, int64_t snapshot) {
+void remove_snapshots_before(const std::filesystem::path& folder, int64_t snapshot, std::span<const int64_t> except) {
   std::error_code ignored;
   for (const std::filesystem::path& file : std::filesystem::directory_iterator(folder, ignored)) {
     const std::string name = file.filename();
-    if (name.starts_with(kSnapshotPrefix) && std::strtoll(&name[kSnapshotPrefix.size()], nullptr, 10) < snapshot)
-      std::filesystem::remove(file, ignored);
+    if (!name.starts_with(kSnapshotPrefix)) continue;
+    const int64_t own = std::strtoll(&name[kSnapshotPrefix.size()], nullptr, 10);
+    if (own < snapshot && std::ranges::count(except, own) == 0) std::filesystem::remove(file, ignored);
   }
 }
 

@@ -18,7 +18,7 @@ void require_plain_name(const std::string& name);
 
 // A snapshot has a file for each rank that writes.
 std::string snapshot_name(int64_t snapshot, int rank);
-void remove_snapshots_before(const std::filesystem::path& folder, int64_t snapshot);
+void remove_snapshots_before(const std::filesystem::path& folder, int64_t snapshot, std::span<const int64_t> except);
 
 // For what is too large for memory: $TMPDIR, or else /var/tmp, which unlike /tmp is seldom held in memory.
 std::filesystem::path scratch_folder();

@@ -373,8 +373,9 @@ class Chooser {
     return role == Role::kExpert || (role == Role::kData ? pins_.data : pins_.tensor);
   }
 
+  // An axis without a role may divide nothing, which a job that asks to save memory has no use for.
   void release_roles() {
-    if (pins_.zero) return;
+    if (pins_.zero || pins_.offload == Offload::kAlways) return;
     std::vector<Candidate> released;
     for (const Searched& searched : searched_) {
       Candidate candidate = searched.candidate;

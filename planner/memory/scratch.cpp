@@ -155,9 +155,12 @@ int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
     // Before the run, the input may have to be copied to where it has room.
     if (compute != nullptr && ops::is<ops::Append>(compute->op))
       most = std::max(most, Block::aligned(plan.buffers[compute->op.outputs[0]].largest_bytes(1)));
+    if (compute != nullptr && ops::has_offloaded_operands(plan, compute->op)) {
+      most = std::max(most, ops::scratch_for_offloaded(plan, compute->op));
+      continue;
+    }
     if (compute == nullptr || needs_none(*compute)) continue;
-    const bool is_measured = !measured_.empty() && !ops::has_offloaded_operands(plan, compute->op);
-    const auto known = !is_measured ? measured_.end() : measured_.find(key_of(plan, compute->op));
+    const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));
     const int64_t kernel = known == measured_.end() ? estimate_scratch(plan, compute->op) : known->second.bytes;
     most = std::max(most, kernel + ops::routing_scratch(plan, compute->op));
   }

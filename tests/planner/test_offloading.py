@@ -78,6 +78,13 @@ def test_a_checkpoint_covers_what_is_offloaded(name, tmp_path):
     assert figures[1] == pytest.approx(figures[0], rel=1e-5)
 
 
+def test_a_snapshot_has_only_the_rows_that_have_changed():
+    settings = "memory.limit=12MiB memory.offload=auto recovery.snapshot_every=1ms"
+    snapshots = train("table", settings, ranks=2).succeeded().report["snapshots"]
+    assert snapshots["count"] > 1
+    assert MIB / 2 < snapshots["bytes"] < 8 * MIB  # Of 98.
+
+
 HOARD = """
 import torch
 torch.manual_seed(0)
@@ -127,7 +134,7 @@ def test_the_file_is_private_and_has_no_name_to_outlive_the_job(script):
 
 def test_a_full_disk_names_the_node_and_the_bytes(tmp_path):
     mount = 'mount -t tmpfs -o size=24m tmpfs "$0" && TMPDIR="$0" exec "$@"'
-    prefix = "unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path
+    prefix = "unshare", "--mount", "sh", "-c", mount, tmp_path
     outcome = train("layers", "memory.limit=12MiB memory.offload=auto recovery.max_restarts=0", prefix=prefix)
     assert outcome.code != 0
     assert re.search(r"rank 0 on 127.0.0.1:\d+: its disk has no room to offload \d+ more bytes", outcome.err)

@@ -27,6 +27,7 @@ Kernel cached_rows_kernel(const KernelSpec& spec, Offloader& offloader) {
       if (table.numel() == 0) return {table};
       if (table.use_count() > 1) table = offloader.clone(table);
       offloader.cache_of(table, least_bytes).add(rows, in[ops::AddListedRows::kRows]);
+      if (ChangedRows* changes = offloader.changes_of(table)) changes->add(rows);
       return {table};
     }
     const int64_t misses = offloader.cache_of(table, least_bytes).take(rows, result.view({-1, table.size(1)}));

@@ -34,6 +34,7 @@ at::Tensor Offloader::allocate(const Shape& shape, at::ScalarType dtype) {
   if (product(shape) == 0) return at::empty(shape, device_.target.options(dtype));
   auto release = [this](void* block) {
     caches_.erase(block);
+    changes_.erase(block);
     tiers_.release(block);
   };
   return at::from_blob(tiers_.allocate(product(shape) * at::elementSize(dtype)), shape, release, at::dtype(dtype));
@@ -107,6 +108,15 @@ RowCache& Offloader::cache_of(const at::Tensor& table, int64_t least_bytes) {
 void Offloader::settle(const at::Tensor& offloaded) {
   if (const auto known = caches_.find(offloaded.const_data_ptr()); known != caches_.end())
     known->second.cache.write_back();
+}
+
+void Offloader::follow_changes(const at::Tensor& offloaded, ChangedRows::Base base) {
+  changes_.insert_or_assign(offloaded.const_data_ptr(), ChangedRows(base, offloaded.size(0)));
+}
+
+ChangedRows* Offloader::changes_of(const at::Tensor& offloaded) {
+  const auto found = changes_.find(offloaded.const_data_ptr());
+  return found == changes_.end() ? nullptr : &found->second;
 }
 
 void Offloader::drop_caches() {

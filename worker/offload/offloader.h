@@ -5,6 +5,7 @@
 #include "base/task_thread.h"
 #include "comm/collectives/queues.h"
 #include "kernels/common/kernel.h"
+#include "worker/offload/changed_rows.h"
 #include "worker/offload/conveyor.h"
 #include "worker/offload/row_cache.h"
 
@@ -54,6 +55,10 @@ class Offloader {
   void settle(const at::Tensor& offloaded);
   void drop_caches();
 
+  // From now on, for as long as the value's memory lasts. Null until then.
+  void follow_changes(const at::Tensor& offloaded, ChangedRows::Base base);
+  ChangedRows* changes_of(const at::Tensor& offloaded);
+
  private:
   struct Lane {
     Conveyor conveyor;
@@ -69,8 +74,9 @@ class Offloader {
   Device device_;
   Tiers tiers_;
   Conveyor own_;
-  std::map<const void*, Cached> caches_;  // By the table's address.
-  double cached_share_ = 0;               // Of a table that gets a cache now.
+  std::map<const void*, Cached> caches_;        // By the table's address.
+  std::map<const void*, ChangedRows> changes_;  // Likewise.
+  double cached_share_ = 0;                     // Of a table that gets a cache now.
   Figures figures_;
   Lane fetching_;
   Lane offloading_;
