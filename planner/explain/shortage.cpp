@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iomanip>
 
+#include "ops/offloading.h"
 #include "planner/explain/memory_breakdown.h"
 #include "planner/explain/summary.h"
 
@@ -59,6 +60,15 @@ std::string advise_on_devices(Step step, Conditions conditions, int64_t peak_byt
                 spell_bytes(static_cast<double>(peak_bytes)), '.');
 }
 
+// A first step makes its state where a later one fetches it. What is larger than this is streamed in both.
+int64_t later_fetches(const Step& step) {
+  int64_t bytes = 0;
+  for (const Step::Slot& slot : step.slots) {
+    if (slot.born) bytes = std::max(bytes, step.graph.values[step.graph.ops[slot.first_port].outputs[0]].bytes());
+  }
+  return 2 * std::min(bytes, 2 * ops::kStreamedBytes);
+}
+
 std::string advise_on_offloading(Step step, Conditions conditions) {
   if (conditions.pins.may_offload()) return {};
   conditions.pins.offload = Offload::kAuto;
@@ -74,7 +84,7 @@ std::string advise_on_offloading(Step step, Conditions conditions) {
 }  // namespace
 
 std::string explain_shortage(const Choice& leanest, Step step, const Conditions& conditions, bool updates_weights) {
-  const int64_t peak = leanest.plan.peak_bytes;
+  const int64_t peak = leanest.plan.peak_bytes + (conditions.pins.may_offload() ? later_fetches(step) : 0);
   const int64_t limit = conditions.hardware.memory_bytes;
   const int ranks = conditions.hardware.ranks();
   int64_t weight_bytes = 0;
