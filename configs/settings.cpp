@@ -38,7 +38,8 @@ void each_key(auto& s, auto visit) {
   visit("memory.limit", s.pins.memory_limit, &Reading::capacity_or_auto);
   visit("memory.recompute", s.pins.recompute, read_recompute);
   visit("memory.offload", s.pins.offload, read_offload);
-  visit("memory.host_limit", s.host_bytes, &Reading::bytes_or_auto);
+  visit("memory.host_limit", s.host_bytes,
+        [](R& value) { return value.text() == "0" ? std::optional<int64_t>(0) : value.capacity_or_auto(); });
   visit("memory.saved_activations", s.saved_activation_bytes, &Reading::bytes_or_auto);
   visit("plans.cached_ops", s.cached_ops, [](R& value) { return value.integer(0, INT32_MAX); });
   visit("kernels.tuned", s.tuned_kernels, &Reading::flag);

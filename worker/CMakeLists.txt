@@ -3,7 +3,8 @@ meshwright_library(offload
   USES collectives kernels)
 
 meshwright_library(worker
-  SOURCES activity.cpp calibration.cpp constant_cache.cpp copies.cpp executor.cpp file_reader.cpp file_writer.cpp
+  SOURCES activity.cpp calibration.cpp constant_cache.cpp copies.cpp executor.cpp executor_offloading.cpp
+          op_error.cpp file_reader.cpp file_writer.cpp
           listening.cpp loaded_plans.cpp op_libraries.cpp router.cpp saver.cpp scratch_measurement.cpp serve.cpp slot.cpp store.cpp
           tracer.cpp waiting_time.cpp worker.cpp cpu/backend.cpp
   USES collectives files transports settings kernels offload)

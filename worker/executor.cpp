@@ -6,29 +6,13 @@
 
 #include <numeric>
 #include "ir/channels_last.h"
-#include "kernels/common/pool.h"
 #include "ops/layouts.h"
 #include "ops/offloading.h"
-#include "worker/offload/kernels.h"
 
 namespace meshwright {
 namespace {
 
 std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
-
-wire::ErrorKind kind_of(const std::exception& error) {
-  if (dynamic_cast<const c10::IndexError*>(&error) != nullptr) return wire::ErrorKind::Index;
-  return dynamic_cast<const OutOfMemory*>(&error) != nullptr ? wire::ErrorKind::Memory : wire::ErrorKind::Other;
-}
-
-template <class Body>
-void blaming(const Op& op, Body body) {
-  try {
-    body();
-  } catch (const std::exception& error) {
-    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin, kind_of(error));
-  }
-}
 
 // A value is partial in one way at most, on however many axes.
 Reduction reduction_of(const Buffer& buffer) {
@@ -43,11 +27,6 @@ const Stage& stage_of(const Plan& plan, int rank) {
 }
 
 }  // namespace
-
-std::string text_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch == nullptr ? error.what() : from_torch->what_without_backtrace();
-}
 
 Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Sizing sizing, Offloader* offloader)
     : plan_(std::move(plan)),
@@ -200,11 +179,6 @@ std::optional<Queues::Receipt>& Executor::receipt(int position, int micro_batch)
   return running_[key_of(position, micro_batch)];
 }
 
-Offloader& Executor::offloader() const {
-  require(offloader_ != nullptr, "a plan offloads, but the job's memory.offload is never");
-  return *offloader_;
-}
-
 void Executor::await(std::optional<Queues::Receipt>& receipt) {
   if (receipt) queues_.wait(*std::exchange(receipt, std::nullopt));
 }
@@ -301,46 +275,6 @@ std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& ste
           copies_.value().equalise(plan_.buffers[op.outputs[index]], targets[index]->tensor);
       }
     });
-  };
-}
-
-std::function<void(Scalars)> Executor::prepare_offloaded(const Compute& compute, Work& work, const Step& step) {
-  std::vector<Slot*> sources;
-  std::vector<Slot*> targets;
-  for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, step.micro_batch));
-  for (const BufferId id : compute.op.outputs) targets.push_back(slot(id, step.micro_batch));
-  const bool writes_there = plan_.buffers[compute.op.outputs.at(0)].offloaded;
-  return [=, this, &work, dying = step.dying](Scalars scalars) {
-    blaming(work.share.op, [&] {
-      if (!work.kernel) work.kernel = offloaded_kernel({plan_.buffers, work.share.op, work.seat, target_}, offloader());
-      Tensors inputs;
-      for (const Slot* source : sources) inputs.push_back(source->tensor);
-      for (Slot* gone : dying) gone->tensor.reset();
-      if (!writes_there) return compute_into(work.kernel, inputs, scalars, targets);
-      Tensors results = work.kernel(inputs, scalars);
-      for (size_t index = 0; index < targets.size(); ++index) targets[index]->tensor = std::move(results.at(index));
-    });
-  };
-}
-
-std::function<void(Scalars)> Executor::prepare_crossing(const Boxing& boxing, const Step& step) {
-  return [this, &boxing, micro_batch = step.micro_batch,
-          &crossing = crossing_[key_of(step.position, step.micro_batch)]](Scalars) {
-    const bool fetches = boxing.kind == BoxingKind::kFetch;
-    for (const auto& [from, to] : boxing.conversions) {
-      const at::Tensor& source = slot(from, micro_batch)->tensor;
-      Slot& target = *slot(to, micro_batch);
-      if (fetches) {
-        crossing.copies.emplace_back(source, target.make());
-        continue;
-      }
-      const bool images = moves_channels_last(plan_.buffers[from], plan_.buffers[to]);
-      target.tensor = offloader().allocate(source.sizes().vec(), source.scalar_type());
-      crossing.copies.emplace_back(
-          source.contiguous(images ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous), target.tensor);
-    }
-    if (observer_ != nullptr) observer_->on_transfer_end();
-    crossing.ended = offloader().begin(crossing.copies, fetches);
   };
 }
 

@@ -3,26 +3,15 @@
 #include <map>
 
 #include "comm/collectives/queues.h"
-#include "comm/control/message.h"
 #include "ir/sizing.h"
 #include "worker/constant_cache.h"
 #include "worker/copies.h"
 #include "worker/offload/offloader.h"
+#include "worker/op_error.h"
 #include "worker/router.h"
 #include "worker/slot.h"
 
 namespace meshwright {
-
-// An op that failed, and the recorded call that it came from.
-class OpError : public Error {
- public:
-  OpError(const std::string& text, int call, wire::ErrorKind mishap) : Error(text), origin(call), kind(mishap) {}
-  int origin;
-  wire::ErrorKind kind;
-};
-
-// Without PyTorch's backtrace.
-std::string text_of(const std::exception& error);
 
 // Follows a run, on the thread that makes it.
 class RunObserver {

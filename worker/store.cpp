@@ -91,12 +91,14 @@ const at::Tensor& Store::dense(int64_t handle) {
   const auto roomy = roomy_.extract(handle);
   if (!roomy) return find(handle);
   at::Tensor& tensor = values_.at(handle);
+  marks_.erase(handle);
+  // A tiny one lies outside the pool.
+  if (!pool_.contains(tensor.const_data_ptr())) return tensor = tensor.clone(at::MemoryFormat::Contiguous);
   const int64_t count = product(std::span(tensor.sizes()).first(roomy.mapped()));
   const auto bytes = static_cast<int64_t>(tensor.nbytes());
   const c10::Storage storage = tensor.storage();
   pool_.close_gaps(tensor.data_ptr(), count, bytes / count, static_cast<int64_t>(storage.nbytes()) / count);
   storage.set_nbytes(bytes);
-  marks_.erase(handle);
   return tensor = tensor_in(storage, tensor.sizes(), tensor.scalar_type());
 }
 

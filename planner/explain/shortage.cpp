@@ -106,7 +106,8 @@ std::string explain_shortage(const Choice& leanest, Step step, const Conditions&
       text << (place == 0 ? "  " : ", ") << path << ' ' << spell_bytes(static_cast<double>(bytes));
     }
   }
-  text << '\n' << advise_on_devices(step, conditions, peak) << advise_on_offloading(std::move(step), conditions);
+  text << '\n' << advise_on_devices(step, conditions, peak);
+  text << advise_on_offloading(std::move(step), conditions);
   if (conditions.pins.recompute == Recompute::kNever)
     text << "\nmemory.recompute is never, which keeps every activation.";
   if (!updates_weights && weight_bytes > 0) {

@@ -10,9 +10,9 @@
 namespace meshwright {
 namespace {
 
-class Offloader {
+class Spiller {
  public:
-  Offloader(Draft& draft, const std::vector<int>& successors, const CostModel& costs)
+  Spiller(Draft& draft, const std::vector<int>& successors, const CostModel& costs)
       : draft_(draft),
         costs_(costs),
         absences_(draft, successors),
@@ -227,7 +227,7 @@ class Offloader {
 
 std::vector<bool> offload(Draft& draft, const MemoryOptions& memory, const std::vector<int>& successors,
                           const CostModel& costs, int64_t most_operand_bytes) {
-  return Offloader(draft, successors, costs).run(memory.offloaded, most_operand_bytes);
+  return Spiller(draft, successors, costs).run(memory.offloaded, most_operand_bytes);
 }
 
 }  // namespace meshwright

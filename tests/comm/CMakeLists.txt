@@ -18,7 +18,8 @@ endif()
 set(watched comm/collectives/mover.cpp comm/collectives/polled_queues.cpp comm/collectives/reduce.cpp
             comm/collectives/route.cpp comm/transports/nccl/communicators.cpp comm/transports/nccl/nccl_library.cpp
             comm/transports/nccl/nccl_queues.cpp ir/region.cpp worker/constant_cache.cpp worker/copies.cpp
-            worker/executor.cpp worker/offload/conveyor.cpp worker/offload/kernels.cpp worker/offload/offloader.cpp
+            worker/executor.cpp worker/executor_offloading.cpp worker/op_error.cpp
+            worker/offload/conveyor.cpp worker/offload/kernels.cpp worker/offload/offloader.cpp
             worker/offload/row_cache.cpp worker/offload/tiers.cpp worker/router.cpp worker/slot.cpp)
 list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp

@@ -121,7 +121,7 @@ def test_models_train_as_on_the_cpu(workers, pins):
 @pytest.mark.skipif(not ACCEPTANCE.exists(), reason=f"there is no {ACCEPTANCE}")
 @pytest.mark.parametrize("share", range(4))
 @pytest.mark.parametrize("cases", ["core.py", "models.py"])
-@pytest.mark.parametrize("layout", ["single", "pipe2", "random3", "data2-tensor2"])
+@pytest.mark.parametrize("layout", ["single", "pipe2", "random3", "data2-tensor2", "offload"])
 def test_the_acceptance_cases_equal_plain_pytorch(layout, cases, share):
     if layout != "single" and GPUS < 4:
         pytest.skip("it needs 4 GPUs")

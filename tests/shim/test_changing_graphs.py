@@ -80,6 +80,45 @@ def test_a_cache_grows_in_place_and_gives_way_to_what_needs_its_room(script, ran
     assert often["arena_bytes"] < 1 << 20
 
 
+TINY_GROWTH = """
+import torch
+def grow(device):
+    rows, seen = torch.zeros(2, 2, dtype=torch.uint8).to(device), []
+    for step in range(12):
+        rows = torch.cat([rows, rows[:, -1:] + torch.tensor([[1], [2]], dtype=torch.uint8).to(device)], 1)
+        seen.append(rows.tolist())
+    return seen
+assert grow("mesh") == grow("cpu")
+"""
+
+
+def test_a_tiny_tensor_may_be_read_while_it_grows(script):
+    report = launch("--set=recovery.max_restarts=0", script(TINY_GROWTH)).succeeded().report
+    assert len(report["plans"]) <= 4
+
+
+LARGE_CACHE = """
+import torch, transformers as hf
+torch.manual_seed(0)
+sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=4, head_dim=256, num_hidden_layers=8)
+model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=64, initializer_range=0.1, **sizes))
+prompt, options = torch.randint(3, 64, (2, 100)), dict(max_new_tokens=40, min_new_tokens=40, do_sample=False)
+expected = model.generate(prompt, **options)
+assert model.cuda().generate(prompt.cuda(), **options).cpu().equal(expected)
+"""
+
+
+def test_a_cache_that_takes_half_the_memory_is_neither_copied_nor_computed_for_each_token(script):
+    free, limited = (
+        launch("--set", f"memory.limit={limit}MiB", script(LARGE_CACHE)).succeeded().report for limit in (1024, 36)
+    )
+    assert limited["ranks"][0]["flops"] < 2 * free["ranks"][0]["flops"]
+    for report in free, limited:
+        often = max(report["plans"], key=lambda plan: plan["runs"])
+        assert often["runs"] > 20
+        assert often["arena_bytes"] < 2 << 20  # The cache ends with 17 MiB.
+
+
 SAMPLING = """
 import torch
 from torch import nn

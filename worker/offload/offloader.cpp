@@ -13,12 +13,12 @@ constexpr double kCachesShare = 0.875;
 // A table whose every row has a place still needs spare ways, as its rows fall unevenly into the sets.
 constexpr int64_t kMostWaysPerRow = 2;
 
-std::span<std::byte> memory_of(const at::Tensor& dense) {
+std::span<std::byte> span_of(const at::Tensor& dense) {
   return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
 }
 
 std::byte* row_of(const at::Tensor& dense, int64_t row) {
-  return memory_of(dense).data() + row * dense.stride(0) * dense.element_size();
+  return span_of(dense).data() + row * dense.stride(0) * dense.element_size();
 }
 
 }  // namespace
@@ -41,8 +41,8 @@ at::Tensor Offloader::allocate(const Shape& shape, at::ScalarType dtype) {
 }
 
 std::function<void(const Conveyor&)> Offloader::prepare(const Copy& ends, const Mark& after) {
-  const std::span<std::byte> from = memory_of(ends.first);
-  const std::span<std::byte> to = memory_of(ends.second);
+  const std::span<std::byte> from = span_of(ends.first);
+  const std::span<std::byte> to = span_of(ends.second);
   require(from.size() == to.size(), "an offloaded value has another size than its plan expects");
   if (from.empty()) return [](const Conveyor&) {};
   if (holds(ends.second)) return [=](const Conveyor& conveyor) { conveyor.offload(from, to.data(), after); };
@@ -66,11 +66,11 @@ std::future<void> Offloader::begin(const std::vector<Copy>& copies, bool fetches
 }
 
 void Offloader::fetch_rows(const at::Tensor& offloaded, int64_t first, const at::Tensor& part) {
-  own_.fetch(row_of(offloaded, first), memory_of(part), device_.queues.mark());
+  own_.fetch(row_of(offloaded, first), span_of(part), device_.queues.mark());
 }
 
 void Offloader::offload_rows(const at::Tensor& part, const at::Tensor& offloaded, int64_t first) {
-  own_.offload(memory_of(part), row_of(offloaded, first), device_.queues.mark());
+  own_.offload(span_of(part), row_of(offloaded, first), device_.queues.mark());
 }
 
 at::Tensor Offloader::clone(const at::Tensor& offloaded) {
@@ -79,8 +79,8 @@ at::Tensor Offloader::clone(const at::Tensor& offloaded) {
   std::vector<std::byte> passage(std::min(offloaded.nbytes(), Conveyor::kPassageBytes));
   for (size_t done = 0; done < offloaded.nbytes(); done += passage.size()) {
     const std::span part = std::span(passage).first(std::min(passage.size(), offloaded.nbytes() - done));
-    tiers_.read(&memory_of(offloaded)[done], part);
-    tiers_.write(&memory_of(copy)[done], part);
+    tiers_.read(&span_of(offloaded)[done], part);
+    tiers_.write(&span_of(copy)[done], part);
   }
   return copy;
 }
@@ -101,7 +101,7 @@ RowCache& Offloader::cache_of(const at::Tensor& table, int64_t least_bytes) {
   const Steering into_pool;
   at::Tensor memory = device_.allocate_cache(
       {static_cast<DType>(table.scalar_type()), {std::max(wanted, least_bytes / row_bytes), table.size(1)}});
-  Cached made{{tiers_, memory_of(table).data(), std::move(memory)}, static_cast<int64_t>(table.nbytes())};
+  Cached made{{tiers_, span_of(table).data(), std::move(memory)}, static_cast<int64_t>(table.nbytes())};
   return caches_.emplace(table.const_data_ptr(), std::move(made)).first->second.cache;
 }
 

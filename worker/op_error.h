@@ -1,0 +1,30 @@
+#pragma once
+
+#include "comm/control/message.h"
+#include "ir/graph.h"
+
+namespace meshwright {
+
+// An op that failed, and the recorded call that it came from.
+class OpError : public Error {
+ public:
+  OpError(const std::string& text, int call, wire::ErrorKind mishap) : Error(text), origin(call), kind(mishap) {}
+  int origin;
+  wire::ErrorKind kind;
+};
+
+// Without PyTorch's backtrace.
+std::string text_of(const std::exception& error);
+wire::ErrorKind kind_of(const std::exception& error);
+
+// Whatever the body throws becomes the op's error.
+template <class Body>
+void blaming(const Op& op, Body body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin, kind_of(error));
+  }
+}
+
+}  // namespace meshwright
