@@ -10,6 +10,13 @@
 
 namespace meshwright::ops {
 
+bool may_be_lazy(const Buffer& buffer) {
+  constexpr int64_t kLeastBytes = int64_t{8} << 20;
+  constexpr int64_t kWidest = 1 << 13;
+  return buffer.offloaded && buffer.type.rank() == 2 && buffer.type.shape[1] <= kWidest &&
+         buffer.type.bytes() >= kLeastBytes && std::ranges::none_of(buffer.layout, &Sbp::is_partial);
+}
+
 bool touches_rows(const Op& op) { return has(op, Trait::kLooksUp); }
 
 bool can_stream(const Plan& plan, const Op& op) {

@@ -8,6 +8,11 @@ namespace meshwright::ops {
 // One that streams does so in parts of about this size, or of one row.
 constexpr int64_t kStreamedBytes = int64_t{1} << 20;
 
+// A large matrix that is made from nothing is not made until it is needed, and a table only row by row. That takes
+// scratch memory in any instruction that touches it.
+constexpr int64_t kRecipeScratchBytes = int64_t{1} << 20;
+bool may_be_lazy(const Buffer& buffer);
+
 // It reads or updates some rows of its first input, by way of a cache on the device.
 bool touches_rows(const Op& op);
 // It is pointwise, and each of its operands is either one number or lies as its results do.

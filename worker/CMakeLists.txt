@@ -1,10 +1,11 @@
 meshwright_library(offload
-  SOURCES offload/conveyor.cpp offload/kernels.cpp offload/offloader.cpp offload/row_cache.cpp offload/tiers.cpp
-  USES collectives kernels)
+  SOURCES offload/conveyor.cpp offload/kernels.cpp offload/lazy_rows.cpp offload/offloader.cpp offload/recipe.cpp
+          offload/row_cache.cpp offload/tiers.cpp
+  USES collectives files kernels)
 
 meshwright_library(worker
   SOURCES activity.cpp calibration.cpp constant_cache.cpp copies.cpp executor.cpp executor_offloading.cpp
-          op_error.cpp file_reader.cpp file_writer.cpp
+          lazy_filling.cpp op_error.cpp file_reader.cpp file_writer.cpp
           listening.cpp loaded_plans.cpp op_libraries.cpp router.cpp saver.cpp scratch_measurement.cpp serve.cpp slot.cpp store.cpp
           tracer.cpp waiting_time.cpp worker.cpp cpu/backend.cpp
   USES collectives files transports settings kernels offload)

@@ -3,9 +3,13 @@
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 
+#include <numeric>
+
 #include "comm/files/jpeg.h"
 #include "comm/files/shelf_files.h"
 #include "configs/settings.h"
+#include "ops/offloading.h"
+#include "worker/lazy_filling.h"
 
 namespace meshwright {
 
@@ -14,6 +18,8 @@ namespace {
 std::span<std::byte> bytes_in(const at::Tensor& dense) {
   return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
 }
+
+bool has_recipe(const std::unique_ptr<wire::PartT>& part) { return part->recipe_bytes > 0; }
 
 }  // namespace
 
@@ -39,15 +45,59 @@ void FileReader::read(const wire::FillT& order, int source, int64_t offset, std:
   }
 }
 
-// The changed rows ascend, so those within a stretch of the part follow each other.
-void FileReader::apply_changes(const wire::FillT& order, const wire::PartT& part, int64_t row_bytes, int64_t offset,
-                               std::span<std::byte> into, Opened& opened) {
+const std::vector<int64_t>& FileReader::changed_rows(const wire::FillT& order, const wire::PartT& part,
+                                                     Opened& opened) {
   std::vector<int64_t>& numbers = opened.changed_rows[&part];
-  if (numbers.empty()) {
+  if (numbers.empty() && part.changed_rows > 0) {
     numbers.resize(part.changed_rows);
     read(order, part.changes_source, part.changes_offset, std::as_writable_bytes(std::span(numbers)), opened);
     require(std::ranges::is_sorted(numbers), "a snapshot's changed rows are out of order");
   }
+  return numbers;
+}
+
+// The table is lazy again, with the rows that its parts had stored. A part that had been made in full has all of its.
+at::Tensor FileReader::fill_lazily(const wire::FillT& order, const wire::FillingT& value,
+                                   const std::vector<FilePart>& parts, const Region& piece, Opened& opened) {
+  require(store_.offloader() != nullptr && parts.size() == value.parts.size(), "a stored table cannot be lazy here");
+  Offloader& offloader = *store_.offloader();
+  store_.make_room(ops::kRecipeScratchBytes);
+  auto rows_begin = [](const wire::PartT& part) {
+    return part.changes_offset + part.changed_rows * int64_t{sizeof(int64_t)};
+  };
+  auto row_bytes = [&](const FilePart& part) {
+    return shape_of(part.region).at(1) * item_size(static_cast<DType>(value.stored));
+  };
+  const auto first = std::ranges::find_if(value.parts, has_recipe) - value.parts.begin();
+  const wire::PartT& model = *value.parts[first];
+  Bytes encoded(model.recipe_bytes);
+  read(order, model.changes_source, rows_begin(model) + model.changed_rows * row_bytes(parts[first]), encoded, opened);
+  std::shared_ptr<Recipe> recipe = Recipe::decode(encoded, offloader.target());
+  // New workers in the old ones' places get their pieces as values of their own.
+  if (recipe->whole().shape == value.type->shape) recipe = recipe->for_piece(piece);
+  require(recipe->type().shape == shape_of(piece), "a stored table's recipe is for another shape");
+  at::Tensor table = offloader.allocate_lazily(std::move(recipe));
+  for (size_t index = 0; index < parts.size() && table.numel() > 0; ++index) {
+    const wire::PartT& part = *value.parts[index];
+    LazyRows& lazy = *offloader.lazy_rows_of(table);
+    if (part.recipe_bytes == 0) {
+      std::vector<int64_t> all(shape_of(parts[index].region)[0]);
+      std::iota(all.begin(), all.end(), 0);
+      overlay_rows(lazy, piece, parts[index], all);
+      continue;
+    }
+    auto read_rows = [&](int64_t offset, std::span<std::byte> into) {
+      read(order, part.changes_source, rows_begin(part) + offset, into, opened);
+    };
+    overlay_rows(lazy, piece, {parts[index].region, read_rows}, changed_rows(order, part, opened));
+  }
+  return table;
+}
+
+// The changed rows ascend, so those within a stretch of the part follow each other.
+void FileReader::apply_changes(const wire::FillT& order, const wire::PartT& part, int64_t row_bytes, int64_t offset,
+                               std::span<std::byte> into, Opened& opened) {
+  const std::vector<int64_t>& numbers = changed_rows(order, part, opened);
   const int64_t end = offset + std::ssize(into);
   const auto first = std::ranges::lower_bound(numbers, offset / row_bytes);
   const std::span within(first, std::ranges::upper_bound(numbers, (end - 1) / row_bytes));
@@ -88,6 +138,10 @@ int64_t FileReader::fill(const wire::FillT& order) {
                                    }});
     }
     const Region piece = piece_of(type.shape, placement.layout, placement.mesh, rank_);
+    if (std::ranges::any_of(value->parts, has_recipe)) {
+      store_.put(value->handle, fill_lazily(order, *value, terms[0], piece, opened), value->weight);
+      continue;
+    }
     const at::Tensor tensor = store_.allocate({type.dtype, shape_of(piece)});
     const at::Tensor host = store_.staging_for(tensor);
     for (const auto& [term, parts] : terms)

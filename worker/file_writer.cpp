@@ -39,29 +39,57 @@ std::vector<std::span<const std::byte>> FileWriter::pieces_of(const std::vector<
   return pieces;
 }
 
-// Leaves out the rows that a base has. Once half of a piece would have to be written, all is, as a new base.
+// Leaves out the rows that a recipe makes or a base has. Once half of a piece would have to be written, all is, as a
+// new base.
 std::vector<wire::Changed> FileWriter::keep_to_changes(const wire::SaveT& order, Saver::File& file) {
+  Offloader* offloader = store_.offloader();
   std::vector<wire::Changed> changed;
   int64_t offset = 0;
   for (size_t index = 0; index < file.pieces.size(); offset += std::ssize(file.pieces[index++])) {
     const at::Tensor& tensor = store_.find(order.handles[index]);
-    if (!order.may_be_base || !store_.is_offloaded(tensor) || tensor.dim() == 0) continue;
+    if (!store_.is_offloaded(tensor) || tensor.dim() == 0) continue;
     const int64_t bytes = std::ssize(file.pieces[index]);
-    const ChangedRows* rows = offloader_->changes_of(tensor);
-    const int64_t used = rows == nullptr ? bytes : rows->count() * (bytes / tensor.size(0) + int64_t{sizeof(int64_t)});
-    if (rows == nullptr || 2 * used > bytes || std::ranges::count(order.bases, rows->base().snapshot) == 0) {
-      offloader_->follow_changes(tensor, {order.snapshot, offset});
+    Saver::Rows rows{.bytes_each = bytes / tensor.size(0)};
+    const int64_t listed_bytes = rows.bytes_each + int64_t{sizeof(int64_t)};
+    const ChangedRows* changes = offloader->changes_of(tensor);
+    ChangedRows::Base base{-1};
+    if (const LazyRows* lazy = offloader->lazy_rows_of(tensor)) {
+      rows.numbers = lazy->stored_rows();
+      for (const int64_t row : rows.numbers) rows.addresses.push_back(lazy->find(row));
+      rows.recipe = lazy->recipe->encode();
+      rows.owners = lazy->blocks();
+    } else if (changes != nullptr && 2 * changes->count() * listed_bytes <= bytes &&
+               std::ranges::count(order.bases, changes->base().snapshot) > 0) {
+      base = changes->base();
+      rows.numbers = changes->list();
+      for (const int64_t row : rows.numbers)
+        rows.addresses.push_back(static_cast<std::byte*>(tensor.data_ptr()) + row * rows.bytes_each);
+    } else {
+      if (order.may_be_base) offloader->follow_changes(tensor, {order.snapshot, offset});
       continue;
     }
-    file.only[index] = {rows->list(), bytes / tensor.size(0)};
-    changed.emplace_back(order.handles[index], rows->count(), rows->base().snapshot, rows->base().offset, offset + used,
-                         bytes - used);
+    const int64_t used = std::ssize(rows.numbers) * listed_bytes + std::ssize(rows.recipe);
+    changed.emplace_back(order.handles[index], std::ssize(rows.numbers), base.snapshot, base.offset,
+                         std::ssize(rows.recipe), offset + used, bytes - used);
+    file.only[index] = std::move(rows);
   }
   return changed;
 }
 
+// A lazy table that would not fit its place in the file as a list of rows is made in full.
+void FileWriter::settle_crowded(const std::vector<int64_t>& handles) {
+  for (const int64_t handle : handles) {
+    const at::Tensor& tensor = store_.find(handle);
+    const LazyRows* lazy = store_.is_offloaded(tensor) ? store_.offloader()->lazy_rows_of(tensor) : nullptr;
+    if (lazy == nullptr) continue;
+    const size_t used = lazy->stored() * (lazy->row_bytes + sizeof(int64_t)) + lazy->recipe->encode().size();
+    if (2 * used > tensor.nbytes()) store_.settle(handle);
+  }
+}
+
 void FileWriter::write_snapshot(const wire::SaveT& order) {
   auto open = [this, id = order.snapshot] { return open_on_shelf(shelf_, snapshot_name(id, rank_), Access::kWrite); };
+  settle_crowded(order.handles);
   activity_.set_saving(true);
   std::vector<Saver::File> files = {{open, 0, pieces_of(order.handles)}};
   std::vector<wire::Changed> changed = keep_to_changes(order, files[0]);
@@ -81,6 +109,9 @@ void FileWriter::write_snapshot(const wire::SaveT& order) {
 
 void FileWriter::write_shards(const wire::WriteShardsT& order) {
   const auto folder = find_folder(roots_, order.folder);
+  for (const auto& shard : order.shards) {
+    for (const int64_t handle : shard->handles) store_.settle(handle);
+  }
   std::vector<Saver::File> files;
   for (const auto& shard : order.shards) {
     auto open = [this, folder, name = shard->name, header = shard->header, mode = order.mode & kReadAndWrite] {

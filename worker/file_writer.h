@@ -10,12 +10,11 @@ namespace meshwright {
 class FileWriter {
  public:
   FileWriter(const wire::ConfigureT& setup, int rank, const WorkerLink& link, Saver& saver, Store& store,
-             Offloader* offloader, Activity& activity)
+             Activity& activity)
       : rank_(rank),
         link_(link),
         saver_(saver),
         store_(store),
-        offloader_(offloader),
         activity_(activity),
         roots_(setup.data_roots),
         shelf_(setup.folder) {}
@@ -25,15 +24,15 @@ class FileWriter {
 
  private:
   std::vector<std::span<const std::byte>> pieces_of(const std::vector<int64_t>& handles);
-  // Returns its checksum.
+  void settle_crowded(const std::vector<int64_t>& handles);
   std::vector<wire::Changed> keep_to_changes(const wire::SaveT& order, Saver::File& file);
+  // Returns its checksum.
   std::string seal(const Descriptor& shard, bool makes_durable);
 
   int rank_;
   const WorkerLink& link_;
   Saver& saver_;
   Store& store_;
-  Offloader* offloader_;
   Activity& activity_;
   DataRoots roots_;
   std::filesystem::path shelf_;

@@ -77,18 +77,18 @@ void Saver::read_offloaded(const Piece& piece, const Backend::Sink& sink) const 
     }
     return;
   }
-  const auto& [numbers, bytes_each] = *piece.only;
+  const auto& [numbers, addresses, bytes_each, recipe, owners] = *piece.only;
   sink(std::as_bytes(std::span(numbers)));
   const size_t at_once = Conveyor::kPassageBytes / (bytes_each + sizeof(Tiers::Row)) + 1;
   for (size_t done = 0; done < numbers.size(); done += at_once) {
     std::vector<Tiers::Row> rows(std::min(at_once, numbers.size() - done));
     std::vector<std::byte> passage(rows.size() * bytes_each);
     for (size_t index = 0; index < rows.size(); ++index)
-      rows[index] = {const_cast<std::byte*>(&piece.memory[numbers[done + index] * bytes_each]),
-                     &passage[index * bytes_each]};
+      rows[index] = {addresses[done + index], &passage[index * bytes_each]};
     tiers_->read_rows(rows, bytes_each);
     sink(passage);
   }
+  sink(recipe);
 }
 
 void Saver::await(const void* address) {

@@ -15,10 +15,13 @@ namespace meshwright {
 // `await` a piece before it overwrites, moves or frees it.
 class Saver {
  public:
-  // Of an offloaded piece. Only their numbers and then they are written, at the start of its place.
+  // Of an offloaded piece. Only their numbers, they themselves and the recipe are written, at the start of its place.
   struct Rows {
     std::vector<int64_t> numbers;
+    std::vector<std::byte*> addresses;
     int64_t bytes_each = 0;
+    std::vector<std::byte> recipe;
+    std::vector<std::shared_ptr<std::byte>> owners;  // Of those addresses.
   };
   struct File {
     std::function<Descriptor()> open;

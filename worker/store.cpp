@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
+#include "ops/offloading.h"
+
 namespace meshwright {
 namespace {
 
@@ -55,6 +57,7 @@ const at::Tensor& Store::track(const at::Tensor& tensor) {
 }
 
 at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
+  settle(handle);
   const std::span<const std::byte> whole = bytes_of(handle);
   require(offset >= 0 && bytes >= 0 && bytes <= std::ssize(whole) - offset, "value ", handle, " has no such bytes");
   if (is_offloaded(find(handle))) {
@@ -71,8 +74,14 @@ at::Tensor Store::download(int64_t handle, int64_t offset, int64_t bytes) {
 
 std::span<const std::byte> Store::bytes_of(int64_t handle) {
   const at::Tensor& tensor = dense(handle);
-  if (is_offloaded(tensor)) offloader_->settle(tensor);
+  if (is_offloaded(tensor)) offloader_->write_back(tensor);
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
+void Store::settle(int64_t handle) {
+  if (offloader_ == nullptr || offloader_->lazy_rows_of(find(handle)) == nullptr) return;
+  make_room(ops::kRecipeScratchBytes);
+  offloader_->settle(find(handle));
 }
 
 void Store::release(int64_t handle) {
@@ -129,6 +138,7 @@ void Store::offload(int64_t handle) {
 }
 
 void Store::fetch(int64_t handle) {
+  settle(handle);
   if (const at::Tensor home = find(handle); is_offloaded(home)) {
     const at::Tensor tensor = allocate_on_device({static_cast<DType>(home.scalar_type()), home.sizes().vec()});
     offloader_->copy({home, tensor});

@@ -36,7 +36,13 @@ class Store {
   const at::Tensor& find(int64_t handle) const;
   // Some of its bytes, in host memory.
   at::Tensor download(int64_t handle, int64_t offset, int64_t bytes);
-  // In the device's memory or in the tiers, where it stays until the saver has been asked for it.
+  // Makes a lazy table in full. Other values may move for that.
+  void settle(int64_t handle);
+  // Null unless memory.offload is set.
+  Offloader* offloader() const { return offloader_; }
+  void make_room(int64_t bytes);
+  // In the device's memory or in the tiers, where it stays until the saver has been asked for it. A lazy table has
+  // nothing there.
   std::span<const std::byte> bytes_of(int64_t handle);
   void release(int64_t handle);
   int64_t weight_bytes() const;
@@ -50,7 +56,6 @@ class Store {
   void erase(int64_t handle);
   // It may be slid from now on, for as long as it lives.
   const at::Tensor& track(const at::Tensor& tensor);
-  void make_room(int64_t bytes);
   at::Tensor allocate_on_device(const TensorType& type);
   void offload(int64_t handle);
   void fetch(int64_t handle);

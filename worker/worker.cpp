@@ -88,7 +88,7 @@ Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backe
              std::min(Settings::parse(setup.settings).pins.memory_limit.value_or(INT64_MAX),
                       backend_->free_bytes().value_or(setup.host_bytes))),
       reader_(setup, rank, store_, activity),
-      writer_(setup, rank, link, saver_, store_, offloader_.get(), activity),
+      writer_(setup, rank, link, saver_, store_, activity),
       shared_inputs_([this](std::span<std::byte> memory) { backend_->pin(memory); }) {
   at::set_num_threads(setup.threads);
   wire::WorkerReadyT ready;
@@ -102,10 +102,10 @@ std::unique_ptr<Offloader> Worker::open_offloader(const wire::ConfigureT& setup)
   const auto usual = static_cast<int64_t>(kPinnedShare * static_cast<double>(setup.host_bytes));
   return std::make_unique<Offloader>(
       setup.folder, std::min(settings.host_bytes.value_or(usual), setup.host_bytes),
-      Offloader::Device{backend_->target(), backend_->queues(),
-                        [this](std::span<std::byte> memory) { backend_->pin(memory); },
-                        [this] { return backend_->open_link(); },
-                        [this](const TensorType& type) { return store_.allocate_cache(type); }});
+      Offloader::Device{
+          backend_->target(), backend_->queues(), [this](std::span<std::byte> memory) { backend_->pin(memory); },
+          [this] { return backend_->open_link(); },
+          [this](const TensorType& type) { return store_.allocate_cache(type); }, [this] { activity_.advance(); }});
 }
 
 Blob Worker::allocate_payload(const Message& message, size_t size) {

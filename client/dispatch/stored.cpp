@@ -96,7 +96,8 @@ wire::PartT FillOrders::describe(const Stored& stored, const Stored::Part& part,
   flat.offset = copy.offset;
   flat.region = flatten(part.region);
   flat.term = part.term;
-  if (copy.changes.rows > 0) {
+  if (!copy.changes.name.empty()) {
+    flat.recipe_bytes = copy.changes.recipe_bytes;
     flat.changed_rows = copy.changes.rows;
     flat.changes_source = source_for(nullptr, {copy.node, copy.endpoint, copy.changes.name}, node);
     flat.changes_offset = copy.changes.offset;

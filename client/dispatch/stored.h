@@ -16,6 +16,7 @@ struct Stored {
     int64_t rows = 0;
     std::string name;
     int64_t offset = 0;
+    int64_t recipe_bytes = 0;  // With a recipe, the copy itself has nothing.
   };
   // On a node's shelf.
   struct Copy {

@@ -62,7 +62,7 @@ void Snapshot::note_changes(int file, const std::vector<wire::Changed>& pieces) 
 std::vector<int64_t> Snapshot::bases() const {
   std::set<int64_t> ids;
   for (const auto& entry : changes_) ids.insert(entry.second.base());
-  return {ids.begin(), ids.end()};
+  return {ids.lower_bound(0), ids.end()};
 }
 
 // A base was written by the same worker, and so lies on the same nodes.
@@ -74,8 +74,9 @@ Stored::Part Snapshot::part_of(Handle handle, int original, Region region) const
       Stored::Copy copy{roster_.ids[node], roster_.nodes[node], snapshot_name(id_, place.file), place.offset};
       if (changed != changes_.end()) {
         const wire::Changed& piece = changed->second;
-        copy.changes = {piece.rows(), std::exchange(copy.name, snapshot_name(piece.base(), place.file)),
-                        std::exchange(copy.offset, piece.base_offset())};
+        copy.changes = {piece.rows(), copy.name, copy.offset, piece.recipe_bytes()};
+        if (piece.recipe_bytes() == 0)
+          std::tie(copy.name, copy.offset) = std::pair(snapshot_name(piece.base(), place.file), piece.base_offset());
       }
       part.copies.push_back(std::move(copy));
     };

@@ -72,6 +72,10 @@ class Spiller {
     return ops::touches_rows(op) && !op.backward && is_table(op.inputs[0]) && outlives_run(op.inputs[0]);
   }
 
+  bool makes_table(const Op& op) {
+    return std::ranges::any_of(op.outputs, [&](BufferId id) { return !readers_[id].empty() && is_table(id); });
+  }
+
   bool is_worth_streaming(int index, int64_t most_operand_bytes) {
     const Draft::Task& task = draft_.tasks[index];
     const Op& op = task.compute()->op;
@@ -81,9 +85,8 @@ class Spiller {
       return (is_output_[id] && !op.backward) ||
              std::ranges::any_of(readers_[id], [&](int reader) { return works_there_[reader]; });
     };
-    auto is_table_here = [&](BufferId id) { return !readers_[id].empty() && is_table(id); };
     const bool is_large = bytes * std::ssize(op.outputs) > most_operand_bytes;
-    return std::ranges::all_of(op.outputs, leaves) && (is_large || std::ranges::any_of(op.outputs, is_table_here));
+    return std::ranges::all_of(op.outputs, leaves) && (is_large || makes_table(op));
   }
 
   bool is_there(const Op& op, size_t input) {
@@ -107,6 +110,8 @@ class Spiller {
       compute.seconds += costs_.cached_rows(ids.type, buffer(op.inputs[0]).layout, ids.layout, ids.micro_batch);
       return;
     }
+    // A table that is made from nothing is made only as its rows are needed.
+    if (makes_table(op)) return void(compute.seconds = 0);
     for (const BufferId id : operands)
       compute.seconds += costs_.offloading(static_cast<double>(buffer(id).largest_bytes(1))).seconds();
   }

@@ -150,14 +150,19 @@ int64_t boxing_scratch_bytes(const Plan& plan, const Boxing& boxing, bool has_co
 
 int64_t ScratchTable::most_bytes(const Plan& plan, const Stage& stage) const {
   int64_t most = 0;
+  const bool offloads = std::ranges::any_of(plan.buffers, &Buffer::offloaded);
   for (const Instruction& instruction : stage.instructions) {
     const auto* compute = std::get_if<Compute>(&instruction.action);
     // Before the run, the input may have to be copied to where it has room.
     if (compute != nullptr && ops::is<ops::Append>(compute->op))
       most = std::max(most, Block::aligned(plan.buffers[compute->op.outputs[0]].largest_bytes(1)));
-    if (compute != nullptr && ops::has_offloaded_operands(plan, compute->op)) {
-      most = std::max(most, ops::scratch_for_offloaded(plan, compute->op));
-      continue;
+    if (offloads) {
+      const bool is_lazy =
+          std::ranges::any_of(instruction.reads(), [&](BufferId id) { return ops::may_be_lazy(plan.buffers[id]); });
+      const bool works_there = compute != nullptr && ops::has_offloaded_operands(plan, compute->op);
+      most = std::max(most, (is_lazy ? ops::kRecipeScratchBytes : 0) +
+                                (works_there ? ops::scratch_for_offloaded(plan, compute->op) : 0));
+      if (works_there) continue;
     }
     if (compute == nullptr || needs_none(*compute)) continue;
     const auto known = measured_.empty() ? measured_.end() : measured_.find(key_of(plan, compute->op));

@@ -20,7 +20,7 @@ set(watched comm/collectives/mover.cpp comm/collectives/polled_queues.cpp comm/c
             comm/transports/nccl/nccl_queues.cpp ir/region.cpp worker/constant_cache.cpp worker/copies.cpp
             worker/executor.cpp worker/executor_offloading.cpp worker/op_error.cpp
             worker/offload/conveyor.cpp worker/offload/kernels.cpp worker/offload/offloader.cpp
-            worker/offload/row_cache.cpp worker/offload/tiers.cpp worker/router.cpp worker/slot.cpp)
+            worker/offload/lazy_rows.cpp worker/offload/recipe.cpp worker/offload/row_cache.cpp worker/offload/tiers.cpp worker/router.cpp worker/slot.cpp)
 list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp
                             nccl_test.cpp ../worker/executor_test.cpp)
@@ -28,7 +28,7 @@ set_source_files_properties(${PROJECT_SOURCE_DIR}/worker/slot.cpp PROPERTIES COM
                             compute_into=unwatched_compute_into)
 target_compile_options(thread_tests PRIVATE -fsanitize=thread -O1 -g1)
 target_link_options(thread_tests PRIVATE -fsanitize=thread)
-target_link_libraries(thread_tests PRIVATE meshwright_planner meshwright_kernels meshwright_cuda_headers
+target_link_libraries(thread_tests PRIVATE meshwright_files meshwright_planner meshwright_kernels meshwright_cuda_headers
                                            GTest::gmock_main ${CMAKE_DL_LIBS})
 # The back end looks NCCL's functions up by name, and must find the double's.
 set_target_properties(thread_tests PROPERTIES ENABLE_EXPORTS ON)

@@ -1,10 +1,11 @@
-"""offloaded_models.py NAME [FOLDER]: trains a model that is built on the device, and prints its losses and checksums.
+"""offloaded_models.py NAME [FOLDER]: trains a model, and prints its losses and checksums.
 
 With a folder it saves and loads a checkpoint halfway.
 """
 
 import json
 import sys
+from functools import partial
 
 import meshwright as mw
 import torch
@@ -18,9 +19,9 @@ def layers():
     return model, torch.optim.AdamW(model.parameters(), eps=1e-3), lambda: torch.randn(96, 256, device="cpu")
 
 
-def table(rows=400_000, batch=4096):
+def table(rows=400_000, batch=4096, device="mesh"):
     """It takes 49 MiB, and so does Adagrad's state. A few rows are most of what it is asked for."""
-    model = nn.Sequential(nn.Embedding(rows, 32, sparse=True), nn.Linear(32, 4))
+    model = nn.Sequential(nn.Embedding(rows, 32, sparse=True, device=device), nn.Linear(32, 4)).to("mesh")
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1, initial_accumulator_value=0.01)
     return model, optimizer, lambda: (rows ** torch.rand(batch, device="cpu")).long() * 7919 % rows
 
@@ -28,7 +29,9 @@ def table(rows=400_000, batch=4096):
 def train(name, folder=None):
     torch.manual_seed(0)
     with torch.device("mesh"):
-        model, optimizer, batch = {"layers": layers, "table": table}[name]()
+        model, optimizer, batch = {"layers": layers, "table": table, "uploaded_table": partial(table, device="cpu")}[
+            name
+        ]()
     figures = []
     for step in range(8):
         optimizer.zero_grad()

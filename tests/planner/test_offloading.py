@@ -28,7 +28,7 @@ def assert_trains_within(outcome, name, limit):
     assert json.loads(outcome.succeeded().out) == pytest.approx(in_memory(name), rel=1e-5)
     for rank in outcome.report["ranks"]:
         assert rank["peak_bytes"] <= limit
-        assert rank["disk_bytes"] > limit
+        assert rank["disk_bytes"] > (limit if name == "layers" else 0)
         assert rank["host_bytes"] == 0
 
 
@@ -61,10 +61,10 @@ def test_the_smallest_limit_that_a_refusal_names_works():
     assert_trains_within(train("layers", f"memory.limit={limit}B memory.offload=auto"), "layers", limit)
 
 
-@pytest.mark.parametrize(("ranks", "limit"), [(1, 16), (2, 12)])
-def test_a_table_that_is_larger_than_the_devices_trains_behind_a_cache(ranks, limit):
-    outcome = train("table", f"memory.limit={limit}MiB memory.offload=auto", ranks=ranks)
-    assert_trains_within(outcome, "table", limit * MIB)
+@pytest.mark.parametrize(("name", "ranks", "limit"), [("table", 1, 16), ("table", 2, 12), ("uploaded_table", 2, 12)])
+def test_a_table_that_is_larger_than_the_devices_trains_behind_a_cache(name, ranks, limit):
+    outcome = train(name, f"memory.limit={limit}MiB memory.offload=auto", ranks=ranks)
+    assert_trains_within(outcome, name, limit * MIB)
     assert "2 tables behind caches" in outcome.err
     assert all(0.4 < rank["cache_hit_rate"] < 0.8 for rank in outcome.report["ranks"])
 
@@ -78,11 +78,48 @@ def test_a_checkpoint_covers_what_is_offloaded(name, tmp_path):
     assert figures[1] == pytest.approx(figures[0], rel=1e-5)
 
 
-def test_a_snapshot_has_only_the_rows_that_have_changed():
+@pytest.mark.parametrize("name", ["table", "uploaded_table"])
+def test_a_snapshot_has_only_the_rows_that_have_changed(name):
     settings = "memory.limit=12MiB memory.offload=auto recovery.snapshot_every=1ms"
-    snapshots = train("table", settings, ranks=2).succeeded().report["snapshots"]
+    snapshots = train(name, settings, ranks=2).succeeded().report["snapshots"]
     assert snapshots["count"] > 1
     assert MIB / 2 < snapshots["bytes"] < 8 * MIB  # Of 98.
+
+
+TERABYTE = """
+import sys, time, psutil, torch
+torch.manual_seed(0)
+torch.sparse.check_sparse_tensor_invariants.disable()
+table = torch.nn.Embedding(1 << 32, 64, sparse=True, device="mesh")
+torch.nn.init.uniform_(table.weight, -1, 1)
+optimizer = torch.optim.Adagrad(table.parameters(), 0.1, initial_accumulator_value=1)
+used = torch.randint(1 << 32, (30_000,)).unique()
+small = torch.nn.Embedding.from_pretrained(table(used.to("mesh")).detach().cpu(), freeze=False, sparse=True)
+assert abs(small.weight.std().item() - 3**-0.5) < 0.01
+twin = torch.optim.Adagrad(small.parameters(), 0.1, initial_accumulator_value=1)
+for step in range(24):
+    chosen = torch.randint(len(used), (2048,))
+    for model, own, ids in (table, optimizer, used[chosen].to("mesh")), (small, twin, chosen):
+        own.zero_grad()
+        model(ids).square().sum().backward()
+        own.step()
+    if step == 16:
+        torch.accelerator.synchronize()
+        time.sleep(0.5)
+        launcher = psutil.Process().parent().parent()
+        next(each for each in launcher.children(recursive=True) if each.name().startswith(sys.argv[1])).kill()
+torch.testing.assert_close(table(used.to("mesh")).cpu(), small.weight)
+"""
+
+
+@pytest.mark.parametrize(("victim", "ranks"), [("meshwright-work", 3), ("meshwrightd", 2)])
+def test_a_terabyte_table_has_only_the_rows_in_use_also_after_a_failure(script, victim, ranks):
+    settings = "memory.limit=48MiB", "memory.offload=auto", "recovery.snapshot_every=1ms"
+    words = "--nodes", 3, "--devices-per-node", 1, *(f"--set={each}" for each in settings)
+    report = launch(*words, script(TERABYTE), victim).succeeded().report
+    assert (len(report["recoveries"]), len(report["ranks"])) == (1, ranks)
+    assert MIB < report["snapshots"]["bytes"] < 32 * MIB
+    assert all(0 < rank["disk_bytes"] < 32 * MIB for rank in report["ranks"])
 
 
 HOARD = """

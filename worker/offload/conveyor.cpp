@@ -19,12 +19,12 @@ void Conveyor::fetch(const std::byte* from, std::span<std::byte> device, const M
 }
 
 void Conveyor::offload(std::span<const std::byte> device, std::byte* to, const Mark& after) const {
-  if (!link_) return tiers_.write(to, device);
+  if (!link_) return tiers_.write(to, device, use_);
   const bool is_pinned = tiers_.is_in_host_memory(to);
   for (size_t done = 0, part = 0; done < device.size(); done += part) {
     part = part_at(to + done, device.size() - done);
     link_->copy(is_pinned ? to + done : link_->passage.get(), &device[done], part, after);
-    if (!is_pinned) tiers_.write(to + done, {link_->passage.get(), part});
+    if (!is_pinned) tiers_.write(to + done, {link_->passage.get(), part}, use_);
   }
 }
 

@@ -19,7 +19,8 @@ class Conveyor {
   static constexpr size_t kPassageBytes = size_t{8} << 20;
 
   // Without a link, the device's memory is the host's.
-  Conveyor(const Tiers& tiers, std::optional<Link> link) : tiers_(tiers), link_(std::move(link)) {}
+  Conveyor(const Tiers& tiers, std::optional<Link> link, Tiers::Use use)
+      : tiers_(tiers), link_(std::move(link)), use_(use) {}
 
   void fetch(const std::byte* from, std::span<std::byte> device, const Mark& after) const;
   void offload(std::span<const std::byte> device, std::byte* to, const Mark& after) const;
@@ -29,6 +30,7 @@ class Conveyor {
 
   const Tiers& tiers_;
   std::optional<Link> link_;
+  Tiers::Use use_;
 };
 
 }  // namespace meshwright

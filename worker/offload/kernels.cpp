@@ -2,12 +2,12 @@
 
 #include <ATen/ops/empty.h>
 
+#include <numeric>
+
 #include "kernels/common/allocator.h"
-#include "kernels/common/random.h"
 #include "kernels/common/renumbering.h"
 #include "ops/indexing.h"
 #include "ops/offloading.h"
-#include "ops/sources.h"
 
 namespace meshwright {
 namespace {
@@ -27,27 +27,13 @@ Kernel cached_rows_kernel(const KernelSpec& spec, Offloader& offloader) {
       if (table.numel() == 0) return {table};
       if (table.use_count() > 1) table = offloader.clone(table);
       offloader.cache_of(table, least_bytes).add(rows, in[ops::AddListedRows::kRows]);
-      if (ChangedRows* changes = offloader.changes_of(table)) changes->add(rows);
+      offloader.note_changes(table, rows);
       return {table};
     }
     const int64_t misses = offloader.cache_of(table, least_bytes).take(rows, result.view({-1, table.size(1)}));
     if (is_lookup) offloader.count(std::ssize(rows) - std::ranges::count(rows, Renumbering::kElsewhere), misses);
     return {result};
   };
-}
-
-// Those of a piece's rows.
-Region rows_of(Region piece, Run wanted) {
-  std::vector<Run> runs;
-  int64_t before = 0;
-  for (const Run& run : piece.at(0)) {
-    const int64_t begin = std::max(wanted.start, before);
-    const int64_t end = std::min(wanted.end(), before + run.length);
-    if (begin < end) runs.push_back({run.start + begin - before, end - begin});
-    before += run.length;
-  }
-  piece[0] = std::move(runs);
-  return piece;
 }
 
 class Streamer {
@@ -57,7 +43,8 @@ class Streamer {
 
   Tensors operator()(Tensors& in, Scalars scalars) const {
     const Shape shape = spec_.output_shape();
-    Tensors results;
+    Tensors results = put_off(in, scalars);
+    if (!results.empty()) return results;
     for (size_t index = 0; index < spec_.op.outputs.size(); ++index)
       results.push_back(offloader_.allocate(shape, spec_.output_dtype(index)));
     if (product(shape) == 0) return results;
@@ -91,12 +78,31 @@ class Streamer {
   }
 
   Tensors draw(Run rows, Scalars scalars) const {
-    const ops::Draw view{{spec_.op}};
-    const Buffer& whole = spec_.output();
-    RandomPiece part(whole, spec_.seat, view.is_normal());
-    part.shape[0] = rows.length;
-    part.elements = {whole_region(whole.type.shape), rows_of(whole.piece(spec_.seat), rows), DType::kUInt8};
-    return {spec_.target.make_draw(part)(scalar_of(view.key(), scalars).toLong()).to(spec_.output_dtype())};
+    std::vector<int64_t> positions(rows.length);
+    std::iota(positions.begin(), positions.end(), rows.start);
+    Region part = spec_.output().piece(spec_.seat);
+    part[0] = runs_at(part[0], positions);
+    return {draw_rows(spec_.op, spec_.output(), part, spec_.target, scalars)};
+  }
+
+  // Empty unless all of it can wait. A GPU fills its host memory quickly, and reads that far faster than the disk.
+  Tensors put_off(const Tensors& in, Scalars scalars) const {
+    const Buffer& model = spec_.output();
+    if (!ops::may_be_lazy(model) || (in.empty() && offloader_.tiers().has_host_memory_for(model.largest_bytes(1))))
+      return {};
+    std::vector<const Recipe*> inputs;
+    for (const at::Tensor& input : in) {
+      const LazyRows* lazy = offloader_.lazy_rows_of(input);
+      if (lazy == nullptr || lazy->stored() > 0) return {};
+      inputs.push_back(lazy->recipe.get());
+    }
+    Tensors results;
+    for (size_t index = 0; index < spec_.op.outputs.size(); ++index) {
+      std::shared_ptr<Recipe> recipe = Recipe::extend(spec_, index, inputs, scalars);
+      if (!recipe || !ops::may_be_lazy(spec_.output(index))) return {};
+      results.push_back(offloader_.allocate_lazily(std::move(recipe)));
+    }
+    return results;
   }
 
   KernelSpec spec_;

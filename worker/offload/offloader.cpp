@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
+#include <numeric>
+
 #include "kernels/common/allocator.h"
 
 namespace meshwright {
@@ -12,6 +14,8 @@ namespace {
 constexpr double kCachesShare = 0.875;
 // A table whose every row has a place still needs spare ways, as its rows fall unevenly into the sets.
 constexpr int64_t kMostWaysPerRow = 2;
+// A lazy table's index takes host memory. So once it has stored this part of its rows, it is made in full.
+constexpr int64_t kMostLazyShare = 8;
 
 std::span<std::byte> span_of(const at::Tensor& dense) {
   return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
@@ -21,23 +25,49 @@ std::byte* row_of(const at::Tensor& dense, int64_t row) {
   return span_of(dense).data() + row * dense.stride(0) * dense.element_size();
 }
 
+template <class Visit>
+void for_each_few(std::span<const int64_t> rows, const Recipe& recipe, Visit visit) {
+  const size_t step = recipe.rows_at_once();
+  for (size_t done = 0; done < rows.size(); done += step) visit(rows.subspan(done, std::min(step, rows.size() - done)));
+}
+
 }  // namespace
 
 Offloader::Offloader(const std::filesystem::path& folder, int64_t host_bytes, Device device)
     : device_(std::move(device)),
       tiers_(folder, device_.target.can.has_own_memory ? host_bytes : 0, device_.pin),
-      own_(tiers_, device_.open_link()),
-      fetching_{{tiers_, device_.open_link()}},
-      offloading_{{tiers_, device_.open_link()}} {}
+      own_(tiers_, device_.open_link(), Tiers::Use::kByRows),
+      fetching_{{tiers_, device_.open_link(), Tiers::Use::kWhole}},
+      offloading_{{tiers_, device_.open_link(), Tiers::Use::kWhole}} {}
 
 at::Tensor Offloader::allocate(const Shape& shape, at::ScalarType dtype) {
   if (product(shape) == 0) return at::empty(shape, device_.target.options(dtype));
-  auto release = [this](void* block) {
-    caches_.erase(block);
-    changes_.erase(block);
-    tiers_.release(block);
+  return tensor_over(tiers_.allocate(product(shape) * at::elementSize(dtype)), shape, dtype);
+}
+
+at::Tensor Offloader::tensor_over(std::byte* block, const Shape& shape, at::ScalarType dtype) {
+  auto release = [this, bytes = product(shape) * at::elementSize(dtype)](void* address) {
+    caches_.erase(address);
+    changes_.erase(address);
+    tiers_.release(address, lazy_.erase(address) > 0 ? 0 : bytes);
   };
-  return at::from_blob(tiers_.allocate(product(shape) * at::elementSize(dtype)), shape, release, at::dtype(dtype));
+  return at::from_blob(block, shape, release, at::dtype(dtype));
+}
+
+at::Tensor Offloader::allocate_lazily(std::shared_ptr<Recipe> recipe) {
+  const TensorType type = recipe->type();
+  const auto dtype = static_cast<at::ScalarType>(type.dtype);
+  if (type.elements() == 0) return allocate(type.shape, dtype);
+  std::byte* block = tiers_.reserve(type.bytes());
+  lazy_.try_emplace(block, tiers_, std::move(recipe));
+  return tensor_over(block, type.shape, dtype);
+}
+
+LazyRows* Offloader::lazy_rows_of(const at::Tensor& tensor) {
+  const auto found = lazy_.find(tensor.const_data_ptr());
+  if (found == lazy_.end()) return nullptr;
+  write_back(tensor);
+  return &found->second;
 }
 
 std::function<void(const Conveyor&)> Offloader::prepare(const Copy& ends, const Mark& after) {
@@ -74,6 +104,12 @@ void Offloader::offload_rows(const at::Tensor& part, const at::Tensor& offloaded
 }
 
 at::Tensor Offloader::clone(const at::Tensor& offloaded) {
+  if (LazyRows* lazy = lazy_rows_of(offloaded)) {
+    at::Tensor copy = allocate_lazily(lazy->recipe);
+    for_each_few(lazy->stored_rows(), *lazy->recipe,
+                 [&](auto rows) { lazy_rows_of(copy)->write(rows, lazy->read(rows)); });
+    return copy;
+  }
   settle(offloaded);
   at::Tensor copy = allocate(offloaded.sizes().vec(), offloaded.scalar_type());
   std::vector<std::byte> passage(std::min(offloaded.nbytes(), Conveyor::kPassageBytes));
@@ -101,13 +137,36 @@ RowCache& Offloader::cache_of(const at::Tensor& table, int64_t least_bytes) {
   const Steering into_pool;
   at::Tensor memory = device_.allocate_cache(
       {static_cast<DType>(table.scalar_type()), {std::max(wanted, least_bytes / row_bytes), table.size(1)}});
-  Cached made{{tiers_, span_of(table).data(), std::move(memory)}, static_cast<int64_t>(table.nbytes())};
+  Cached made{{tiers_, span_of(table).data(), lazy_rows_of(table), std::move(memory)},
+              static_cast<int64_t>(table.nbytes())};
   return caches_.emplace(table.const_data_ptr(), std::move(made)).first->second.cache;
 }
 
+void Offloader::note_changes(const at::Tensor& table, std::span<const int64_t> rows) {
+  if (ChangedRows* changes = changes_of(table)) changes->add(rows);
+  const auto lazy = lazy_.find(table.const_data_ptr());
+  if (lazy != lazy_.end() && lazy->second.stored() > table.size(0) / kMostLazyShare) settle(table);
+}
+
+void Offloader::write_back(const at::Tensor& offloaded) {
+  const auto known = caches_.find(offloaded.const_data_ptr());
+  if (known != caches_.end()) known->second.cache.write_back();
+}
+
 void Offloader::settle(const at::Tensor& offloaded) {
+  LazyRows* lazy = lazy_rows_of(offloaded);
+  if (lazy == nullptr) return write_back(offloaded);
+  tiers_.give_room(span_of(offloaded).data(), offloaded.nbytes());
+  const int64_t step = lazy->recipe->rows_at_once();
+  for (int64_t first = 0; first < offloaded.size(0); first += step) {
+    std::vector<int64_t> rows(std::min(step, offloaded.size(0) - first));
+    std::iota(rows.begin(), rows.end(), first);
+    tiers_.write(row_of(offloaded, first), span_of(lazy->read(rows)));
+    device_.on_progress();
+  }
   if (const auto known = caches_.find(offloaded.const_data_ptr()); known != caches_.end())
-    known->second.cache.write_back();
+    known->second.cache.end_laziness();
+  lazy_.erase(offloaded.const_data_ptr());
 }
 
 void Offloader::follow_changes(const at::Tensor& offloaded, ChangedRows::Base base) {

@@ -21,6 +21,7 @@ class Offloader {
     Tiers::Pin pin;
     std::function<std::optional<Conveyor::Link>()> open_link;
     std::function<at::Tensor(const TensorType&)> allocate_cache;
+    std::function<void()> on_progress;  // In work that may take long.
   };
   struct Figures {
     int64_t lookups = 0;
@@ -35,6 +36,10 @@ class Offloader {
   bool holds(const at::Tensor& tensor) const { return tiers_.holds(tensor.const_data_ptr()); }
   // Unfilled. One without elements is the device's.
   at::Tensor allocate(const Shape& shape, at::ScalarType dtype);
+  // Its memory in the tiers is only made when it is settled.
+  at::Tensor allocate_lazily(std::shared_ptr<Recipe> recipe);
+  // Null unless it is still so. Its cache has then been written back.
+  LazyRows* lazy_rows_of(const at::Tensor& tensor);
 
   // Between dense tensors of the same bytes, one of which is offloaded. It begins after the compute queue's work so
   // far.
@@ -51,6 +56,8 @@ class Offloader {
   void expect_tables(int64_t table_bytes, int64_t room);
   RowCache& cache_of(const at::Tensor& table, int64_t least_bytes);
   void count(int64_t lookups, int64_t misses) { figures_ = {figures_.lookups + lookups, figures_.misses + misses}; }
+  void note_changes(const at::Tensor& table, std::span<const int64_t> rows);
+  void write_back(const at::Tensor& offloaded);
   // Its memory in the tiers is then up to date.
   void settle(const at::Tensor& offloaded);
   void drop_caches();
@@ -69,12 +76,14 @@ class Offloader {
     int64_t table_bytes = 0;
   };
 
+  at::Tensor tensor_over(std::byte* block, const Shape& shape, at::ScalarType dtype);
   std::function<void(const Conveyor&)> prepare(const Copy& ends, const Mark& after);
 
   Device device_;
   Tiers tiers_;
   Conveyor own_;
-  std::map<const void*, Cached> caches_;        // By the table's address.
+  std::map<const void*, LazyRows> lazy_;        // By the table's address.
+  std::map<const void*, Cached> caches_;        // Likewise.
   std::map<const void*, ChangedRows> changes_;  // Likewise.
   double cached_share_ = 0;                     // Of a table that gets a cache now.
   Figures figures_;

@@ -14,9 +14,10 @@ constexpr int64_t kRowsAtOnce = 1 << 10;
 
 }  // namespace
 
-RowCache::RowCache(const Tiers& tiers, std::byte* table, at::Tensor memory)
+RowCache::RowCache(const Tiers& tiers, std::byte* table, LazyRows* lazy, at::Tensor memory)
     : tiers_(tiers),
       table_(table),
+      lazy_(lazy),
       memory_(std::move(memory)),
       row_bytes_(memory_.size(1) * memory_.element_size()),
       ways_((memory_.size(0) - 2) / kWays * kWays) {
@@ -27,7 +28,8 @@ std::vector<Tiers::Row> RowCache::ends_of(const Moves& moves, const at::Tensor& 
   std::vector<Tiers::Row> ends;
   auto* const start = static_cast<std::byte*>(host.data_ptr());
   for (int64_t index = 0; index < std::ssize(moves.rows); ++index) {
-    ends.emplace_back(table_ + moves.rows[index] * row_bytes_,
+    const int64_t row = moves.rows[index];
+    ends.emplace_back(lazy_ == nullptr ? table_ + row * row_bytes_ : lazy_->place(row),
                       start + (memory_.is_cpu() ? moves.places[index] : index) * row_bytes_);
   }
   return ends;
@@ -37,8 +39,31 @@ at::Tensor RowCache::on_device(std::vector<int64_t>& places) const {
   return at::from_blob(places.data(), {std::ssize(places)}, at::kLong).to(memory_.device(), at::kLong, false, true);
 }
 
+// Leaves the others in `moves`.
+void RowCache::make_unstored(Moves& moves) {
+  std::vector<std::pair<int64_t, int64_t>> unstored;
+  Moves stored;
+  for (size_t index = 0; index < moves.rows.size(); ++index) {
+    if (lazy_->find(moves.rows[index]) == nullptr) {
+      unstored.emplace_back(moves.rows[index], moves.places[index]);
+    } else {
+      stored.rows.push_back(moves.rows[index]), stored.places.push_back(moves.places[index]);
+    }
+  }
+  moves = std::move(stored);
+  std::ranges::sort(unstored);
+  Moves some;
+  for (const int64_t most = lazy_->recipe->rows_at_once(); const auto& [row, place] : unstored) {
+    some.rows.push_back(row), some.places.push_back(place);
+    if (std::ssize(some.rows) < most && row != unstored.back().first) continue;
+    memory_.index_copy_(0, on_device(some.places), lazy_->recipe->make(some.rows));
+    some = {};
+  }
+}
+
 // A GPU's rows pass through host memory.
 void RowCache::read(Moves& moves) {
+  if (lazy_ != nullptr) make_unstored(moves);
   if (moves.rows.empty()) return;
   const bool is_near = memory_.is_cpu();
   const at::Tensor host = is_near ? memory_ : at::empty({std::ssize(moves.rows), memory_.size(1)}, memory_.dtype());

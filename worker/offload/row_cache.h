@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "worker/offload/tiers.h"
+#include "worker/offload/lazy_rows.h"
 
 namespace meshwright {
 
@@ -13,14 +13,15 @@ class RowCache {
   // What it takes in host memory for each row that it can hold.
   static constexpr int64_t kIndexBytes = 16;
 
-  // `memory` is a matrix of the table's width, with more than 16 rows.
-  RowCache(const Tiers& tiers, std::byte* table, at::Tensor memory);
+  // `memory` is a matrix of the table's width, with more than 16 rows. With `lazy`, nothing lies at `table`.
+  RowCache(const Tiers& tiers, std::byte* table, LazyRows* lazy, at::Tensor memory);
 
   // Fills the matrix `result`, with zeros for no row. Returns how many of the rows were not in the cache.
   int64_t take(std::span<const int64_t> rows, const at::Tensor& result);
   void add(std::span<const int64_t> rows, const at::Tensor& terms);
   // The table is then up to date.
   void write_back();
+  void end_laziness() { lazy_ = nullptr; }
 
  private:
   static constexpr int64_t kWays = 8;
@@ -38,12 +39,14 @@ class RowCache {
   // Brings in as many of the first rows as it can hold at once, and gives their places on the device.
   at::Tensor admit(std::span<const int64_t> rows, bool changes);
   at::Tensor on_device(std::vector<int64_t>& places) const;
+  void make_unstored(Moves& moves);
   void read(Moves& moves);
   void write(Moves& moves);
   std::vector<Tiers::Row> ends_of(const Moves& moves, const at::Tensor& host) const;
 
   const Tiers& tiers_;
   std::byte* table_;
+  LazyRows* lazy_;
   at::Tensor memory_;  // After the ways come a row of zeros, and one that takes what is added to no row.
   int64_t row_bytes_;
   std::vector<Way> ways_;

@@ -40,7 +40,6 @@ class PinnedMemory final : public Backing {
   Tiers::Pin pin_;
 };
 
-// The disk's room is taken as the file grows, so that no later write can fail for want of it.
 class MappedFile final : public Backing {
  public:
   MappedFile(const Descriptor& file, const std::filesystem::path& folder) : file_(file), folder_(folder) {
@@ -59,9 +58,8 @@ class MappedFile final : public Backing {
   std::span<std::byte> range() const override { return range_; }
   size_t unit() const override { return kFileUnit; }
   bool commit(size_t offset, size_t bytes) override {
-    const int error = posix_fallocate(file_.get(), static_cast<off_t>(offset), static_cast<off_t>(bytes));
-    require(error == 0, "its disk has no room to offload ", bytes, " more bytes, beside ", offset, " so far, in ",
-            folder_.string(), ": ", std::strerror(error));
+    require(ftruncate(file_.get(), static_cast<off_t>(offset + bytes)) == 0, "cannot have a file of ", offset + bytes,
+            " bytes to offload to, in ", folder_.string(), ": ", std::strerror(errno));
     return true;
   }
   void decommit(size_t, size_t) override { fail("the file of offloaded values never shrinks"); }
@@ -98,13 +96,27 @@ Tiers::Tiers(std::filesystem::path folder, int64_t host_bytes, Pin pin)
 
 std::byte* Tiers::allocate(size_t bytes) {
   try {
-    if (host_ && host_->usage().live + bytes <= host_limit_) return static_cast<std::byte*>(host_->allocate(bytes));
+    if (has_host_memory_for(bytes)) return static_cast<std::byte*>(host_->allocate(bytes));
   } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): no gap is large enough, so the disk takes it.
   }
-  return static_cast<std::byte*>(disk_->allocate(bytes));
+  std::byte* block = reserve(bytes);
+  give_room(block, bytes);
+  return block;
 }
 
-void Tiers::release(void* block) { (is_in_host_memory(block) ? host_ : disk_)->release(block); }
+// So that no later write can fail for want of it.
+void Tiers::give_room(std::byte* block, size_t bytes) {
+  const int error = posix_fallocate(file_.get(), block - disk_start_, static_cast<off_t>(bytes));
+  require(error == 0, "its disk has no room to offload ", bytes, " more bytes, beside ", on_disk_.load(),
+          " so far, in ", folder_.string(), ": ", std::strerror(error));
+  most_on_disk_ = std::max(most_on_disk_, on_disk_ += static_cast<int64_t>(bytes));
+}
+
+void Tiers::release(void* block, size_t bytes) {
+  if (is_in_host_memory(block)) return host_->release(block);
+  on_disk_ -= static_cast<int64_t>(bytes);
+  disk_->release(block);
+}
 
 size_t Tiers::pinned_from(const std::byte* address) const {
   return kPinnedAtOnce - (address - host_->reserved().data()) % kPinnedAtOnce;
@@ -117,8 +129,9 @@ void Tiers::read(const std::byte* from, std::span<std::byte> into) const try {
   fail("cannot read what it has offloaded to ", folder_.string(), ": ", error.what());
 }
 
-void Tiers::write(std::byte* to, std::span<const std::byte> bytes) const try {
+void Tiers::write(std::byte* to, std::span<const std::byte> bytes, Use use) const try {
   if (is_in_host_memory(to)) return void(std::memcpy(to, bytes.data(), bytes.size()));
+  if (use == Use::kWhole) return file_.write_at(to - disk_start_, bytes);
   for (size_t done = 0; done < bytes.size(); done += kWrittenAtOnce)
     file_.write_at(to + done - disk_start_, bytes.subspan(done, std::min(kWrittenAtOnce, bytes.size() - done)));
 } catch (const Error& error) {

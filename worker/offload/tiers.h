@@ -16,20 +16,27 @@ class Tiers {
  public:
   // No copy to or from a device may cross a multiple of it, as each such stretch is pinned by itself.
   static constexpr size_t kPinnedAtOnce = size_t{32} << 20;
+  // Whether single rows of what is written may be changed later.
+  enum class Use : uint8_t { kByRows, kWhole };
   using Pin = std::function<void(std::span<std::byte>)>;
 
   Tiers(std::filesystem::path folder, int64_t host_bytes, Pin pin);
 
   // Throws if the disk is full, and says how much it lacks.
   std::byte* allocate(size_t bytes);
-  void release(void* block);
+  // Any thread may call it. `bytes` are those that have room.
+  void release(void* block, size_t bytes);
+  bool has_host_memory_for(size_t bytes) const { return host_ && host_->usage().live + bytes <= host_limit_; }
+  // Only addresses in the file, until the block is given its room.
+  std::byte* reserve(size_t bytes) { return static_cast<std::byte*>(disk_->allocate(bytes)); }
+  void give_room(std::byte* block, size_t bytes);
   bool holds(const void* address) const { return is_in_host_memory(address) || (disk_ && disk_->contains(address)); }
   bool is_in_host_memory(const void* address) const { return host_ && host_->contains(address); }
   // How much of the host memory from there on is pinned in one piece.
   size_t pinned_from(const std::byte* address) const;
 
   void read(const std::byte* from, std::span<std::byte> into) const;
-  void write(std::byte* to, std::span<const std::byte> bytes) const;
+  void write(std::byte* to, std::span<const std::byte> bytes, Use use = Use::kByRows) const;
   // Scattered rows of one size, each with its place in host memory. The disk gets all its requests at once.
   using Row = std::pair<std::byte*, std::byte*>;
   void read_rows(std::span<const Row> rows, size_t bytes) const;
@@ -39,7 +46,7 @@ class Tiers {
 
   // The most so far.
   int64_t host_bytes() const { return host_ ? static_cast<int64_t>(host_->usage().peak) : 0; }
-  int64_t disk_bytes() const { return static_cast<int64_t>(disk_->usage().peak); }
+  int64_t disk_bytes() const { return most_on_disk_; }
 
  private:
   std::filesystem::path folder_;
@@ -48,6 +55,8 @@ class Tiers {
   std::unique_ptr<Pool> host_;
   std::unique_ptr<Pool> disk_;
   std::byte* disk_start_ = nullptr;
+  std::atomic<int64_t> on_disk_ = 0;
+  int64_t most_on_disk_ = 0;
   mutable std::atomic<bool> is_cold_ = false;  // Some of the last rows were not in the page cache.
 };
 
