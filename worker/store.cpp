@@ -270,8 +270,8 @@ void Store::run(Executor& executor, const std::vector<int64_t>& inputs, const st
   Tensors operands = take_inputs(executor, inputs);
   const int64_t needed = stage.arena_bytes + stage.scratch_bytes + executor.least_cache_bytes();
   make_room(needed);
-  if (offloader_ != nullptr)
-    offloader_->expect_tables(executor.table_bytes(), limit_ - static_cast<int64_t>(pool_.usage().live) - needed);
+  auto room = [&] { return limit_ - static_cast<int64_t>(pool_.usage().live) - needed; };
+  if (offloader_ != nullptr) offloader_->expect_tables(operands, executor.table_bytes(), room);
   marks_.clear();
   auto* arena = stage.arena_bytes == 0 ? nullptr : static_cast<std::byte*>(pool_.allocate(stage.arena_bytes));
   backend_.note_arena();

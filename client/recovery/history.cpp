@@ -74,6 +74,7 @@ StoredPtr History::shelve(Handle handle, const Holdings::Held& value) {
   send(copy);
   const std::map<int, wire::SavedT> answers = uplink_.take_saved(copy.orders().size(), true).value();
   for (const auto& [rank, saved] : answers) {
+    copy.note_changes(rank, saved.changed);
     if (saved.problem.empty()) continue;
     notice(concat(copy.roster().name(copy.roster().node_of(rank), rank),
                   " cannot keep the weights that it has loaded or moved until the next snapshot: ", saved.problem));

@@ -85,7 +85,7 @@ TABLE = settings(env__TABLE_ROWS=40_000)
 OFFLOADING = settings(memory__offload="always", memory__limit="7MiB")
 KINDS = {"plain": (TRAINEE, [], []), "bulk": (BULK_TRAINEE, [], []), "offloading": (TRAINEE, TABLE, OFFLOADING)}
 EVERY_CASE = [(seed, kind) for kind in KINDS for seed in range(12)]
-SOME_CASES = [(0, "plain"), (1, "bulk"), (2, "plain"), (3, "plain"), (4, "offloading"), (5, "offloading")]
+SOME_CASES = [(0, "plain"), (1, "bulk"), (2, "plain"), (3, "plain"), *((seed, "offloading") for seed in (3, 4, 5))]
 
 
 @pytest.mark.parametrize(("seed", "kind"), EVERY_CASE if LONG else SOME_CASES)

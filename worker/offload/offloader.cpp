@@ -121,24 +121,36 @@ at::Tensor Offloader::clone(const at::Tensor& offloaded) {
   return copy;
 }
 
-void Offloader::expect_tables(int64_t table_bytes, int64_t room) {
-  int64_t lacking = table_bytes;
-  for (const auto& entry : caches_) lacking -= entry.second.table_bytes;
-  cached_share_ = kCachesShare * static_cast<double>(std::max<int64_t>(room, 0)) /
-                  static_cast<double>(lacking > 0 ? lacking : std::max<int64_t>(table_bytes, 1));
+// When another segment brings more tables, the room is shared out anew.
+void Offloader::expect_tables(const Tensors& inputs, int64_t table_bytes, const std::function<int64_t()>& room) {
+  if (table_bytes == 0) return;
+  int64_t all = table_bytes;
+  for (const auto& entry : caches_) all += entry.second.table_bytes;
+  for (const at::Tensor& input : inputs) {
+    const auto known = input.defined() ? caches_.find(input.const_data_ptr()) : caches_.end();
+    if (known != caches_.end()) all -= known->second.table_bytes;
+  }
+  if (all > all_table_bytes_) drop_caches();
+  all_table_bytes_ = std::max(all_table_bytes_, all);
+  int64_t whole = room_ = std::max<int64_t>(room(), 0);
+  for (const auto& entry : caches_) whole += entry.second.bytes;
+  cached_share_ = kCachesShare * static_cast<double>(whole) / static_cast<double>(all_table_bytes_);
 }
 
 RowCache& Offloader::cache_of(const at::Tensor& table, int64_t least_bytes) {
   if (const auto known = caches_.find(table.const_data_ptr()); known != caches_.end()) return known->second.cache;
   const int64_t row_bytes = table.size(1) * table.element_size();
-  const double granted =
-      cached_share_ * static_cast<double>(table.nbytes()) / static_cast<double>(row_bytes + RowCache::kIndexBytes);
+  const double granted = std::min(cached_share_ * static_cast<double>(table.nbytes()), static_cast<double>(room_)) /
+                         static_cast<double>(row_bytes + RowCache::kIndexBytes);
   const auto wanted = static_cast<int64_t>(std::min(granted, static_cast<double>(kMostWaysPerRow * table.size(0))));
   const Steering into_pool;
   at::Tensor memory = device_.allocate_cache(
       {static_cast<DType>(table.scalar_type()), {std::max(wanted, least_bytes / row_bytes), table.size(1)}});
+  const int64_t bytes = Block::aligned(static_cast<int64_t>(memory.nbytes()));
+  room_ = std::max<int64_t>(room_ - bytes, 0);
   Cached made{{tiers_, span_of(table).data(), lazy_rows_of(table), std::move(memory)},
-              static_cast<int64_t>(table.nbytes())};
+              static_cast<int64_t>(table.nbytes()),
+              bytes};
   return caches_.emplace(table.const_data_ptr(), std::move(made)).first->second.cache;
 }
 

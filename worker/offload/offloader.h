@@ -52,8 +52,8 @@ class Offloader {
   void offload_rows(const at::Tensor& part, const at::Tensor& offloaded, int64_t first);
   at::Tensor clone(const at::Tensor& offloaded);
 
-  // The tables of the next run, which take so many bytes, may share `room` for the caches that they lack.
-  void expect_tables(int64_t table_bytes, int64_t room);
+  // The next run has these inputs, and tables of so many bytes. `room` gives what it leaves free for more caches.
+  void expect_tables(const Tensors& inputs, int64_t table_bytes, const std::function<int64_t()>& room);
   RowCache& cache_of(const at::Tensor& table, int64_t least_bytes);
   void count(int64_t lookups, int64_t misses) { figures_ = {figures_.lookups + lookups, figures_.misses + misses}; }
   void note_changes(const at::Tensor& table, std::span<const int64_t> rows);
@@ -74,6 +74,7 @@ class Offloader {
   struct Cached {
     RowCache cache;
     int64_t table_bytes = 0;
+    int64_t bytes = 0;
   };
 
   at::Tensor tensor_over(std::byte* block, const Shape& shape, at::ScalarType dtype);
@@ -86,6 +87,8 @@ class Offloader {
   std::map<const void*, Cached> caches_;        // Likewise.
   std::map<const void*, ChangedRows> changes_;  // Likewise.
   double cached_share_ = 0;                     // Of a table that gets a cache now.
+  int64_t all_table_bytes_ = 0;                 // The most that have wanted caches at once.
+  int64_t room_ = 0;                            // That is left for caches in this run.
   Figures figures_;
   Lane fetching_;
   Lane offloading_;
