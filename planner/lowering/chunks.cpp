@@ -43,7 +43,7 @@ class Chunker {
     chunks_ = draft_.plan.micro_batches > 1
                   ? draft_.plan.micro_batches
                   : static_cast<int>(std::min<uint64_t>(chunks, std::bit_floor<uint64_t>(most_rows / least_rows)));
-    // The widest stretch may have asked for more chunks than suit the others, which then gain all the more room.
+    // The stretch with the most rows sets the count. One whose chunks would then be too small stays whole.
     const int64_t wanted_rows = std::max<int64_t>(least_rows * std::min(chunks, chunks_), chunks_);
     std::erase_if(stretches, [&](const Stretch& stretch) { return stretch.rows < wanted_rows; });
     if (chunks_ < 2 || stretches.empty()) return 1;

@@ -42,7 +42,9 @@ def test_what_each_pass_leaves_is_written_in_the_order_that_the_docs_give(script
     files = [path for folder in ("segment-0", "plan-0") for path in sorted((tmp_path / "out" / folder).iterdir())]
     written = [path.stem.split("-")[1] for path in files]
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "internals" / "passes.md").read_text(), re.M)
-    assert written == ["recorded", *(name for name in listed if name != "postpone_conversions")]
+    assert listed == re.findall(r'\{"(\w+)",', (ROOT / "planner" / "choosing" / "passes.cpp").read_text())
+    for_want_of_memory = {"chunk_stretches", "postpone_conversions", "offload", "grow_in_place", "form_loops"}
+    assert written == ["recorded", *(name for name in listed if name not in for_want_of_memory)]
     assert "aten::tanh(" in files[0].read_text()
     assert "\nblock 0 " in files[-1].read_text()
 
