@@ -50,7 +50,24 @@ std::vector<wire::UnsplitT> unsplit_ops(const Planned& planned) {
   return found;
 }
 
-wire::PlannedT facts_of(const Planned& planned, const Rates& rates) {
+// In units that a correction of the cluster's figures leaves as they are.
+void note_pace(const SegmentPlan& segment, const Hardware& hardware, wire::PlannedT& facts) {
+  const TimeSpent& time = segment.forecast.time;
+  const double computing =
+      std::ranges::max(segment.forecast.stages, {}, &Forecast::OfStage::computing_seconds).computing_seconds;
+  auto on = [&](Link Hardware::*link, int ends) {
+    return ends > 1 ? seconds_on_link(segment.plan, hardware, link) : 0;
+  };
+  const double near = on(&Hardware::within_node, hardware.devices_per_node);
+  const double far = on(&Hardware::between_nodes, hardware.nodes);
+  const double on_link = std::max(near, far);
+  facts.predicted_work = computing * hardware.per_second.matmul_flops;
+  facts.depends_on_network = far > near;
+  facts.predicted_traffic = on_link * (far > near ? hardware.between_nodes : hardware.within_node).bytes_per_second;
+  facts.predicted_waiting_work = (time.total() - time.script - computing - on_link) * hardware.per_second.matmul_flops;
+}
+
+wire::PlannedT facts_of(const Planned& planned, const Hardware& hardware) {
   const Plan& plan = planned.segment.plan;
   wire::PlannedT facts;
   facts.plan = planned.id;
@@ -68,10 +85,7 @@ wire::PlannedT facts_of(const Planned& planned, const Rates& rates) {
     phase.seconds = planned.effort->seconds.at(part);
   }
   facts.predicted_seconds = planned.segment.forecast.time.total();
-  if (planned.has_work && planned.sizing.stages.empty()) {
-    const auto busiest = std::ranges::max(planned.segment.forecast.stages, {}, &Forecast::OfStage::computing_seconds);
-    facts.predicted_work = busiest.computing_seconds * rates.matmul_flops;
-  }
+  if (planned.has_work && planned.sizing.stages.empty()) note_pace(planned.segment, hardware, facts);
   for (const wire::UnsplitT& op : unsplit_ops(planned)) facts.predicted_unsplit_seconds += op.seconds;
   facts.predicted_peak_bytes = planned.segment.peak_bytes();
   facts.unsplit_ops = counts_of(planned.unsplit_ops);
@@ -161,7 +175,7 @@ Message PlanningService::reply_to(const Message& request) {
   if (const auto* moves = request.as<wire::MoveRequestT>()) return ready(&planner_.plan_moves(from_wire(*moves)));
   if (const auto* step = request.as<wire::StepRequestT>()) return ready(planner_.plan_step(from_wire(*step)));
   if (const auto* corrected = request.as<wire::HardwareT>()) {
-    planner_.correct(from_wire(*corrected).per_second);
+    planner_.correct(from_wire(*corrected));
     return ready(nullptr);
   }
   if (const auto* evicted = request.as<wire::ForgetT>()) {
@@ -199,7 +213,7 @@ PlanningService::Answer PlanningService::answer(const Message& request) {
       load.ranks = plan.stages[stage].mesh.ranks();
       answer.loads.emplace_back(load, plan.stages[stage].mesh.first, Blob::of(encode(plan, stage)));
     }
-    wire::PlannedT facts = facts_of(planned, planner_.rates());
+    wire::PlannedT facts = facts_of(planned, planner_.hardware());
     if (id == first_new)
       facts.planning_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     answer.for_launcher.emplace_back(std::move(facts));

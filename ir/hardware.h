@@ -11,6 +11,7 @@ struct Link {
   double bytes_per_second = 0;  // In each direction.
   double overlap = 0;           // The part of a transfer's time in which the rank can compute.
 
+  Link scaled(double speedup) const { return {latency_seconds / speedup, bytes_per_second * speedup, overlap}; }
   bool operator==(const Link&) const = default;
 };
 

@@ -49,8 +49,10 @@ Planner::Planner(const Hardware& hardware, const Pins& pins, MeasureScratch meas
   hardware_.memory_bytes = std::min(hardware.memory_bytes, pins.memory_limit.value_or(INT64_MAX));
 }
 
-void Planner::correct(const Rates& rates) {
-  hardware_.per_second = rates;
+void Planner::correct(const Hardware& corrected) {
+  hardware_.per_second = corrected.per_second;
+  hardware_.within_node = corrected.within_node;
+  hardware_.between_nodes = corrected.between_nodes;
   is_corrected_ = true;
 }
 

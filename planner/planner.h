@@ -37,9 +37,9 @@ class Planner {
   Planner(const Hardware& hardware, const Pins& pins, MeasureScratch measure_scratch = {});
 
   int64_t memory_limit() const { return hardware_.memory_bytes; }
-  const Rates& rates() const { return hardware_.per_second; }
-  // The next repeating step gets a new search, and a new plan if that would gain much.
-  void correct(const Rates& rates);
+  const Hardware& hardware() const { return hardware_; }
+  // Takes its rates and links. The next repeating step gets a new search, and a new plan if that would gain much.
+  void correct(const Hardware& corrected);
   // By rank: what the script may hold besides the plan's inputs while it runs.
   std::vector<int64_t> spare_bytes(const Planned& planned) const;
   // From then on a step that does not fit gets its smallest plan and a notice, instead of an error.

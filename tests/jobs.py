@@ -15,6 +15,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("MESHWRIGHT_BUILD_DIR", ROOT / "build" / "release"))
 COMMANDS = Path(os.environ.get("MESHWRIGHT_COMMANDS", Path(sys.executable).parent))
+CLUSTER = ROOT / "tests" / "cluster.yaml"
 LIMIT_S = 600
 LONG = "MESHWRIGHT_LONG_TESTS" in os.environ
 
@@ -88,7 +89,13 @@ def words_of(*words):
     return [str(word) for word in words]
 
 
-def launch(*args, prefix=(), verb="launch", commands=COMMANDS, **options):
+def with_fixed_rates(args):
+    """On a busy machine a measurement would give other plans, so only the tests that ask for one get it."""
+    return args if "--cluster" in args else ("--cluster", CLUSTER, *args)
+
+
+def launch(*args, prefix=(), verb="launch", commands=COMMANDS, measures=False, **options):
+    args = args if measures or verb != "launch" else with_fixed_rates(args)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
         command = words_of(*prefix, commands / "meshwright", verb, "--report", report, *args)
@@ -101,7 +108,7 @@ def launch(*args, prefix=(), verb="launch", commands=COMMANDS, **options):
 @contextlib.contextmanager
 def running(*args, prefix=(), **options):
     """A launcher whose script has printed its first line."""
-    command = words_of(*prefix, COMMANDS / "meshwright", "launch", *args)
+    command = words_of(*prefix, COMMANDS / "meshwright", "launch", *with_fixed_rates(args))
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as launcher:
         try:
             assert launcher.stdout.readline(), launcher.stderr.read()

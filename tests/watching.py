@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from jobs import COMMANDS, Outcome, words_of
+from jobs import COMMANDS, Outcome, with_fixed_rates, words_of
 
 PATIENCE_S = 120
 
@@ -52,7 +52,8 @@ class Watched:
 
 
 @contextlib.contextmanager
-def watched(*args, prefix=(), commands=COMMANDS, **options):
+def watched(*args, prefix=(), commands=COMMANDS, measures=False, **options):
+    args = args if measures else with_fixed_rates(args)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
         job = Watched([*prefix, commands / "meshwright", "launch", "--report", report, *args], report, **options)

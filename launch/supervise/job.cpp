@@ -282,8 +282,8 @@ void Job::from_node(int node, Message message) {
     if (const auto* done = message.as<wire::DoneT>(); done != nullptr && attempt_) {
       if (const auto finding = slow_nodes_.value().hear(message.rank(), *done)) note_slow(*finding);
     }
-    if (const auto factor = calibration_ ? pace_.hear(message, hardware_.value().per_second) : std::nullopt)
-      correct_rates(*factor);
+    if (const auto correction = calibration_ ? pace_.hear(message, hardware_.value()) : std::nullopt)
+      correct_figures(*correction);
     if (attempt_ && !ending_) attempt_->receive(node, std::move(message));
   }
 }
@@ -314,15 +314,21 @@ void Job::note_slow(const SlowNodes::Finding& finding) {
       has_spare ? "A spare takes its place at the next snapshot." : "With recovery.spare_nodes it would be replaced."));
 }
 
-void Job::correct_rates(double factor) {
+void Job::correct_figures(const Correction& correction) {
   if (std::ranges::any_of(roster_.ids, [&](int node) { return slow_.contains(node); })) return;
   Hardware& hardware = hardware_.value();
-  hardware.per_second = scaled(hardware.per_second, factor);
+  correction.apply(hardware);
   link_.tell(Message(to_wire(hardware)));
   calibration_.value().discard();
-  job_report_.notice(concat("the devices compute ", three_digits(std::max(factor, 1 / factor)), " times ",
-                            factor > 1 ? "faster" : "slower",
-                            " than forecast, so their rates are corrected. The next job measures the cluster again."));
+  const auto [factor, link] = correction;
+  const std::string error = concat(three_digits(std::max(factor, 1 / factor)), " times ",
+                                   factor > 1 ? "faster" : "slower", " than forecast, so ");
+  const std::string finding =
+      link == nullptr
+          ? concat("the devices compute ", error, "their rates are corrected.")
+          : concat("transfers ", link == &Hardware::between_nodes ? "between" : "within", " nodes are ", error,
+                   "the link's rate is corrected to ", three_digits((hardware.*link).bytes_per_second / 1e6), " MB/s.");
+  job_report_.notice(finding + " The next job measures the cluster again.");
 }
 
 std::vector<int> Job::lineup() const {

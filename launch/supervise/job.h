@@ -62,7 +62,7 @@ class Job {
   void lose_node(int node, const std::string& text);
   void take_back(int place, int node);
   void note_slow(const SlowNodes::Finding& finding);
-  void correct_rates(double factor);
+  void correct_figures(const Correction& correction);
   std::vector<int> lineup() const;
   // Right after a snapshot, when it costs the least.
   void improve_lineup();

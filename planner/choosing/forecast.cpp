@@ -195,4 +195,14 @@ std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs,
   return result;
 }
 
+double seconds_on_link(const Plan& plan, const Hardware& hardware, Link Hardware::*link) {
+  constexpr double kSlowdown = 8;  // Enough to bring out transfers that computing hides.
+  auto seconds = [&](const Hardware& each) {
+    return forecast(plan, CostModel(each, plan.stages[0].mesh, plan.micro_batches)).value().time.total();
+  };
+  Hardware slower = hardware;
+  slower.*link = (hardware.*link).scaled(1 / kSlowdown);
+  return (seconds(slower) - seconds(hardware)) / (kSlowdown - 1);
+}
+
 }  // namespace meshwright

@@ -37,8 +37,11 @@ struct Interval {
 };
 
 // Plays a plan through, with a clock for each stage, lane and link. Nothing if its stages would wait for each other.
-// `spells` gets those of each stage.
+// `intervals` gets those of each stage.
 std::optional<Forecast> forecast(const Plan& plan, const CostModel& costs,
                                  std::vector<std::vector<Interval>>* intervals = nullptr);
+
+// What a run would lose for each time that the link's transfers took as long again.
+double seconds_on_link(const Plan& plan, const Hardware& hardware, Link Hardware::*link);
 
 }  // namespace meshwright

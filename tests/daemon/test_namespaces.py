@@ -17,7 +17,7 @@ def test_a_job_trains_across_two_hosts(network, daemon, script):
     hosts = network(2).hosts
     nodes = [daemon(listen=f"{host.address}:7300", prefix=host.prefix) for host in hosts]
     options = "--nodes", ",".join(host.address for host in hosts), "--set", "parallel.data=2"
-    outcome = launch(*options, script(COMPARED_TRAINING), prefix=hosts[0].prefix).succeeded()
+    outcome = launch(*options, script(COMPARED_TRAINING), prefix=hosts[0].prefix, measures=True).succeeded()
 
     assert float(outcome.out) < 1e-12
     ranks = outcome.report["ranks"]
@@ -72,3 +72,18 @@ def test_the_workers_of_several_nodes_listen_on_the_jobs_interface_alone(network
             own = {line.split()[3].rpartition(":")[0] for line in table if f"pid={worker.pid}," in line}
             name = "control" if cable == "auto" else cable
             assert {each for each in own if f"%{name}" not in each} == {f"{SUBNETS[name]}.{host.number}"}
+
+
+def test_real_steps_correct_the_rate_of_a_network_that_has_slowed_down(network, daemon, script):
+    hosts = network(2).hosts
+    nodes = ",".join(daemon(listen=f"{host.address}:0", prefix=host.prefix).address for host in hosts)
+    settings = "cluster.interface=tensors", "parallel.data=2", "recovery.timeout=2s"
+    options = "--nodes", nodes, *(f"--set={each}" for each in settings)
+    training = script(ENDLESS_TRAINING.replace("64, 64", "64, 16384"))
+    with watched(*options, training, prefix=hosts[0].prefix, measures=True) as job:
+        job.await_text(job.out, "training")
+        for host in hosts:
+            shaping = "root", "tbf", "rate", "80mbit", "burst", "64kb", "latency", "200ms"
+            subprocess.run([*host.prefix, "tc", "qdisc", "add", "dev", "tensors", *shaping], check=True)
+        notice = r"transfers between nodes are \S+ times slower than forecast, .* corrected to (\S+) MB/s"
+        assert float(job.await_text(job.err, notice)[1]) < 20

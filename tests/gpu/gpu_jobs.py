@@ -3,14 +3,18 @@
 import json
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
+import jobs
 import pytest
 from host_gpu import PROGRAMS
-from jobs import ROOT, assert_conforms, launch
+from jobs import ROOT, assert_conforms
 from meshwright._platform import library_folders
 
 needs_host_gpu = pytest.mark.skipif(not (PROGRAMS / "host_gpu").exists(), reason="PyTorch has no CUDA")
+# The fixed rates are a CPU's.
+launch = partial(jobs.launch, measures=True)
 
 HERE = Path(__file__).parent
 ON_DEVICE = ROOT / "tests" / "on_device"

@@ -22,12 +22,13 @@ from gpu_jobs import (
     assert_feeds_through_shared_memory,
     assert_models_train_as_on_the_cpu,
     assert_nccl_conforms,
+    launch,
     needs_host_gpu,
     pinned,
     run_on_device,
 )
 from host_gpu import PROGRAMS, host_gpus
-from jobs import COMPARED_TRAINING, GROWING_CACHE, LIMIT_S, LONG, launch
+from jobs import COMPARED_TRAINING, GROWING_CACHE, LIMIT_S, LONG
 from tapping import install_taps
 
 pytestmark = needs_host_gpu

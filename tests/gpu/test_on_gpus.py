@@ -24,6 +24,7 @@ from gpu_jobs import (
     assert_feeds_through_shared_memory,
     assert_models_train_as_on_the_cpu,
     assert_nccl_conforms,
+    launch,
     pinned,
     run_on_device,
 )
@@ -33,7 +34,6 @@ from jobs import (
     ENDLESS_TRAINING,
     ROOT,
     descendants,
-    launch,
     running,
     survivors,
 )

@@ -184,7 +184,7 @@ def test_pins_are_checked_against_the_described_cluster(script):
 def test_a_cluster_is_measured_once_and_again_if_the_cache_is_damaged(script, tmp_path):
     def seconds():
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-        outcome = launch("--nodes", 2, script(COMPARED_TRAINING), env=environment).succeeded()
+        outcome = launch("--nodes", 2, script(COMPARED_TRAINING), env=environment, measures=True).succeeded()
         assert all(rank["peak_bytes"] < 2**20 for rank in outcome.report["ranks"])
         return outcome.report["calibration_seconds"]
 

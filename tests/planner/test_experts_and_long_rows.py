@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from described import launch
+from jobs import launch
 
 MODELS = Path(__file__).with_name("modern_models.py")
 

@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-import jobs
 import pytest
-from described import CLUSTER, launch
+from jobs import CLUSTER, COMPARED_TRAINING, launch
 
 MODEL = Path(__file__).with_name("tied_model.py")
 WEIGHT_BYTES = 8 * (37 * 24 + 6 * (2 * 24 + 25 * 96 + 97 * 24))
@@ -84,7 +83,7 @@ def test_a_job_with_a_cluster_file_measures_nothing_and_follows_its_rates(script
 
     def steps_flops(old, new):
         cluster = script(text.replace(old, new), "cluster.yaml")
-        report = jobs.launch("--cluster", cluster, "--nodes", 2, MODEL).succeeded().report
+        report = launch("--cluster", cluster, "--nodes", 2, MODEL).succeeded().report
         return max(rank["flops"] for rank in report["ranks"])
 
     assert steps_flops("matmul_flops: 7e10", "matmul_flops: 1e6") < 0.6 * steps_flops("25e-6", "0.1")
@@ -112,7 +111,7 @@ def test_stages_of_unequal_size_use_every_rank(script, tmp_path):
     """Seven ranks are too many stages for six layers, and their link is too slow for one."""
     slow = tmp_path / "slow.yaml"
     slow.write_text(CLUSTER.read_text().replace("bytes_per_second: 2.5e9", "bytes_per_second: 2e8"))
-    outcome = jobs.launch("--cluster", slow, "--devices-per-node", 7, script(UNEVEN)).succeeded()
+    outcome = launch("--cluster", slow, "--devices-per-node", 7, script(UNEVEN)).succeeded()
     assert float(outcome.out.splitlines()[0]) < 1e-10
     assert re.search(r"layout +pipeline \d x \w+ \d or \d", outcome.out), outcome.out
     assert all(rank["flops"] > 0 for rank in outcome.report["ranks"])
@@ -139,13 +138,13 @@ print((model[0].weight.cpu() - twin[0].weight).abs().max().item())
 def test_real_steps_correct_wrong_rates_and_bring_a_better_plan(script, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     options = "--nodes", 2, "--set", "recovery.timeout=1s"
-    jobs.launch(*options, script(jobs.COMPARED_TRAINING)).succeeded()
+    launch(*options, script(COMPARED_TRAINING), measures=True).succeeded()
     (measured,) = (tmp_path / "cache").rglob("cluster-*.yaml")
     rates, links = measured.read_text().split("within_node")
     rates = re.sub(r"^(  \w+): (\S+)", lambda rate: f"{rate[1]}: {float(rate[2]) * 1000}", rates, flags=re.M)
     measured.write_text(f"{rates}within_node{links}")
 
-    outcome = jobs.launch(*options, script(UNTIL_DIVIDED)).succeeded()
+    outcome = launch(*options, script(UNTIL_DIVIDED), measures=True).succeeded()
     assert float(outcome.out) < 1e-10
     assert "slower than forecast, so their rates are corrected" in outcome.err
     assert "the step gets a new plan" in outcome.err

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from described import launch
+from jobs import launch
 
 MIB = 1 << 20
 

@@ -7,8 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from described import launch
-from jobs import ENDLESS_TRAINING, ROOT, descendants, running, survivors
+from jobs import ENDLESS_TRAINING, ROOT, descendants, launch, running, survivors
 
 MODELS = Path(__file__).with_name("offloaded_models.py")
 MIB = 1 << 20

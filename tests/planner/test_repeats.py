@@ -1,5 +1,5 @@
 import pytest
-from described import launch
+from jobs import launch
 
 REPEATING = """
 import torch

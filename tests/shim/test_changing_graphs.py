@@ -2,7 +2,6 @@
 
 import pytest
 from jobs import GROWING_CACHE, descendants, launch
-from planner.described import CLUSTER
 from watching import watched
 
 LENGTHS = """
@@ -29,7 +28,7 @@ torch.testing.assert_close(train("mesh"), train("cpu"), rtol=0, atol=1e-10)
 @pytest.mark.parametrize("pins", ["parallel.data=2", "parallel.pipeline=2 parallel.micro_batches=2"])
 def test_changing_rows_and_lengths_share_a_few_plans(script, pins):
     settings = [word for pin in pins.split() for word in ("--set", pin)]
-    report = launch("--nodes", 2, "--cluster", CLUSTER, *settings, script(LENGTHS)).succeeded().report
+    report = launch("--nodes", 2, *settings, script(LENGTHS)).succeeded().report
     assert len(report["plans"]) <= 8
     assert (report["searches"], report["moves"]) == (2, 0)
     work = [rank["flops"] for rank in report["ranks"]]

@@ -92,3 +92,18 @@ torch.testing.assert_close(weights_of(task), weights_of(expected))
 
 def test_accelerate_and_lightning_train_as_the_cpu_does(script, tmp_path):
     launch("--nodes", 2, "--torchrun", "--set", "parallel.data=2", script(LIBRARIES), cwd=tmp_path).succeeded()
+
+
+COUNTING = """
+import torch
+for count in torch.cuda.device_count(), torch.accelerator.device_count():
+    print(count, 64 // count, count >= 2, count > 1, count < 2, count >= 3)
+"""
+
+
+def test_a_check_for_enough_devices_under_torchrun_is_made_against_the_clusters(script):
+    def answers(*options):
+        return set(launch(*options, script(COUNTING)).succeeded().out.splitlines())
+
+    assert answers("--nodes", 2, "--torchrun") == {"1 64 True True False False"}
+    assert answers("--nodes", 2) == answers("--torchrun") == {"1 64 False False True False"}
