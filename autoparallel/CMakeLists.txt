@@ -5,6 +5,6 @@ meshwright_library(solver
 
 meshwright_library(autoparallel
   SOURCES analysis/factor_classes.cpp analysis/fusing.cpp analysis/provenance.cpp analysis/refine.cpp
-          analysis/signature.cpp analysis/step.cpp analysis/ties.cpp cost/cost_model.cpp search/candidate.cpp
+          analysis/signature.cpp analysis/step.cpp analysis/tables.cpp analysis/ties.cpp cost/cost_model.cpp search/candidate.cpp
           search/options.cpp search/search.cpp
   USES ops solver)

@@ -41,7 +41,10 @@ Session::Session(Ticket ticket, Arithmetic arithmetic)
                      if (!catching_up_) history_.record(entry);
                    },
                    [this] { return !catching_up_ && catch_up(); },
-                   [this](Handle handle, const Holdings::Held& value) { return history_.shelve(handle, value); }}) {
+                   [this](Handle handle, const Holdings::Held& value) { return history_.shelve(handle, value); },
+                   [this](Handle handle, const Holdings::Held& value, const StoredPtr& source) {
+                     return catching_up_ ? source : history_.secure(handle, value, source);
+                   }}) {
   auto wake = [this] { recovery_.post([this] { attend(); }); };
   auto on_second = [this, wake] {
     if (history_.holds_up_a_writer()) wake();
@@ -263,10 +266,10 @@ std::optional<Handle> Session::load(DType dtype, const StoredPtr& stored) {
   return use([&]() -> std::optional<Handle> {
     const TensorType type{dtype, stored->type.shape};
     for (const Stored::Part& part : stored->parts) part.file->require_unchanged();
-    if (!dispatcher_.has_room_for(piece_bytes(type, spread_over(ranks_, *stored), 0))) return std::nullopt;
-    dispatcher_.park({{next_handle_++, {type}, {{}, stored}}}, [&](Journal::Parked& parked) {
-      parked.source.stored = history_.secure(parked.handle, parked.value, stored);
-    });
+    if (!dispatcher_.reads_in_place(*stored, dtype) &&
+        !dispatcher_.has_room_for(piece_bytes(type, spread_over(ranks_, *stored), 0)))
+      return std::nullopt;
+    dispatcher_.park({{next_handle_++, {type}, {{}, stored}}});
     return next_handle_ - 1;
   });
 }

@@ -7,7 +7,7 @@ set(layers
   autoparallel/analysis autoparallel/cost autoparallel/solver autoparallel/search
   planner/graph planner/stages planner/lowering planner/memory planner/verify planner/choosing planner/explain planner
   kernels/common kernels/cpu kernels/cuda kernels/cuda/device kernels
-  worker/offload worker worker/cpu worker/cuda daemon
+  worker/offload worker/routing worker worker/cpu worker/cuda daemon
   client/dispatch client/recovery client/files client
   launch/report launch/provision launch/supervise launch/cli
   shim/recorder/tape shim/recorder/device shim/recorder/ops shim/recorder/compile shim/recorder/files shim/recorder)

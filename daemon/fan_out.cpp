@@ -75,7 +75,8 @@ std::optional<Message> FanOut::merge(Message answer) {
   if (answer.kind() == wire::Body::Piece && awaited_pieces_ > 0) return merge_piece(std::move(answer));
   if (const auto* done = body.AsDone()) {
     if (!is_last(answer.kind(), done->run)) return std::nullopt;
-    wire::DoneT brief;  // The figures are for the launcher.
+    heard_.erase({wire::Body::Issued, done->run});  // A rank without a backward pass has not said that.
+    wire::DoneT brief;                              // The figures are for the launcher.
     brief.run = done->run;
     return Message(brief, first_);
   }

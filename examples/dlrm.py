@@ -62,9 +62,9 @@ def main() -> None:
         model = DLRM(args.tables, args.rows, args.width)
     optimizer = torch.optim.Adagrad(model.parameters(), 0.01, initial_accumulator_value=1e-6)
     print(f"training {sum(p.numel() for p in model.parameters()):,} weights, on {device}")
+    batches = [made_up_clicks(args.tables, args.rows, args.batch, args.skew) for _ in range(args.steps)]
     seconds = []
-    for step in range(1, args.steps + 1):
-        batch = made_up_clicks(args.tables, args.rows, args.batch, args.skew)
+    for step, batch in enumerate(batches, 1):
         start = time.perf_counter()
         numbers, ids, clicks = (part.to(device) for part in batch)
         optimizer.zero_grad()

@@ -61,10 +61,11 @@ constexpr std::array<NamedRate, 15> kRates = {{
 
 // What a job's back end and transport can do, as they state it. No cluster file holds it.
 struct Capabilities {
-  bool fuses = true;                 // Chains of pointwise ops, with their sums.
-  bool channels_last = true;         // Its kernels keep images so.
-  bool has_collectives = false;      // Its transport has its own, which pass round a ring.
-  bool answers_reads_early = false;  // Before their run has ended, so that the script records the next one meanwhile.
+  bool fuses = true;                // Chains of pointwise ops, with their sums.
+  bool channels_last = true;        // Its kernels keep images so.
+  bool has_collectives = false;     // Its transport has its own, which pass round a ring.
+  bool overlaps_recording = false;  // The script records a run during the one before, and takes no core from that.
+  bool joins_lookups = false;       // One kernel serves many tables.
   int matmul_tile = 0;  // Its matmuls compute squares of this side, while they load the next. 0 if they pack.
   Link next_tier = {50e-6, 2e9, 0.5};  // The usual figures, which are a fast disk's for a CPU.
 

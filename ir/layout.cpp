@@ -36,6 +36,8 @@ bool compatible(const Sbp& a, const Sbp& b) {
 void validate(const Layout& layout, const Shape& shape, const Mesh& mesh) {
   require(layout.size() == mesh.axes.size(), "layout ", layout, " is not for a mesh of ", mesh.axes.size(), " axes");
   for (const Sbp& sbp : layout) {
+    if (sbp.is_sole() && (sbp != Sbp::only_on(sbp.sole) || layout.size() > 1 || sbp.sole >= mesh.axes[0]))
+      fail(sbp, " names no rank of a mesh of ", join(mesh.axes, " x "));
     if (!sbp.is_split()) continue;
     const bool fits = sbp.dim >= 0 && sbp.dim < std::ssize(shape) && sbp.outer > 0 && sbp.extent > 0 &&
                       shape[sbp.dim] % (sbp.outer * sbp.extent) == 0;
@@ -47,6 +49,7 @@ std::ostream& operator<<(std::ostream& out, const Sbp& sbp) {
   constexpr std::array kReductions = {"sum", "max", "min"};
   if (sbp.is_broadcast()) return out << 'B';
   if (sbp.is_partial()) return out << "P(" << kReductions.at(static_cast<size_t>(sbp.reduction)) << ')';
+  if (sbp.is_sole()) return out << "On(" << sbp.sole << ')';
   out << "S(" << sbp.dim << ':';
   if (sbp.outer != 1) out << sbp.outer << 'x';
   return out << sbp.extent << ')';

@@ -14,12 +14,14 @@ enum class Reduction : uint8_t { kSum, kMax, kMin };
 // A value's state on one mesh axis: split, broadcast or partial.
 //
 // A split sees dimension `dim` as [outer, extent, rest] and deals out the middle factor. It is strided when
-// outer > 1, and uneven when the ranks do not divide `extent`.
+// outer > 1, and uneven when the ranks do not divide `extent`. A value that lies whole on one rank is a split of one
+// item, which that rank takes.
 struct Sbp {
   enum class Kind : uint8_t { kBroadcast, kSplit, kPartial };
 
   Kind kind = Kind::kBroadcast;
   Reduction reduction = Reduction::kSum;
+  int16_t sole = -1;  // That rank's place on the axis, which is then the mesh's only one.
   int dim = 0;
   int64_t outer = 0;
   int64_t extent = 0;
@@ -27,12 +29,14 @@ struct Sbp {
   static Sbp broadcast() { return {}; }
   static Sbp partial(Reduction reduction = Reduction::kSum) { return {Kind::kPartial, reduction}; }
   static Sbp split(int dim, int64_t outer, int64_t extent) {
-    return {Kind::kSplit, Reduction::kSum, dim, outer, extent};
+    return {Kind::kSplit, Reduction::kSum, -1, dim, outer, extent};
   }
+  static Sbp only_on(int place) { return {Kind::kSplit, Reduction::kSum, static_cast<int16_t>(place), 0, 1, 1}; }
 
   bool is_broadcast() const { return kind == Kind::kBroadcast; }
   bool is_split() const { return kind == Kind::kSplit; }
   bool is_partial() const { return kind == Kind::kPartial; }
+  bool is_sole() const { return sole >= 0; }
   auto operator<=>(const Sbp&) const = default;
 };
 
@@ -83,7 +87,7 @@ bool compatible(const Sbp& a, const Sbp& b);
 // Throws unless `layout` has one state per axis, and each split names a factor of `shape`.
 void validate(const Layout& layout, const Shape& shape, const Mesh& mesh);
 
-// B, P(sum), S(1:60), or S(1:3x60) for a split with outer = 3.
+// B, P(sum), On(2), S(1:60), or S(1:3x60) for a split with outer = 3.
 std::ostream& operator<<(std::ostream& out, const Sbp& sbp);
 std::ostream& operator<<(std::ostream& out, const Layout& layout);
 // ranks 4-7

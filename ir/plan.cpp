@@ -50,6 +50,11 @@ Shape Buffer::largest_shape(int micro_batches) const {
   return shape;
 }
 
+void FullestRank::add(int sole_rank, int64_t bytes) {
+  if (sole_rank < 0) return void(shared_ += bytes);
+  most_ = std::max(most_, by_rank_[sole_rank] += bytes);
+}
+
 Compute::Share Compute::share(Seat seat) const {
   const Shape& whole = loops.type.shape;
   const Shape local = loops.local_shape(seat);

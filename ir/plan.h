@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -37,9 +38,28 @@ struct Buffer {
   int64_t largest_bytes(int micro_batches) const {
     return product(largest_shape(micro_batches)) * item_size(type.dtype);
   }
+  // The one rank that holds any of it, or -1.
+  int sole_rank() const { return !layout.empty() && layout[0].is_sole() ? mesh.first + layout[0].sole : -1; }
+  // Among many buffers, of which those with sole ranks are dealt out evenly.
+  int64_t mean_bytes(int micro_batches) const {
+    return largest_bytes(micro_batches) / (sole_rank() < 0 ? 1 : mesh.ranks());
+  }
   bool operator==(const Buffer&) const = default;
 };
 using BufferId = int32_t;
+
+// Adds up what the fullest rank of a mesh holds.
+class FullestRank {
+ public:
+  // With -1, every rank holds them.
+  void add(int sole_rank, int64_t bytes);
+  int64_t bytes() const { return shared_ + most_; }
+
+ private:
+  int64_t shared_ = 0;
+  int64_t most_ = 0;
+  std::map<int, int64_t> by_rank_;
+};
 
 // An integer argument that is a multiple of a factor's extent, and so shrinks when that factor is split.
 struct SizeArg {

@@ -57,7 +57,9 @@ Region piece_of(const Shape& shape, const Layout& layout, const Mesh& mesh, int 
   for (size_t axis = 0; axis < layout.size(); ++axis) {
     if (!layout[axis].is_split()) continue;
     Run& held = shares.try_emplace(layout[axis], Run{0, layout[axis].extent}).first->second;
-    const Run share = share_of(held.length, mesh.axes[axis], mesh.coordinate(rank, axis));
+    const int place = mesh.coordinate(rank, axis);
+    const Run share = layout[axis].is_sole() ? Run{0, place == layout[axis].sole ? 1 : 0}
+                                             : share_of(held.length, mesh.axes[axis], place);
     held = {held.start + share.start, share.length};
   }
   Region region = whole_region(shape);

@@ -104,6 +104,8 @@ void TextReader::value(Sbp& state) {
   if (take("B")) return void(state = Sbp::broadcast());
   if (take("P(")) {
     state = Sbp::partial(static_cast<Reduction>(one_of(kReductionNames)));
+  } else if (take("On(")) {
+    state = Sbp::only_on(read<int>());
   } else {
     expect("S(");
     const int dim = read<int>();

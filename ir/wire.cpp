@@ -36,8 +36,12 @@ flatbuffers::Offset<wire::Type> write(Builder& builder, const TensorType& type) 
 TensorType read(const wire::Type* type) { return {static_cast<DType>(type->dtype()), plain(type->shape())}; }
 
 Sbp read(const wire::Sbp* sbp) {
-  return {checked(sbp->kind(), Sbp::Kind::kPartial), checked(sbp->reduction(), Reduction::kMin), sbp->dim(),
-          sbp->outer(), sbp->extent()};
+  return {checked(sbp->kind(), Sbp::Kind::kPartial),
+          checked(sbp->reduction(), Reduction::kMin),
+          sbp->sole(),
+          sbp->dim(),
+          sbp->outer(),
+          sbp->extent()};
 }
 
 flatbuffers::Offset<wire::Arg> write(Builder& builder, const Arg& arg) {
@@ -114,7 +118,8 @@ Module read(const wire::Module* module) {
 }
 
 wire::Sbp flatten(const Sbp& sbp) {
-  return {static_cast<uint8_t>(sbp.kind), static_cast<uint8_t>(sbp.reduction), sbp.dim, sbp.outer, sbp.extent};
+  return {
+      static_cast<uint8_t>(sbp.kind), static_cast<uint8_t>(sbp.reduction), sbp.sole, sbp.dim, sbp.outer, sbp.extent};
 }
 
 flatbuffers::Offset<wire::Buffer> write(Builder& builder, const Buffer& buffer) {

@@ -15,7 +15,7 @@ struct Scalar;
 struct TypeT;
 }  // namespace wire
 
-constexpr int kWireVersion = 4;
+constexpr int kWireVersion = 5;
 
 using Bytes = std::vector<std::byte>;
 

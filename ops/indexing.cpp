@@ -9,8 +9,6 @@
 namespace meshwright::ops {
 namespace {
 
-constexpr double kSortingSteps = 40;  // For each id.
-
 // The factors of `self[indices]`, for an op whose inputs start with self and the indices.
 struct Indexing {
   std::vector<int> result;  // A factor for each dimension.
@@ -136,7 +134,17 @@ Replacement bincount(Decomposer& d, const Op& op) {
 
 }  // namespace
 
+bool RowAccess::adds() const { return is<AddListedRows>(op); }
+
+ValueId RowAccess::rows() const { return adds() ? op.inputs.at(AddListedRows::kRows) : op.outputs.at(0); }
+
 void define_indexing(Registry& op) {
+  op(Embeddings::kName).traits({kPositional}).scratch([](const Plan& plan, const Op& lookups) {
+    int64_t bytes = Block::kAlignment;
+    for (size_t ids = 1; ids < lookups.inputs.size(); ids += 2)
+      bytes += Block::aligned(largest_bytes(plan, lookups.inputs[ids]));
+    return bytes;
+  });
   op(Embedding::kName).rule(einsum("ve,*->*e", {{0}})).traits({kLooksUp, kPositional});
   op(EmbeddingBackward::kName).rule(embedding_backward).traits({kPositional});
   op(TakeListedRows::kName).rule(einsum("ve,n->ne", {{0}})).traits({kLooksUp, kPositional});
@@ -145,7 +153,7 @@ void define_indexing(Registry& op) {
       .rule(einsum("ve,_,_e->ve"))
       .traits({kLooksUp, kOverwritesInput, kPositional})
       .scratch([](const Plan& plan, const Op& add) { return largest_bytes(plan, add.inputs[AddListedRows::kRows]); });
-  op(Distinct::kName).rule([](B&) {}).cost(kSortingSteps);
+  op(Distinct::kName).rule([](B&) {}).cost(Distinct::kCost);
   op.containing("_embedding_bag").traits({kMetaKernelIsCudas});
   op("gather").rule(gather).traits({kAnyStrides});
   op("index.Tensor").rule(index_rule).traits({kAnyStrides});

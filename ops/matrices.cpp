@@ -100,26 +100,6 @@ std::vector<ValueId> Grouped::row_operands() const {
   return {op.inputs[0], op.inputs[kGroups], sums_rows() ? op.inputs[1] : op.outputs.at(0)};
 }
 
-std::optional<int> routed_axis(const std::vector<Buffer>& buffers, const Op& op) {
-  if (!is<Grouped>(op)) return std::nullopt;
-  const Layout& groups = buffers[op.inputs.at(Grouped::kGroups)].layout;
-  for (int axis = 0; axis < std::ssize(groups); ++axis) {
-    if (Grouped::routes(groups[axis], buffers[op.inputs.at(Grouped::kHeld)].layout.at(axis))) return axis;
-  }
-  return std::nullopt;
-}
-
-// Each operand is there in the order of its owners and as a round's rows, which are more than the kernel was measured
-// on.
-int64_t routing_scratch(const Plan& plan, const Op& op) {
-  if (!routed_axis(plan.buffers, op)) return 0;
-  const Grouped view{{op}};
-  const int64_t rows = plan.buffers[op.inputs[Grouped::kGroups]].largest_shape(plan.micro_batches)[0];
-  const int64_t row_bytes = (grouped_scratch(plan, op) + rows - 1) / rows;
-  const int64_t terms = view.sums_rows() ? largest_bytes(plan, op.outputs[0]) : 0;
-  return 2 * Grouped::capacity(rows) * row_bytes + terms;
-}
-
 void define_matrices(Registry& op) {
   for (const auto& [name, spec] : {std::pair("dot vdot", "k,k->"),
                                    {"mv", "mk,k->m"},

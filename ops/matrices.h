@@ -48,15 +48,6 @@ struct Grouped : View {
   int64_t row_flops(const Shape& left, const Shape& right) const {
     return 2 * left[sums_rows() ? 0 : 1] * right.back();
   }
-
-  static bool routes(const Sbp& groups, const Sbp& held) { return groups.is_split() && held.is_split(); }
-  // The most rows that a rank takes in one round, where each has `rows` of its own.
-  static int64_t capacity(int64_t rows) { return rows + rows / 4 + 1; }
 };
-
-// For any op of a plan.
-std::optional<int> routed_axis(const std::vector<Buffer>& buffers, const Op& op);
-// What routing takes besides the kernel's own scratch memory.
-int64_t routing_scratch(const Plan& plan, const Op& op);
 
 }  // namespace meshwright::ops

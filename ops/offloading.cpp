@@ -6,6 +6,7 @@
 #include "ops/fused.h"
 #include "ops/indexing.h"
 #include "ops/registry.h"
+#include "ops/routing.h"
 #include "ops/sources.h"
 
 namespace meshwright::ops {
@@ -16,8 +17,6 @@ bool may_be_lazy(const Buffer& buffer) {
   return buffer.offloaded && buffer.type.rank() == 2 && buffer.type.shape[1] <= kWidest &&
          buffer.type.bytes() >= kLeastBytes && std::ranges::none_of(buffer.layout, &Sbp::is_partial);
 }
-
-bool touches_rows(const Op& op) { return has(op, Trait::kLooksUp); }
 
 bool can_stream(const Plan& plan, const Op& op) {
   if (!is<Draw>(op) && !(is_fused_without_sums(op) && Fused{{op}}.members() == 1)) return false;
@@ -48,7 +47,7 @@ int64_t least_cache_bytes(const Buffer& table) {
 
 // Rows go in and out of a cache by way of a copy, and each has a few numbers of 8 bytes meanwhile.
 int64_t scratch_for_offloaded(const Plan& plan, const Op& op) {
-  if (!touches_rows(op)) {
+  if (!is<RowAccess>(op)) {
     const Buffer& model = plan.buffers[op.outputs.at(0)];
     const int64_t part = std::min(std::max(kStreamedBytes, row_bytes(model)), model.largest_bytes(1));
     const int64_t elements = part / item_size(model.type.dtype);
@@ -58,9 +57,9 @@ int64_t scratch_for_offloaded(const Plan& plan, const Op& op) {
     }
     return is<Draw>(op) ? 4 * bytes : bytes;  // It may draw in a wider type first.
   }
-  const BufferId rows = is<AddListedRows>(op) ? op.inputs.at(AddListedRows::kRows) : op.outputs.at(0);
   const Shape ids = plan.buffers[op.inputs.at(1)].largest_shape(plan.micro_batches);
-  return 2 * Block::aligned(largest_bytes(plan, rows)) + 4 * Block::aligned(product(ids) * 8);
+  return 2 * Block::aligned(largest_bytes(plan, RowAccess{{op}}.rows())) + 4 * Block::aligned(product(ids) * 8) +
+         routing_scratch(plan, op);
 }
 
 std::vector<BufferId> offloaded_tables(const Plan& plan, const Stage& stage) {
@@ -68,7 +67,8 @@ std::vector<BufferId> offloaded_tables(const Plan& plan, const Stage& stage) {
   std::set<BufferId> seen;
   for (const Instruction& instruction : stage.instructions) {
     const auto* compute = std::get_if<Compute>(&instruction.action);
-    if (compute == nullptr || !touches_rows(compute->op) || !plan.buffers[compute->op.inputs.at(0)].offloaded) continue;
+    if (compute == nullptr || !is<RowAccess>(compute->op) || !plan.buffers[compute->op.inputs.at(0)].offloaded)
+      continue;
     if (seen.insert(compute->op.inputs[0]).second) tables.push_back(compute->op.inputs[0]);
     seen.insert(compute->op.outputs.at(0));
   }

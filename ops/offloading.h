@@ -2,7 +2,8 @@
 
 #include "ops/definition.h"
 
-// The ops that can work on offloaded operands, which are then never on the device as a whole.
+// The ops that can work on offloaded operands, which are then never on the device as a whole. A RowAccess does so by
+// way of a cache there.
 namespace meshwright::ops {
 
 // One that streams does so in parts of about this size, or of one row.
@@ -13,8 +14,6 @@ constexpr int64_t kStreamedBytes = int64_t{1} << 20;
 constexpr int64_t kRecipeScratchBytes = int64_t{1} << 20;
 bool may_be_lazy(const Buffer& buffer);
 
-// It reads or updates some rows of its first input, by way of a cache on the device.
-bool touches_rows(const Op& op);
 // It is pointwise, and each of its operands is either one number or lies as its results do.
 bool can_stream(const Plan& plan, const Op& op);
 bool has_offloaded_operands(const Plan& plan, const Op& op);

@@ -89,6 +89,12 @@ def words_of(*words):
     return [str(word) for word in words]
 
 
+def slow_cluster(folder, bytes_per_second):
+    """A cluster file in which ranks on one node have such a link."""
+    (folder / "slow.yaml").write_text(CLUSTER.read_text().replace("second: 2.5e9", f"second: {bytes_per_second}"))
+    return folder / "slow.yaml"
+
+
 def with_fixed_rates(args):
     """On a busy machine a measurement would give other plans, so only the tests that ask for one get it."""
     return args if "--cluster" in args else ("--cluster", CLUSTER, *args)

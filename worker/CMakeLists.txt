@@ -1,12 +1,12 @@
 meshwright_library(offload
-  SOURCES offload/conveyor.cpp offload/kernels.cpp offload/lazy_rows.cpp offload/offloader.cpp offload/recipe.cpp
+  SOURCES offload/conveyor.cpp offload/foresight.cpp offload/in_place.cpp offload/kernels.cpp offload/lazy_rows.cpp offload/offloader.cpp offload/recipe.cpp
           offload/row_cache.cpp offload/tiers.cpp
   USES collectives files kernels)
 
 meshwright_library(worker
   SOURCES activity.cpp calibration.cpp constant_cache.cpp copies.cpp executor.cpp executor_offloading.cpp
-          lazy_filling.cpp op_error.cpp file_reader.cpp file_writer.cpp
-          listening.cpp loaded_plans.cpp op_libraries.cpp router.cpp saver.cpp scratch_measurement.cpp serve.cpp slot.cpp store.cpp
+          inbox.cpp lazy_filling.cpp op_error.cpp file_reader.cpp file_writer.cpp
+          listening.cpp loaded_plans.cpp look_ahead.cpp op_libraries.cpp routing/group_router.cpp routing/id_router.cpp routing/router.cpp saver.cpp scratch_measurement.cpp serve.cpp slot.cpp store.cpp
           tracer.cpp waiting_time.cpp worker.cpp cpu/backend.cpp
   USES collectives files transports settings kernels offload)
 target_link_options(meshwright_worker INTERFACE LINKER:--export-dynamic-symbol=bind)

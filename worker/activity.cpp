@@ -54,6 +54,11 @@ void Activity::take(wire::Body kind) {
   ++progress_;
 }
 
+void Activity::count_message() {
+  const std::lock_guard lock(mutex_);
+  ++messages_;
+}
+
 void Activity::advance() {
   const std::lock_guard lock(mutex_);
   ++progress_;

@@ -21,6 +21,8 @@ class Activity {
 
   // The message that the worker's thread is handling, or NONE.
   void take(wire::Body kind);
+  // One that it has dealt with during a run.
+  void count_message();
   // Work of any other kind has got further.
   void advance();
 

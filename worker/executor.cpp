@@ -3,11 +3,14 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-
 #include <numeric>
+
 #include "ir/channels_last.h"
 #include "ops/layouts.h"
 #include "ops/offloading.h"
+#include "ops/routing.h"
+#include "worker/routing/group_router.h"
+#include "worker/routing/id_router.h"
 
 namespace meshwright {
 namespace {
@@ -50,9 +53,11 @@ Executor::Executor(Plan plan, int rank, const Target& target, Queues& queues, Si
     grown_[op.outputs[0]] = dim;
   }
   for (const BufferId table : ops::offloaded_tables(plan_, stage_)) {
+    if (const int sole = plan_.buffers[table].sole_rank(); sole >= 0 && sole != rank) continue;
     table_bytes_ += plan_.buffers[table].largest_bytes(1);
     least_cache_bytes_ += ops::least_cache_bytes(plan_.buffers[table]);
   }
+  if (table_bytes_ > 0 && sizing_.formulas.empty()) foresight_.emplace(plan_, stage_, rank, target);
   if (target.can.folds_constants) constants_.emplace(plan_, stage_);
   if (target.can.copies_may_differ) copies_.emplace(stage_.mesh, rank, queues);
   for (Cursor at(stage_, plan_.micro_batches); !at.done(); at.advance())
@@ -153,6 +158,10 @@ Mark Executor::take_mark(BufferId output) {
   return found == marks_.end() ? nullptr : std::move(found->second);
 }
 
+const at::Tensor* Executor::early_result(BufferId output) const {
+  return finished_.contains(output) ? &slots_.at({output, 0}).tensor : nullptr;
+}
+
 const Block* Executor::block_of(BufferId buffer) const {
   return plan_.buffers[buffer].block < 0 ? nullptr : &stage_.blocks.at(plan_.buffers[buffer].block);
 }
@@ -192,7 +201,7 @@ Executor::Step Executor::prepare(int position, int micro_batch) {
   }
   const auto* compute = std::get_if<Compute>(&instruction.action);
   for (const BufferId id : instruction.writes()) {
-    if (compute != nullptr && marks_.contains(id)) step.marks.push_back(&marks_[id]);
+    if (compute != nullptr && marks_.contains(id)) step.marked.push_back(id);
     if (!holds(id) || block_of(id) == nullptr || (compute != nullptr && compute->view)) continue;
     const Block& block = *block_of(id);
     const size_t room = block.input < 0 ? block.bytes : slot(plan_.inputs.at(block.input).buffer, 0)->bytes();
@@ -212,8 +221,10 @@ Executor::Work& Executor::work_for(const Compute& compute, int position, Seat se
   // The operands' shapes follow from the loops'. A fused op or a copy has no loops, and takes any shapes.
   const auto [entry, added] = work_.try_emplace(
       {position, has(compute.op, Trait::kPositional) ? seat.micro_batch : 0, compute.loops.local_shape(seat)});
-  if (added) entry->second = {compute.share(seat), seat};
-  return entry->second;
+  Work& work = entry->second;
+  if (added) work = {compute.share(seat), seat};
+  if (const int sole = ops::sole_rank(plan_.buffers, compute.op); sole >= 0) work.share.idle = sole != rank_;
+  return work;
 }
 
 // A rank without rows still takes those of others, unless its share of another loop is empty, as theirs then is.
@@ -221,21 +232,24 @@ void Executor::route_rows(const Compute& compute, Step& step) {
   const std::optional<int> axis = ops::routed_axis(plan_.buffers, compute.op);
   if (!axis) return;
   const KernelSpec spec{plan_.buffers, compute.op, {rank_, step.micro_batch, plan_.micro_batches}, target_};
-  const int64_t row_flops = ops::Grouped{{compute.op}}.row_flops(spec.input_shape(0), spec.input_shape(1));
-  if (row_flops == 0) return;
-  step.router = std::make_shared<Router>(spec, *axis, queues_);
+  if (const auto grouped = ops::as<ops::Grouped>(compute.op)) {
+    step.flops = grouped->row_flops(spec.input_shape(0), spec.input_shape(1));
+    if (step.flops == 0) return;
+    step.router = std::make_shared<GroupRouter>(spec, *axis, queues_);
+  } else {
+    step.router = std::make_shared<IdRouter>(spec, *axis, queues_);
+  }
   step.route = step.router->widest_route();
-  step.flops = row_flops;
 }
 
 std::function<void(Scalars)> Executor::prepare(const Compute& compute, Step& step) {
   const int micro_batch = step.micro_batch;
   Work& work = work_for(compute, step.position, {rank_, micro_batch, plan_.micro_batches});
   step.flops = work.share.flops;
+  route_rows(compute, step);
   if (ops::has_offloaded_operands(plan_, compute.op) &&
       (!work.share.idle || plan_.buffers[compute.op.outputs.at(0)].offloaded))
     return prepare_offloaded(compute, work, step);
-  route_rows(compute, step);
   std::vector<Slot*> sources;
   std::vector<Slot*> targets;
   for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, micro_batch));
@@ -347,6 +361,8 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, RunObse
   require(inputs.size() == plan_.inputs.size(), "a run has the wrong number of inputs");
   arena_ = arena;
   observer_ = observer;
+  finished_.clear();
+  if (foresight_) foresight_->note_tables(inputs);
   if (constants_) constants_->begin_run(scalars);
   queues_.expect_sends(stage_.send_order);
   for (size_t index = 0; index < inputs.size(); ++index) {
@@ -366,7 +382,10 @@ Tensors Executor::run(Tensors inputs, Scalars scalars, std::byte* arena, RunObse
       for (const int input : step.claims) observer->claim(input_memory_[input]);
     }
     step.run(scalars);
-    for (Mark* mark : step.marks) *mark = queues_.mark();
+    for (const BufferId id : step.marked) {
+      marks_[id] = queues_.mark();
+      if (step.micro_batch == plan_.micro_batches - 1) finished_.insert(id);
+    }
     for (Slot* gone : step.dying) gone->tensor.reset();
   }
   if (observer != nullptr) observer->begin(nullptr, 0, 0);

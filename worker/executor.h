@@ -1,14 +1,16 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "comm/collectives/queues.h"
 #include "ir/sizing.h"
 #include "worker/constant_cache.h"
 #include "worker/copies.h"
+#include "worker/offload/foresight.h"
 #include "worker/offload/offloader.h"
 #include "worker/op_error.h"
-#include "worker/router.h"
+#include "worker/routing/router.h"
 #include "worker/slot.h"
 
 namespace meshwright {
@@ -66,13 +68,17 @@ class Executor {
   Tensors run(Tensors inputs, Scalars scalars, std::byte* arena = nullptr, RunObserver* observer = nullptr);
   // For an output that is one number, such as a loss: where the last run had made it. It may be null.
   Mark take_mark(BufferId output);
+  // During a run, for such an output: its tensor once the last micro-batch has made it, or else null.
+  const at::Tensor* early_result(BufferId output) const;
+  // For its offloaded tables, in its next run. It takes no more scratch memory than a lookup does.
+  void prefetch_rows(const Foresight::Inputs& inputs) const;
 
  private:
   // An instruction in one micro-batch.
   struct Step {
     std::function<void(Scalars)> run;
     std::vector<Slot*> dying;
-    std::vector<Mark*> marks;
+    std::vector<BufferId> marked;
     std::vector<int> claims;  // The inputs that it is the first to overwrite, if it does.
     int position = 0;
     int micro_batch = 0;
@@ -132,6 +138,8 @@ class Executor {
   std::optional<Copies> copies_;
   std::vector<Step> steps_;
   std::map<BufferId, Mark> marks_;
+  std::set<BufferId> finished_;  // Of those, in this run.
+  std::optional<Foresight> foresight_;
   std::map<BufferId, Growth> growing_;
   std::map<BufferId, int64_t> grown_;
 

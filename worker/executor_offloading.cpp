@@ -10,20 +10,27 @@ Offloader& Executor::offloader() const {
   return *offloader_;
 }
 
+void Executor::prefetch_rows(const Foresight::Inputs& inputs) const {
+  if (foresight_) foresight_->prefetch(inputs, offloader());
+}
+
 std::function<void(Scalars)> Executor::prepare_offloaded(const Compute& compute, Work& work, const Step& step) {
   std::vector<Slot*> sources;
   std::vector<Slot*> targets;
   for (const BufferId id : compute.op.inputs) sources.push_back(slot(id, step.micro_batch));
   for (const BufferId id : compute.op.outputs) targets.push_back(slot(id, step.micro_batch));
   const bool writes_there = plan_.buffers[compute.op.outputs.at(0)].offloaded;
-  return [=, this, &work, dying = step.dying](Scalars scalars) {
+  return [=, this, &work, dying = step.dying, router = step.router](Scalars scalars) {
     blaming(work.share.op, [&] {
       if (!work.kernel) work.kernel = offloaded_kernel({plan_.buffers, work.share.op, work.seat, target_}, offloader());
       Tensors inputs;
       for (const Slot* source : sources) inputs.push_back(source->tensor);
       for (Slot* gone : dying) gone->tensor.reset();
-      if (!writes_there) return compute_into(work.kernel, inputs, scalars, targets);
-      Tensors results = work.kernel(inputs, scalars);
+      const auto kernel = [&](Tensors& operands, Scalars numbers) {
+        return router ? router->run(work.kernel, operands, numbers) : work.kernel(operands, numbers);
+      };
+      if (!writes_there) return compute_into(kernel, inputs, scalars, targets);
+      Tensors results = kernel(inputs, scalars);
       for (size_t index = 0; index < targets.size(); ++index) targets[index]->tensor = std::move(results.at(index));
     });
   };

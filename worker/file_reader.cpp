@@ -94,6 +94,28 @@ at::Tensor FileReader::fill_lazily(const wire::FillT& order, const wire::Filling
   return table;
 }
 
+// Undefined if it is to be copied. A GPU reads its host memory far faster than any file.
+at::Tensor FileReader::leave_in_place(const wire::FillT& order, const wire::FillingT& value, const Region& piece) {
+  const TensorType type{static_cast<DType>(value.stored), shape_of(piece)};
+  Offloader* offloader = store_.offloader();
+  auto is_one_run = [](const std::vector<Run>& runs) { return runs.size() == 1; };
+  if (!value.in_place || offloader == nullptr || !std::ranges::all_of(piece, is_one_run) ||
+      offloader->tiers().has_host_memory_for(type.bytes()))
+    return {};
+  const wire::PartT& part = *value.parts.at(0);
+  const auto& identity = order.sources.at(part.source)->file;
+  require(identity && type.rank() == 2 && value.stored == value.type->dtype, "a value cannot be read in place");
+  const int64_t item = item_size(type.dtype);
+  const int64_t stride = value.type->shape[1] * item;
+  InPlace source{{roots_.open_file(identity->path), *identity},
+                 part.offset + piece[0][0].start * stride + piece[1][0].start * item,
+                 type.shape[1] * item,
+                 stride,
+                 type.shape[0]};
+  return offloader->allocate_in_place(type.shape, static_cast<at::ScalarType>(type.dtype),
+                                      std::make_shared<InPlace>(std::move(source)));
+}
+
 // The changed rows ascend, so those within a stretch of the part follow each other.
 void FileReader::apply_changes(const wire::FillT& order, const wire::PartT& part, int64_t row_bytes, int64_t offset,
                                std::span<std::byte> into, Opened& opened) {
@@ -119,6 +141,7 @@ int64_t FileReader::fill(const wire::FillT& order) {
     const TensorType type = from_wire(*value->type);
     const Placement placement = from_wire(*value->placement);
     validate(placement.layout, type.shape, placement.mesh);
+    store_.release(value->handle);
     if (!placement.mesh.contains(rank_)) continue;
     const auto stored = static_cast<DType>(value->stored);
     require(is_known(stored), "a stored value has an unknown type");
@@ -140,6 +163,10 @@ int64_t FileReader::fill(const wire::FillT& order) {
     const Region piece = piece_of(type.shape, placement.layout, placement.mesh, rank_);
     if (std::ranges::any_of(value->parts, has_recipe)) {
       store_.put(value->handle, fill_lazily(order, *value, terms[0], piece, opened), value->weight);
+      continue;
+    }
+    if (const at::Tensor table = leave_in_place(order, *value, piece); table.defined()) {
+      store_.put(value->handle, table, value->weight);
       continue;
     }
     const at::Tensor tensor = store_.allocate({type.dtype, shape_of(piece)});

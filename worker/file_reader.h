@@ -31,6 +31,7 @@ class FileReader {
   const std::vector<int64_t>& changed_rows(const wire::FillT& order, const wire::PartT& part, Opened& opened);
   at::Tensor fill_lazily(const wire::FillT& order, const wire::FillingT& value, const std::vector<FilePart>& parts,
                          const Region& piece, Opened& opened);
+  at::Tensor leave_in_place(const wire::FillT& order, const wire::FillingT& value, const Region& piece);
   void apply_changes(const wire::FillT& order, const wire::PartT& part, int64_t row_bytes, int64_t offset,
                      std::span<std::byte> into, Opened& opened);
   void add_term(const std::vector<FilePart>& parts, const Region& piece, DType stored,

@@ -4,6 +4,7 @@
 
 #include "ir/scratch_answers.h"
 #include "ir/strides.h"
+#include "ops/routing.h"
 #include "worker/slot.h"
 
 namespace meshwright {
@@ -93,7 +94,9 @@ std::vector<int64_t> measure_scratch(const Plan& plan, const Target& target, Poo
     pool.set_limit(room);
     pool.set_peak(0);
     try {
-      rehearse(plan, compute, {plan.stages[0].mesh.first, 0, plan.micro_batches}, target);
+      rehearse(plan, compute,
+               {std::max(plan.stages[0].mesh.first, ops::sole_rank(plan.buffers, compute.op)), 0, plan.micro_batches},
+               target);
       scratch.push_back(static_cast<int64_t>(pool.usage().peak - before.live));
     } catch (const OutOfMemory& lack) {
       scratch.push_back(scratch_answers::at_least(static_cast<int64_t>(lack.wanted - before.live)));

@@ -18,6 +18,7 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
 [[noreturn]] void serve_daemon(const WorkerLink& link, Open open) {
   const c10::InferenceMode no_autograd;
   Activity activity(link);
+  Inbox inbox(link);
   std::optional<Worker> worker;
   std::optional<Message> message;
   int rank = -1;
@@ -26,12 +27,12 @@ using Open = std::unique_ptr<Backend> (*)(int, const wire::ConfigureT&);
     auto allocate = [&](const Message& head, size_t size) {
       return worker ? worker->allocate_payload(head, size) : Blob::allocate(size);
     };
-    while ((message = link.receive(allocate))) {
+    while ((message = inbox.take(allocate))) {
       activity.take(message->kind());
       if (const auto* setup = message->as<wire::ConfigureT>()) {
         rank = message->rank();
         listen_only_on(setup->interface);
-        worker.emplace(link, activity, open(rank, *setup), rank, *setup);
+        worker.emplace(link, inbox, activity, open(rank, *setup), rank, *setup);
       } else {
         worker.value().handle(*message);
       }

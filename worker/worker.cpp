@@ -12,6 +12,7 @@
 #include "configs/settings.h"
 #include "ops/allowed_ops.h"
 #include "worker/calibration.h"
+#include "worker/look_ahead.h"
 #include "worker/scratch_measurement.h"
 #include "worker/tracer.h"
 #include "worker/waiting_time.h"
@@ -27,13 +28,15 @@ constexpr double kPinnedShare = 0.75;
 
 class WorkerObserver final : public RunObserver {
  public:
-  WorkerObserver(Activity& activity, Backend& backend, const Stage& stage, Saver& saver, Tracer* tracer)
-      : activity_(activity), backend_(backend), saver_(saver), tracer_(tracer), stage_(stage) {}
+  WorkerObserver(Activity& activity, Backend& backend, const Stage& stage, Saver& saver, Tracer* tracer,
+                 LookAhead& ahead)
+      : activity_(activity), backend_(backend), saver_(saver), tracer_(tracer), stage_(stage), ahead_(ahead) {}
 
   WaitingTime take_waiting_time() { return std::move(waiting_); }
 
   void begin(const Instruction* instruction, int position, int micro_batch) override {
     activity_.reach(stage_, instruction, micro_batch);
+    if (instruction != nullptr) ahead_.reach(*instruction, micro_batch);
     waiting_.reach(instruction, backend_);
     if (tracer_ != nullptr) tracer_->begin(instruction, position);
   }
@@ -46,6 +49,7 @@ class WorkerObserver final : public RunObserver {
   Saver& saver_;
   Tracer* tracer_;
   const Stage& stage_;
+  LookAhead& ahead_;
   WaitingTime waiting_;
 };
 
@@ -68,9 +72,10 @@ wire::FailureT failure_after_news(const std::exception& error) {
                     dynamic_cast<const LinkError*>(&error) != nullptr ? wire::Fault::Link : wire::Fault::Fatal);
 }
 
-Worker::Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backend> backend, int rank,
+Worker::Worker(const WorkerLink& link, Inbox& inbox, Activity& activity, std::unique_ptr<Backend> backend, int rank,
                const wire::ConfigureT& setup)
     : link_(link),
+      inbox_(inbox),
       activity_(activity),
       backend_(std::move(backend)),
       pool_(backend_->pool()),
@@ -218,7 +223,9 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   backend_->begin_run();
   if (is_first) executor.connect();
   const auto tracer = spans_left_ > 0 ? std::make_shared<Tracer>(*backend_, executor.stage()) : nullptr;
-  WorkerObserver witness(activity_, *backend_, executor.stage(), saver_, tracer.get());
+  const bool is_asynchronous = backend_->target().can.is_asynchronous;
+  LookAhead ahead({rank_, link_, inbox_, activity_, shared_inputs_, offloader_.get(), is_asynchronous}, run, executor);
+  WorkerObserver witness(activity_, *backend_, executor.stage(), saver_, tracer.get(), ahead);
   activity_.begin_run();
   store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars), witness);
   activity_.leave_run();
@@ -241,12 +248,9 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
     totals_.disk_bytes = offloader_->tiers().disk_bytes();
     totals_.cache_lookups = offloader_->figures().lookups;
     totals_.cache_misses = offloader_->figures().misses;
+    totals_.prefetched_rows = offloader_->figures().prefetched;
   }
-  if (backend_->target().can.is_asynchronous) {
-    wire::IssuedT issued;
-    issued.run = run.run;
-    link_.send(Message(issued, rank_));
-  }
+  if (is_asynchronous) ahead.allow_reads();
   auto done = [this, tracer, last = spans_left_ <= 0, totals = totals_, waiting = witness.take_waiting_time()](
                   double seconds, double idle) mutable {
     activity_.end_run();

@@ -5,6 +5,7 @@
 #include "worker/activity.h"
 #include "worker/file_reader.h"
 #include "worker/file_writer.h"
+#include "worker/inbox.h"
 #include "worker/loaded_plans.h"
 #include "worker/op_libraries.h"
 #include "worker/store.h"
@@ -17,7 +18,7 @@ wire::FailureT failure_after_news(const std::exception& error);
 // One rank: holds its pieces of the script's values, and does what its daemon passes on, in order.
 class Worker {
  public:
-  Worker(const WorkerLink& link, Activity& activity, std::unique_ptr<Backend> backend, int rank,
+  Worker(const WorkerLink& link, Inbox& inbox, Activity& activity, std::unique_ptr<Backend> backend, int rank,
          const wire::ConfigureT& setup);
 
   // Puts an upload straight into its tensor, or into the staging for that.
@@ -34,6 +35,7 @@ class Worker {
   void measure_scratch(const wire::MeasureScratchT& order, const Plan& plan);
 
   const WorkerLink& link_;
+  Inbox& inbox_;
   Activity& activity_;
   std::unique_ptr<Backend> backend_;
   Pool& pool_;

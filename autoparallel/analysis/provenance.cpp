@@ -17,7 +17,7 @@ void mark_weights(const Step& step, std::vector<Provenance>& values) {
     if (place.is_input || step.slots[place.slot].first_port != static_cast<int>(index)) continue;
     for (ValueId version = graph.ops[index].inputs[0]; !std::exchange(values[version].weight, true);) {
       const Op& maker = graph.ops[values[version].maker];
-      if (maker.in_place() && !maker.inputs.empty()) version = maker.inputs[0];
+      if (overwrites_first_input(maker) && !maker.inputs.empty()) version = maker.inputs[0];
     }
   }
 }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "ops/indexing.h"
 #include "ops/matrices.h"
+#include "ops/routing.h"
 
 namespace meshwright {
 namespace {
@@ -65,6 +67,20 @@ std::optional<SubFactor> dealt_in_blocks(int64_t extent) {
   return std::nullopt;
 }
 
+// Its ids are split in any way, and its table by rows.
+std::vector<Signature> routed_accesses(const Graph& graph, const RefinedRules& refined, size_t index, int ranks) {
+  const ops::RowAccess access{{graph.ops[index]}};
+  const Sbp table = Sbp::split(0, 1, graph.values[access.op.inputs[ops::RowAccess::kTable]].shape[0]);
+  std::vector<Signature> routed;
+  if (table.extent < ranks) return routed;
+  for (const Sbp& ids : splits_of(graph, refined, access.op.inputs[ops::RowAccess::kIds], ranks)) {
+    if (ids.extent < ranks) continue;
+    routed.push_back(access.adds() ? Signature{{table, ids, ids}, {table}, table}
+                                   : Signature{{table, ids}, {ids}, table});
+  }
+  return routed;
+}
+
 }  // namespace
 
 RefinedRules analyse(const Graph& graph) {
@@ -97,12 +113,14 @@ std::vector<Signature> signatures_of(const Graph& graph, const RefinedRules& ref
 
 std::vector<Signature> routed_signatures_of(const Graph& graph, const RefinedRules& refined, size_t index, int ranks) {
   const Op& op = graph.ops[index];
+  if (ops::is<ops::RowAccess>(op)) return routed_accesses(graph, refined, index, ranks);
   std::vector<Signature> routed;
   if (!ops::is<ops::Grouped>(op)) return routed;
   const std::vector<Signature> plain = signatures_of(graph, refined, index, ranks);
   for (const Signature& by_rows : plain) {
     for (const Signature& by_groups : plain) {
-      if (!ops::Grouped::routes(by_rows.inputs[ops::Grouped::kGroups], by_groups.inputs[ops::Grouped::kHeld])) continue;
+      if (!by_rows.inputs[ops::Grouped::kGroups].is_split() || !by_groups.inputs[ops::Grouped::kHeld].is_split())
+        continue;
       Signature& both = routed.emplace_back(by_rows);
       for (const auto side : {&Signature::inputs, &Signature::outputs}) {
         std::ranges::transform(both.*side, by_groups.*side, (both.*side).begin(),
@@ -113,9 +131,14 @@ std::vector<Signature> routed_signatures_of(const Graph& graph, const RefinedRul
   return routed;
 }
 
-bool routes(const Op& op, const Signature& signature) {
-  return ops::is<ops::Grouped>(op) &&
-         ops::Grouped::routes(signature.inputs[ops::Grouped::kGroups], signature.inputs[ops::Grouped::kHeld]);
+bool routes(const Op& op, const Signature& signature) { return ops::routes(op, signature.inputs); }
+
+Signature sole_signature(const Graph& graph, const Op& op, int place) {
+  const Sbp sole = Sbp::only_on(place);
+  Signature signature{{}, std::vector(op.outputs.size(), sole), sole};
+  for (const ValueId value : op.inputs)
+    signature.inputs.push_back(value != kNoValue && graph.values[value].rank() > 0 ? sole : Sbp::broadcast());
+  return signature;
 }
 
 std::vector<Sbp> splits_of(const Graph& graph, const RefinedRules& refined, ValueId value, int ranks) {
@@ -134,6 +157,7 @@ Compute compute_of(const Op& op, const std::optional<Rule>& rule, const std::vec
   for (const Signature& signature : signatures) compute.loops.layout.push_back(signature.loop);
   if (!rule) return compute;
   for (const Factor& factor : rule->factors) compute.loops.type.shape.push_back(factor.extent);
+  if (rule->factors.empty() && signatures.at(0).loop.is_sole()) compute.loops.type.shape = {1};
   compute.size_args = rule->size_args;
   compute.flops = rule->flops;
   compute.view = rule->view;

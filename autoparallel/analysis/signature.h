@@ -27,9 +27,11 @@ RefinedRules analyse(const Graph& graph);
 
 // Those of op number `index` on an axis of `ranks` ranks. The first is all broadcast.
 std::vector<Signature> signatures_of(const Graph& graph, const RefinedRules& refined, size_t index, int ranks);
-// Those in which rows travel to the ranks that hold their groups. Only grouped matmuls have any.
+// Those in which rows travel to the ranks that hold their groups, or ids to those that hold a table's rows.
 std::vector<Signature> routed_signatures_of(const Graph& graph, const RefinedRules& refined, size_t index, int ranks);
 bool routes(const Op& op, const Signature& signature);
+// One rank does it all. A single number stays on every rank.
+Signature sole_signature(const Graph& graph, const Op& op, int place);
 // Those that refinement found.
 std::vector<Sbp> splits_of(const Graph& graph, const RefinedRules& refined, ValueId value, int ranks);
 

@@ -13,7 +13,8 @@ struct StepAnalysis {
         refined(analyse(step.graph)),
         provenance(trace_provenance(step, refined)),
         classes(step.graph, refined, provenance, wanted_rows),
-        ties(find_ties(step, refined, provenance, classes, tie_layers)),
+        tables(step, refined, provenance),
+        ties(find_ties(step, refined, provenance, classes, tables, tie_layers)),
         fusing(fuses ? foresee_fusion(step) : std::vector<Fusing>(step.graph.ops.size())) {}
 
   const Graph& graph() const { return step.graph; }
@@ -29,6 +30,7 @@ struct StepAnalysis {
   RefinedRules refined;
   std::vector<Provenance> provenance;
   FactorClasses classes;
+  Tables tables;
   Ties ties;
   std::vector<Fusing> fusing;  // By op.
 };

@@ -49,8 +49,8 @@ class Likeness {
     return *this;
   }
   Likeness& operator<<(const Sbp& state) {
-    return *this << static_cast<int>(state.kind) << static_cast<int>(state.reduction) << state.dim << state.outer
-                 << state.extent;
+    return *this << static_cast<int>(state.kind) << static_cast<int>(state.reduction) << state.sole << state.dim
+                 << state.outer << state.extent;
   }
   template <class Item>
   Likeness& operator<<(const std::vector<Item>& items) {
@@ -177,7 +177,7 @@ std::vector<int> owning_modules(const Step& step, const std::vector<Provenance>&
 }
 
 Ties find_ties(const Step& step, const RefinedRules& refined, const std::vector<Provenance>& provenance,
-               const FactorClasses& classes, bool repeated_layers) {
+               const FactorClasses& classes, const Tables& tables, bool repeated_layers) {
   const std::vector<int> modules = owning_modules(step, provenance);
   const std::vector<int> kinds = layer_kinds(step.graph.modules);
   Likeness like;
@@ -188,7 +188,7 @@ Ties find_ties(const Step& step, const RefinedRules& refined, const std::vector<
     const Step::Place& place = step.places[index];
     const int first = place.slot < 0 ? index : step.slots[place.slot].first_port;
     int node = first < index ? ties.node_of[first] : static_cast<int>(ties.nodes.size());
-    if (first == index && repeated_layers && modules[index] >= 0) {
+    if (first == index && repeated_layers && modules[index] >= 0 && tables.table_of(index) < 0) {
       describe(like, step, refined, provenance, classes, index);
       const int likeness = like.finish();
       node =

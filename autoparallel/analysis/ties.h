@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "autoparallel/analysis/factor_classes.h"
+#include "autoparallel/analysis/tables.h"
 
 namespace meshwright {
 
@@ -36,7 +37,7 @@ struct Ties {
 };
 
 Ties find_ties(const Step& step, const RefinedRules& refined, const std::vector<Provenance>& provenance,
-               const FactorClasses& classes, bool repeated_layers);
+               const FactorClasses& classes, const Tables& tables, bool repeated_layers);
 
 // By op: its own module, or for an optimizer's op or a port the module of the values around it. -1 if there is none.
 std::vector<int> owning_modules(const Step& step, const std::vector<Provenance>& provenance);

@@ -4,8 +4,8 @@
 #include <cmath>
 #include "ops/costs.h"
 #include "ops/indexing.h"
-#include "ops/matrices.h"
 #include "ops/micro_batches.h"
+#include "ops/routing.h"
 
 namespace meshwright {
 namespace {
@@ -19,6 +19,8 @@ constexpr double kTileSpeedup = 3;
 constexpr size_t kCachedOps = 64;
 // Each further peer of an exchange adds this part of a latency.
 constexpr double kLatencyPerPeer = 0.1;
+// Finding a row of a large table takes as long as reading so much, however narrow a rank's part of it is.
+constexpr double kBytesPerId = 128;
 constexpr double kRounding = 1e-6;
 
 }  // namespace
@@ -55,6 +57,8 @@ double CostModel::share(States layout, const std::optional<Sbp>& micro_batch) co
   int64_t rows = micro_batch ? micro_batch->extent : 0;
   for (size_t axis = 0; axis < layout.size(); ++axis) {
     if (!layout[axis].is_split()) continue;
+    // The other ranks have tables of their own meanwhile.
+    if (layout[axis].is_sole()) share /= mesh_.axes[axis];
     int64_t before = layout[axis].extent;
     for (size_t outer = 0; outer < axis; ++outer) {
       if (layout[outer] == layout[axis]) before = share_of(before, mesh_.axes[outer], 0).length;
@@ -105,7 +109,7 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
   // What enters or leaves a micro-batch touches only that micro-batch's slice of the whole. A lookup touches only the
   // rows it finds.
   const std::optional<Sbp> none;
-  if (!has(op, Trait::kLooksUp))
+  if (!ops::is<ops::RowAccess>(op))
     touch(op.inputs, &Signature::inputs,
           ops::is<ops::EnterMicroBatch>(op) ? analysis.step.micro_batches[op.outputs[0]] : none);
   if (ops::is<ops::AddListedRows>(op)) {
@@ -116,6 +120,12 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
   } else {
     touch(op.outputs, &Signature::outputs,
           ops::is<ops::LeaveMicroBatch>(op) ? analysis.step.micro_batches[op.inputs[0]] : none);
+  }
+  if (analysis.tables.table_of(index) >= 0 && ops::is<ops::RowAccess>(op)) {
+    const ValueId ids = op.inputs[ops::RowAccess::kIds];
+    cold +=
+        kBytesPerId * static_cast<double>(analysis.graph().values[ids].elements()) *
+        share(layout([](auto* each) { return each->inputs[ops::RowAccess::kIds]; }), analysis.step.micro_batches[ids]);
   }
   const States loops = layout([](const Signature* each) { return each->loop; });
   const double part = share(loops, analysis.step.places[index].micro_batch) * imbalance(analysis, index, loops);
@@ -136,9 +146,12 @@ double CostModel::compute(const StepAnalysis& analysis, size_t index,
   for (int axis = 0; axis < std::ssize(signatures); ++axis) {
     if (!routes(op, *signatures[axis])) continue;
     double row_bytes = 0;
-    for (const ValueId value : ops::Grouped{{op}}.row_operands())
+    for (const ValueId value : ops::routed_operands(op))
       row_bytes += static_cast<double>(analysis.graph().values[value].bytes());
     seconds += routing(part * row_bytes, axis).seconds();
+    if (!ops::is<ops::RowAccess>(op)) continue;
+    const auto ids = static_cast<double>(analysis.graph().values[op.inputs[ops::RowAccess::kIds]].elements());
+    seconds += part * ids * ops::Distinct::kCost / hardware_.per_second.function_values;
   }
   return seconds;
 }
@@ -163,7 +176,7 @@ double CostModel::imbalance(const StepAnalysis& analysis, size_t index, States l
   double takers = 1;
   int64_t blocks = 1;
   for (size_t axis = 0; axis < loops.size(); ++axis) {
-    if (!loops[axis].is_split() || !analysis.refined.rules[index]->factors[loops[axis].dim].triangular) continue;
+    if (loops[axis].extent <= 1 || !analysis.refined.rules[index]->factors[loops[axis].dim].triangular) continue;
     takers *= mesh_.axes[axis];
     blocks = loops[axis].outer;
   }
@@ -289,7 +302,7 @@ double CostModel::cached_rows(const TensorType& ids, States table, States of_ids
   constexpr double kMissRate = 0.1;
   double rows = static_cast<double>(ids.elements()) * share(of_ids, micro_batch);
   for (size_t axis = 0; axis < table.size(); ++axis)
-    rows /= table[axis].is_split() && table[axis].dim == 0 ? mesh_.axes[axis] : 1;
+    rows /= table[axis].is_split() && table[axis].dim == 0 && !of_ids[axis].is_split() ? mesh_.axes[axis] : 1;
   return rows * kMissRate * kSecondsPerMiss;
 }
 

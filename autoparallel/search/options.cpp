@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "ir/elements.h"
+#include "ops/indexing.h"
 #include "ops/layouts.h"
 #include "ops/matrices.h"
 #include "ops/micro_batches.h"
@@ -71,7 +72,7 @@ void narrow_port(const StepAnalysis& analysis, const Step::Slot& slot, const Can
 }  // namespace
 
 std::vector<Signature> legal_options(const StepAnalysis& analysis, int node, const Candidate& candidate, size_t axis,
-                                     const std::vector<Signature>& chosen) {
+                                     const std::vector<Signature>& chosen, const std::vector<int>& places) {
   const int index = analysis.ties.nodes[node].op;
   const Op& op = analysis.graph().ops[index];
   const Step::Place& place = analysis.step.places[index];
@@ -81,8 +82,15 @@ std::vector<Signature> legal_options(const StepAnalysis& analysis, int node, con
   std::vector<Signature> options = place.slot >= 0
                                        ? port_options(analysis, analysis.step.slots[place.slot], ranks, axis)
                                        : signatures_of(analysis.graph(), analysis.refined, index, ranks);
-  std::ranges::move(routed_signatures_of(analysis.graph(), analysis.refined, index, ranks),
-                    std::back_inserter(options));
+  const int table = candidate.axes.size() == 1 && candidate.stages == 1 ? analysis.tables.table_of(index) : -1;
+  if (table >= 0 || ops::is<ops::Grouped>(op)) {
+    std::ranges::move(routed_signatures_of(analysis.graph(), analysis.refined, index, ranks),
+                      std::back_inserter(options));
+  }
+  if (table >= 0 && places[table] >= 0) {
+    options.push_back(sole_signature(analysis.graph(), op, places[table]));
+    if (place.slot >= 0) options.back().inputs = options.back().outputs;
+  }
   if (ranks == 1) options.resize(1);
 
   const std::optional<Rule>& rule = analysis.refined.rules[index];
@@ -122,7 +130,9 @@ void imitate(const Signature& example, std::vector<Signature>& options) {
   prefer(options, [&](const Signature& each) { return each.loop.extent == example.loop.extent; });
 }
 
-void narrow_options(const StepAnalysis& analysis, int node, const Candidate& candidate, size_t axis,
+namespace {
+
+void narrow_to_role(const StepAnalysis& analysis, int node, const Candidate& candidate, size_t axis,
                     std::vector<Signature>& options) {
   // Giving one rank everything is legal, but divides nothing.
   prefer(options, [](const Signature& each) { return each.loop.extent != 1; });
@@ -138,6 +148,13 @@ void narrow_options(const StepAnalysis& analysis, int node, const Candidate& can
   if (!divides_tokens(role)) return;
   if (role == Role::kExpert)
     prefer(options, [&](const Signature& each) { return routes(analysis.graph().ops[index], each); });
+  // Routed ids are divided as the batch is.
+  if (analysis.tables.table_of(index) >= 0 && ops::is<ops::RowAccess>(analysis.graph().ops[index]) &&
+      candidate.zero.value_or(3) == 3)
+    return prefer(options, [&](const Signature& each) {
+      return routes(analysis.graph().ops[index], each) || of_kind(FactorKind::kBatch)(each) ||
+             !analysis.classes.has_batch(index);
+    });
   if (role == Role::kContext) prefer(options, of_kind(FactorKind::kPosition));
   prefer(options, of_kind(FactorKind::kBatch));
   if (analysis.classes.has_batch(index)) return;
@@ -148,6 +165,18 @@ void narrow_options(const StepAnalysis& analysis, int node, const Candidate& can
   if (candidate.zero == 0 && analysis.classes.rows() > 0)
     prefer(options, [](const Signature& each) { return !each.splits(); });
   if ((candidate.zero >= 2 && accumulates) || (candidate.zero == 3 && casts_weight)) prefer(options, is_split);
+}
+
+}  // namespace
+
+// A table may lie on one rank whatever the axis is for, unless the weights are to be copied.
+void narrow_options(const StepAnalysis& analysis, int node, const Candidate& candidate, size_t axis,
+                    std::vector<Signature>& options) {
+  const bool keeps_sole = options.size() > 1 && options.back().loop.is_sole() && candidate.zero.value_or(3) == 3;
+  std::optional<Signature> sole;
+  if (keeps_sole) sole = std::move(options.back()), options.pop_back();
+  narrow_to_role(analysis, node, candidate, axis, options);
+  if (sole) options.push_back(std::move(*sole));
 }
 
 }  // namespace meshwright

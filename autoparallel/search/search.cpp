@@ -107,7 +107,7 @@ class Formulation {
 
   // It is offloaded, and only ever some of its rows are needed.
   bool is_table(const Ties::Flow& flow) const {
-    auto touches_rows = [&](Ties::End use) { return use.operand == 0 && has(op_at(use), Trait::kLooksUp); };
+    auto touches_rows = [&](Ties::End use) { return use.operand == 0 && ops::is<ops::RowAccess>(op_at(use)); };
     auto passes = [&](Ties::End use) { return is_port(use) || touches_rows(use); };
     return allowance_.offloads && std::ranges::all_of(flow.uses, passes) &&
            (std::ranges::any_of(flow.uses, touches_rows) || ops::is<ops::AddListedRows>(op_at(flow.source)));
@@ -124,6 +124,23 @@ class Formulation {
     return tables;
   }
 
+  // A rank can fetch the next batch's rows only if it gets their ids from the script, and not from its peers.
+  bool brings_offloaded_ids(int index) const {
+    const int slot = analysis_.step.places[index].slot;
+    if (slot < 0 || !analysis_.step.slots[slot].upload || analysis_.step.slots[slot].fixed) return false;
+    const ValueId upload = analysis_.graph().ops[index].outputs[0];
+    return std::ranges::count(offloaded_ids_, upload) > 0;
+  }
+  std::vector<ValueId> find_offloaded_ids() const {
+    std::vector<ValueId> roots;
+    for (int node = 0; node < std::ssize(tables_); ++node) {
+      const Op& op = op_at({node});
+      if (tables_[node] && ops::is<ops::Embedding>(op))
+        roots.push_back(analysis_.provenance[op.inputs[ops::RowAccess::kIds]].root);
+    }
+    return roots;
+  }
+
   double offloading_seconds(int node, const TensorType& type, const Layout& layout) const {
     if (!allowance_.offloads || tables_[node]) return 0;
     const Price price = costs_.offloading(costs_.bytes(type, layout, {}));
@@ -132,7 +149,7 @@ class Formulation {
 
   double missing_seconds(int node, const std::vector<const Signature*>& signatures) const {
     const Op& op = op_at({node});
-    if (!tables_[node] || !has(op, Trait::kLooksUp)) return 0;
+    if (!tables_[node] || !ops::is<ops::RowAccess>(op)) return 0;
     Layout table;
     Layout ids;
     for (const Signature* each : signatures) table.push_back(each->inputs[0]), ids.push_back(each->inputs[1]);
@@ -171,10 +188,12 @@ class Formulation {
     const Op& op = analysis_.graph().ops[tied.op];
     const Step::Place& place = analysis_.step.places[tied.op];
     std::vector<Signature>& options =
-        options_.emplace_back(legal_options(analysis_, node, candidate_, axis_, strategy_.signatures[node]));
+        options_.emplace_back(legal_options(analysis_, node, candidate_, axis_, strategy_.signatures[node], places_));
     if (examples_ != nullptr && (*examples_)[node] != nullptr) imitate((*(*examples_)[node])[axis_], options);
     // An offloaded table is worked on as it lies, whatever the axis is for.
     if (!tables_[node] || place.slot >= 0) narrow_options(analysis_, node, candidate_, axis_, options);
+    if (brings_offloaded_ids(tied.op))
+      std::erase_if(options, [](const Signature& each) { return each.loop.extent > 1; });
     std::vector<double> costs;
     for (size_t choice = 0; choice < options.size(); ++choice)
       costs.push_back(kTieBreakSeconds * static_cast<double>(choice));
@@ -223,6 +242,9 @@ class Formulation {
         // A conversion holds its source, its result and its scratch at once.
         double crowding = allowance_.least ? price.sent_bytes * kSecondsPerScarceByte : 0;
         if (stays && have != want) crowding += static_cast<double>(type.bytes()) * kSecondsPerScarceByte;
+        // Every rank would wait there for the one, in place of serving its own tables.
+        if (have[axis_].is_sole() && !want[axis_].is_split())
+          crowding += static_cast<double>(type.bytes()) * kSecondsPerScarceByte;
         edge.costs.push_back(
             crowding + runs * (price.busy + price.waiting * (overlaps ? 1 - kHidden : 1) + price.latency * bucket));
       }
@@ -276,7 +298,9 @@ class Formulation {
   Strategy& strategy_;
   size_t axis_;
   const Examples* examples_;
+  std::vector<int> places_ = analysis_.tables.deal(candidate_.mesh());
   std::vector<bool> tables_ = find_tables();
+  std::vector<ValueId> offloaded_ids_ = find_offloaded_ids();
   ChoiceProblem problem_;
   std::vector<bool> node_per_micro_batch_;
   std::vector<size_t> edges_per_micro_batch_;
@@ -342,9 +366,11 @@ Strategy adapt_strategy(const StepAnalysis& analysis, const Candidate& candidate
 
 Strategy draw_strategy(const StepAnalysis& analysis, const Candidate& candidate, std::mt19937_64& random) {
   Strategy strategy = all_broadcast(analysis, candidate);
+  const std::vector<int> places = analysis.tables.deal(candidate.mesh());
   for (int node = 0; node < std::ssize(strategy.signatures); ++node) {
     for (size_t axis = 0; axis < candidate.axes.size(); ++axis) {
-      const std::vector<Signature> options = legal_options(analysis, node, candidate, axis, strategy.signatures[node]);
+      const std::vector<Signature> options =
+          legal_options(analysis, node, candidate, axis, strategy.signatures[node], places);
       strategy.signatures[node][axis] = options[random() % options.size()];
     }
   }

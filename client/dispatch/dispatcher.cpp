@@ -15,7 +15,7 @@ constexpr int64_t kUnparkedShare = 8;
 
 bool shrinks(const Move& move) {
   auto total = [&](const Placement& at) {
-    return Buffer{move.type, at.layout, at.mesh}.largest_bytes(1) * at.mesh.ranks();
+    return Buffer{move.type, at.layout, at.mesh}.mean_bytes(1) * at.mesh.ranks();
   };
   return total(move.to) < total(move.from);
 }
@@ -125,7 +125,8 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
   for (size_t index = 0; index < order.inputs.size(); ++index) {
     if (order.uploads.contains(index)) continue;
     const Holdings::Held& held = holdings_.at(order.inputs[index]);
-    if (held.placement == sized.plan.inputs[index]) continue;
+    if (held.placement == sized.plan.inputs[index] || read_again(order.inputs[index], sized.plan.inputs[index]))
+      continue;
     moves.push_back({held.type, held.placement, sized.plan.inputs[index], order.program->inputs[index].weight});
     handles.push_back(order.inputs[index]);
   }
@@ -138,6 +139,19 @@ Dispatcher::Outcome Dispatcher::run(const Order& order) {
   commit(order, plan);
   if (plan->has_work && plan->id >= first_plan_) last_with_work_ = plan->id;
   return {plan, std::move(held_bytes)};
+}
+
+// Moving a table that the workers read in place would make a copy of it.
+bool Dispatcher::read_again(Handle handle, const Placement& placement) {
+  const auto source = read_in_place_.find(handle);
+  if (source == read_in_place_.end() || source->second->parts[0].file->has_changed() ||
+      std::ranges::any_of(placement.layout, &Sbp::is_partial))
+    return false;
+  Journal::Parked moved{handle, holdings_.at(handle), {{}, source->second}};
+  moved.value.placement = placement;
+  send(moved);
+  note_parked(std::move(moved));
+  return true;
 }
 
 // A value is held twice while it moves. If there is no room for that, they go in two lots: first those that shrink, or
@@ -195,6 +209,7 @@ void Dispatcher::account_for(const Order& order, const KnownPlan& known) {
   const KnownPlan& plan = sized.plan;
   for (size_t index = 0; index < order.inputs.size(); ++index) {
     const Program::Port& port = program.inputs[index];
+    read_in_place_.erase(order.inputs[index]);
     if (!port.kept) {
       holdings_.remove(order.inputs[index]);
     } else if (order.uploads.contains(index)) {
@@ -222,7 +237,7 @@ void Dispatcher::rewind(const Holdings::Values& snapshot, const Journal& journal
 }
 
 void Dispatcher::release(std::vector<Handle> handles) {
-  for (const Handle handle : handles) holdings_.remove(handle);
+  for (const Handle handle : handles) holdings_.remove(handle), read_in_place_.erase(handle);
   if (!handles.empty()) apply(Journal::Released{std::move(handles)});
 }
 
@@ -271,13 +286,17 @@ std::optional<wire::DescriptionT> Dispatcher::describe(int plan, bool with_page)
   return *ask(Message(request)).as<wire::DescriptionT>();
 }
 
+bool Dispatcher::reads_in_place(const Stored& stored, DType dtype) const {
+  return offloads_ && computes_ && stored.may_be_read_in_place(dtype);
+}
+
 bool Dispatcher::has_room_for(int64_t bytes) const {
   // A worker that offloads makes the room itself, and only needs it for a move.
   const int64_t held = offloads_ ? 2 * bytes : std::ranges::max(holdings_.bytes(uplink_.roster().ranks()));
   return held + bytes <= memory_bytes_ - memory_bytes_ / kUnparkedShare;
 }
 
-void Dispatcher::park(std::vector<Journal::Parked> values, const std::function<void(Journal::Parked&)>& amend) {
+void Dispatcher::park(std::vector<Journal::Parked> values) {
   const int ranks = uplink_.roster().ranks();
   for (auto& [handle, value, source] : values) {
     value.parked = true;
@@ -292,11 +311,17 @@ void Dispatcher::park(std::vector<Journal::Parked> values, const std::function<v
     send(unfinished);
     throw;
   }
-  if (amend) std::ranges::for_each(values, amend);
-  for (const Journal::Parked& parked : values) {
-    holdings_.put(parked.handle, parked.value);
-    hooks_.record(parked);
+  for (Journal::Parked& parked : values) {
+    const StoredPtr& stored = parked.source.stored;
+    if (stored && reads_in_place(*stored, parked.value.type.dtype)) read_in_place_[parked.handle] = stored;
+    note_parked(std::move(parked));
   }
+}
+
+void Dispatcher::note_parked(Journal::Parked parked) {
+  if (parked.source.stored) parked.source.stored = hooks_.secure(parked.handle, parked.value, parked.source.stored);
+  holdings_.put(parked.handle, parked.value);
+  hooks_.record(parked);
 }
 
 void Dispatcher::send_parked(std::span<const Journal::Parked> values) {

@@ -24,6 +24,8 @@ class Dispatcher {
     std::function<bool()> resume;
     // Has the workers write a value to their nodes' disks. Null if they cannot.
     std::function<StoredPtr(Handle, const Holdings::Held&)> shelve;
+    // For a value that the workers have just read: a source that will still have it in a recovery.
+    std::function<StoredPtr(Handle, const Holdings::Held&, const StoredPtr&)> secure;
   };
   struct Outcome {
     std::shared_ptr<const KnownPlan> plan;
@@ -50,9 +52,10 @@ class Dispatcher {
   // Whether each rank has room for its piece of so many bytes more, and for moving it later.
   bool has_room_for(int64_t bytes) const;
   // Gives values to the workers before a plan says where: from the user's files spread over all ranks, and images each
-  // whole on one. Throws if one cannot be read, and then none is parked. Once the workers have a value, `amend` may
-  // give the journal another source for it.
-  void park(std::vector<Journal::Parked> values, const std::function<void(Journal::Parked&)>& amend = nullptr);
+  // whole on one. Throws if one cannot be read, and then none is parked.
+  void park(std::vector<Journal::Parked> values);
+  // Such a value needs no room.
+  bool reads_in_place(const Stored& stored, DType dtype) const;
   // Adds up the terms of those that are partial.
   void reduce(const std::vector<Handle>& handles);
   // The first segment's new plan, if planning them together has given them new ones. The trace may be of an earlier
@@ -88,6 +91,8 @@ class Dispatcher {
   auto patiently(Wait wait);
   Message ask(Message request);
   PlanPtr take_plan(const Message& reply);
+  bool read_again(Handle handle, const Placement& placement);
+  void note_parked(Journal::Parked parked);
   bool move_by_disk(Handle handle, const Move& move);
   PlanPtr plan_for(const Order& order, const std::vector<int64_t>& held_bytes);
   MovePlan plan_for(const std::vector<Move>& moves);
@@ -118,6 +123,7 @@ class Dispatcher {
   int next_decoder_ = 0;
   bool is_rewound_ = false;
   Holdings holdings_;
+  std::map<Handle, StoredPtr> read_in_place_;  // Of those that no run has used yet.
   // By segment, and by where the inputs lie. Only a family has several for one key, each for its own sizes.
   std::map<int64_t, std::multimap<std::vector<Placement>, PlanPtr>> plans_;
   std::map<std::vector<Move>, MovePlan> move_plans_;

@@ -13,8 +13,10 @@ std::vector<Holdings::Held> Holdings::of(std::span<const Handle> handles) const 
 void Holdings::put(Handle handle, Held held) {
   remove(handle);
   const auto& [mesh, layout] = held.placement;
-  const Ranks ranks = {mesh.first, mesh.first + mesh.ranks()};
-  const int64_t bytes = Block::aligned(Buffer{held.type, layout, mesh}.largest_bytes(1));
+  const Buffer whole{held.type, layout, mesh};
+  const int sole = whole.sole_rank();
+  const Ranks ranks = sole < 0 ? Ranks{mesh.first, mesh.first + mesh.ranks()} : Ranks{sole, sole + 1};
+  const int64_t bytes = Block::aligned(whole.largest_bytes(1));
   sizes_[handle] = {ranks, bytes};
   totals_[ranks] += bytes;
   values_[handle] = std::move(held);

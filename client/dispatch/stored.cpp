@@ -28,6 +28,12 @@ bool overlap(const Bounds& a, const Bounds& b) {
 
 }  // namespace
 
+bool Stored::may_be_read_in_place(DType wanted) const {
+  constexpr int64_t kLeastBytes = int64_t{8} << 20;
+  return parts.size() == 1 && parts[0].file && is_read_only && type.dtype == wanted && type.rank() == 2 &&
+         type.bytes() >= kLeastBytes;
+}
+
 const Stored::Copy& Stored::copy_for(const Part& part, const Roster& roster, size_t node) const {
   const auto own = std::ranges::find(part.copies, roster.ids[node], &Copy::node);
   if (own != part.copies.end()) return *own;
@@ -66,6 +72,7 @@ void FillOrders::add(Handle handle, const Holdings::Held& value, const Stored& s
     filling->type = wire_field(value.type);
     filling->placement = wire_field(value.placement);
     filling->weight = value.weight;
+    filling->in_place = stored.may_be_read_in_place(value.type.dtype);
     filling->stored = static_cast<uint8_t>(stored.type.dtype);
     filling->reduction = static_cast<uint8_t>(stored.reduction);
     for (size_t index = 0; index < offered.size(); ++index) {

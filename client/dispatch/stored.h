@@ -39,10 +39,13 @@ struct Stored {
   std::vector<Part> parts;
   Reduction reduction = Reduction::kSum;
   const char* what = "a batch";       // For messages.
-  bool may_be_overwritten = false;    // Its file, by the script.
+  bool is_read_only = false;          // Its one file, for the script.
+  bool may_be_overwritten = false;    // Its files, by the script.
   std::shared_ptr<const void> lease;  // The nodes keep the copies for as long as it is held.
 
   bool is_on_shelves() const { return !parts.at(0).file; }
+  // A large matrix in a read-only file, which workers that offload need not copy to their own.
+  bool may_be_read_in_place(DType wanted) const;
   // The one that the reader's node has, or else any on the roster. Throws if all have gone.
   const Copy& copy_for(const Part& part, const Roster& roster, size_t node) const;
 };

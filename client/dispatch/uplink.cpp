@@ -263,14 +263,16 @@ Uplink::Answer Uplink::ask(const Message& request) {
 
 std::vector<Message> Uplink::await_answers(size_t count) {
   std::unique_lock lock(mutex_);
-  // A GPU may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
+  // A worker may still be at work, and a loss that it has sent already lets the script record the next step meanwhile.
   wait(lock, [&] { return inbox_.answers.size() == count && all_issued(); });
   return std::exchange(inbox_.answers, {});
 }
 
 std::vector<Message> Uplink::await_pieces(size_t count) {
-  if (std::unique_lock lock(mutex_);
-      !changed_.wait_for(lock, kBriefRun, [&] { return failure_ || offered_ || all_issued(); })) {
+  auto is_due = [&] {
+    return failure_ || offered_ || inbox_.running.empty() || (all_issued() && inbox_.answers.size() == count);
+  };
+  if (std::unique_lock lock(mutex_); !changed_.wait_for(lock, kBriefRun, is_due)) {
     inbox_.overdue_pieces = count - std::exchange(inbox_.answers, {}).size();
     brief_plans_.clear();
     throw Overdue();

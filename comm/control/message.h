@@ -9,7 +9,7 @@
 
 namespace meshwright {
 
-constexpr int kProtocol = 6;
+constexpr int kProtocol = 7;
 constexpr uint64_t kLargestEnvelope = uint64_t{1} << 28;
 constexpr uint64_t kLargestPayload = uint64_t{1} << 38;
 // A daemon holds each message whole, so a tensor passes through it in parts.

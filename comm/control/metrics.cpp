@@ -122,6 +122,7 @@ void RankTotals::add(const wire::DoneT& done) {
   disk_bytes = std::max(disk_bytes, done.disk_bytes);
   cache_lookups += done.cache_lookups - last_.cache_lookups;
   cache_misses += done.cache_misses - last_.cache_misses;
+  prefetched_rows += done.prefetched_rows - last_.prefetched_rows;
   last_ = done;
 }
 
@@ -147,6 +148,7 @@ void RankTotals::publish(Metrics& metrics, const Metrics::Labels& labels) const 
   add("disk_bytes", "The most that was offloaded to the disk.", disk_bytes);
   add("cache_lookups_total", "Rows looked up in offloaded tables.", cache_lookups);
   add("cache_misses_total", "Those that were not in the device's cache.", cache_misses);
+  add("prefetched_rows_total", "Rows of the next batch that the disk was asked for ahead.", prefetched_rows);
 }
 
 Subscription serve_metrics(EventLoop& loop, Endpoint& endpoint, std::function<void(Metrics&)> collect) {

@@ -40,6 +40,7 @@ struct RankTotals {
   int64_t disk_bytes = 0;
   int64_t cache_lookups = 0;
   int64_t cache_misses = 0;
+  int64_t prefetched_rows = 0;
 
   void add(const wire::DoneT& done);
   // Nothing until an offloaded table has been looked up.

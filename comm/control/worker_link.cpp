@@ -1,5 +1,7 @@
 #include "comm/control/worker_link.h"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <array>
 
@@ -33,17 +35,27 @@ void WorkerLink::send(const Message& message) const {
   socket_.write_all(message.payload.bytes);
 }
 
-std::optional<Message> WorkerLink::receive(const std::function<Blob(const Message&, size_t)>& allocate) const {
+std::optional<WorkerLink::Head> WorkerLink::receive_head() const {
   FrameHeader header;
   if (!socket_.read_all(std::as_writable_bytes(std::span(&header, 1)))) return std::nullopt;
   header = decode_header(header);
   Bytes envelope(header.envelope_size);
   if (!socket_.read_all(envelope)) return std::nullopt;
-  Message message;
-  message.envelope = decode_envelope(envelope);
-  message.payload = allocate(message, header.payload_size);
-  if (!socket_.read_all(message.payload.bytes)) return std::nullopt;
-  return message;
+  Head head{.payload_size = header.payload_size};
+  head.message.envelope = decode_envelope(envelope);
+  return head;
+}
+
+std::optional<Message> WorkerLink::receive(const Allocate& allocate) const {
+  std::optional<Head> head = receive_head();
+  if (!head) return std::nullopt;
+  head->message.payload = allocate(head->message, head->payload_size);
+  return receive_payload(head->message.payload.bytes) ? std::optional(std::move(head->message)) : std::nullopt;
+}
+
+bool WorkerLink::has_input() const {
+  pollfd asked{socket_.get(), POLLIN};
+  return poll(&asked, 1, 0) > 0;
 }
 
 }  // namespace meshwright

@@ -31,8 +31,17 @@ class WorkerLink {
 
   // Any thread may call it.
   void send(const Message& message) const;
-  // Nothing once the daemon has gone. `allocate` decides where the payload goes.
-  std::optional<Message> receive(const std::function<Blob(const Message&, size_t size)>& allocate) const;
+  // A message without its payload, which must be read before the next. Nothing, or false, once the daemon has gone.
+  struct Head {
+    Message message;
+    size_t payload_size = 0;
+  };
+  std::optional<Head> receive_head() const;
+  bool receive_payload(std::span<std::byte> into) const { return socket_.read_all(into); }
+  // Both parts. `allocate` decides where the payload goes.
+  using Allocate = std::function<Blob(const Message&, size_t size)>;
+  std::optional<Message> receive(const Allocate& allocate) const;
+  bool has_input() const;
 
  private:
   Descriptor socket_;

@@ -40,4 +40,10 @@ at::Tensor Renumbering::on_gpu(const at::Tensor& indices, std::optional<int64_t>
   return result;
 }
 
+Shape shape_of_rows(const at::Tensor& table, const at::Tensor& ids) {
+  Shape shape = ids.sizes().vec();
+  shape.push_back(table.size(1));
+  return shape;
+}
+
 }  // namespace meshwright

@@ -24,4 +24,7 @@ class Renumbering {
   Ints positions_;  // Of each run's start.
 };
 
+// The shape of the rows that the ids name in the table.
+Shape shape_of_rows(const at::Tensor& table, const at::Tensor& ids);
+
 }  // namespace meshwright

@@ -18,10 +18,11 @@ Kernel lookup_kernel(const KernelSpec& spec) {
   const Renumbering renumber(spec.input(0), 0, spec.seat);
   const auto gap = ops::is<ops::TakeListedRows>(spec.op) ? std::optional(renumber.size()) : std::nullopt;
   if (renumber.changes_nothing() && !gap) return aten_kernel(spec.op, spec.target);
-  return [renumber, gap, shape = spec.output_shape()](Tensors& in, Scalars) {
+  return [renumber, gap](Tensors& in, Scalars) {
     const at::Tensor rows = renumber(in[1], gap).reshape(-1);
     const at::Tensor is_absent = rows.eq(Renumbering::kElsewhere).unsqueeze(1);
-    return Tensors{in[0].index_select(0, rows.clamp_min(0)).masked_fill_(is_absent, 0).view(shape)};
+    return Tensors{
+        in[0].index_select(0, rows.clamp_min(0)).masked_fill_(is_absent, 0).view(shape_of_rows(in[0], in[1]))};
   };
 }
 

@@ -39,10 +39,10 @@ std::span<const int64_t> numbers_in(const at::Tensor& dense) {
 Kernel prefetching_lookup(const KernelSpec& spec, Kernel plain) {
   const Renumbering renumber(spec.input(0), 0, spec.seat);
   const auto gap = ops::is<ops::TakeListedRows>(spec.op) ? std::optional(renumber.size()) : std::nullopt;
-  return [=, plain = std::move(plain), shape = spec.output_shape()](Tensors& in, Scalars scalars) {
+  return [=, plain = std::move(plain)](Tensors& in, Scalars scalars) {
     if (in[0].stride(1) != 1 || in[0].size(1) == 0) return plain(in, scalars);
     const at::Tensor rows = renumber(in[1], gap);
-    const at::Tensor result = at::empty(shape, in[0].options());
+    const at::Tensor result = at::empty(shape_of_rows(in[0], in[1]), in[0].options());
     const int64_t bytes = in[0].size(1) * in[0].element_size();
     at::parallel_for(0, rows.numel(), kBytesPerThread / bytes + 1, [&](int64_t begin, int64_t end) {
       std::byte* out = static_cast<std::byte*>(result.data_ptr()) + begin * bytes;

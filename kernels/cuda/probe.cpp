@@ -140,7 +140,8 @@ BackendInfo cuda_backend() {
   return {"cuda", "meshwright-cuda-worker", probe, [](bool tuned) {
             return Capabilities{.fuses = tuned,
                                 .channels_last = tuned,
-                                .answers_reads_early = true,
+                                .overlaps_recording = true,
+                                .joins_lookups = tuned,
                                 .matmul_tile = 64,
                                 .next_tier = {20e-6, 20e9, 1}};
           }};

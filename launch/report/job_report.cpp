@@ -145,6 +145,7 @@ void JobReport::write_report(const std::filesystem::path& file) const {
                      {"peak_rss_bytes", entry.totals.peak_rss_bytes},
                      {"host_bytes", entry.totals.host_bytes},
                      {"disk_bytes", entry.totals.disk_bytes},
+                     {"prefetched_rows", entry.totals.prefetched_rows},
                      {"cache_hit_rate", hit_rate ? Json(*hit_rate) : Json()}});
   }
   Json plans = Json::array();

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/matrices.h"
+#include "ops/routing.h"
 
 namespace meshwright {
 namespace {
@@ -11,7 +11,7 @@ Price routing_price(const Plan& plan, const Op& op, const CostModel& costs) {
   const std::optional<int> axis = ops::routed_axis(plan.buffers, op);
   if (!axis) return {};
   double bytes = 0;
-  for (const BufferId id : ops::Grouped{{op}}.row_operands())
+  for (const BufferId id : ops::routed_operands(op))
     bytes += costs.bytes(plan.buffers[id].type, plan.buffers[id].layout, plan.buffers[id].micro_batch);
   return costs.routing(bytes, *axis);
 }

@@ -43,7 +43,7 @@ void account_for_ports(const Decisions& decisions, int part, const CostModel& co
     }
   }
   TimeSpent& time = segment.forecast.time;
-  if (costs.hardware().capabilities.answers_reads_early) script_seconds = std::max(script_seconds - time.total(), 0.0);
+  if (costs.hardware().capabilities.overlaps_recording) script_seconds = std::max(script_seconds - time.total(), 0.0);
   time.script = script_seconds + 2 * script.latency_seconds;
 }
 

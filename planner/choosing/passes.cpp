@@ -18,6 +18,7 @@
 #include "planner/lowering/fusion.h"
 #include "planner/lowering/growth.h"
 #include "planner/lowering/lifetimes.h"
+#include "planner/lowering/lookups.h"
 #include "planner/lowering/loops.h"
 #include "planner/lowering/narrowing.h"
 #include "planner/lowering/offload.h"
@@ -36,7 +37,7 @@ namespace {
 constexpr int64_t kBucketsInState = 256;
 
 // By stage: the step's values that lie waiting while this segment runs.
-std::vector<int64_t> idle_bytes(const Decisions& decisions, int part) {
+std::vector<FullestRank> idle_bytes(const Decisions& decisions, int part) {
   const Step& step = decisions.analysis->step;
   std::vector<bool> used(step.slots.size());
   std::vector<bool> read_later(step.slots.size());
@@ -44,13 +45,13 @@ std::vector<int64_t> idle_bytes(const Decisions& decisions, int part) {
     if (place.slot >= 0 && place.part == part) used[place.slot] = true;
     if (place.is_input && place.part > part) read_later[place.slot] = true;
   }
-  std::vector<int64_t> bytes(decisions.candidate.stages);
+  std::vector<FullestRank> bytes(decisions.candidate.stages);
   for (size_t number = 0; number < used.size(); ++number) {
     const Step::Slot& slot = step.slots[number];
     if (used[number] || !(slot.stays || (read_later[number] && step.places[slot.first_port].part < part))) continue;
     const Placement placement = decisions.placement(slot.first_port);
     const Buffer whole{step.graph.values[step.graph.ops[slot.first_port].outputs[0]], placement.layout, placement.mesh};
-    bytes[decisions.stages[slot.first_port]] += Block::aligned(whole.largest_bytes(1));
+    bytes[decisions.stages[slot.first_port]].add(whole.sole_rank(), Block::aligned(whole.largest_bytes(1)));
   }
   return bytes;
 }
@@ -67,7 +68,7 @@ std::vector<bool> born_in(const Step& step, int part) {
 // What is under way in buckets is a small part of what a rank holds anyway.
 int64_t tight_bucket_bytes(const Plan& plan) {
   int64_t bytes = 0;
-  for (const Binding& output : plan.outputs) bytes += plan.buffers[output.buffer].largest_bytes(1);
+  for (const Binding& output : plan.outputs) bytes += plan.buffers[output.buffer].mean_bytes(1);
   return std::clamp(bytes / std::ssize(plan.stages) / kBucketsInState, Boxing::kPackedBelow, kBucketBytes);
 }
 
@@ -85,6 +86,14 @@ void offload_draft(Lowering& lowering) {
   lowering.cannot_offload = offload(lowering.draft, memory, successors_in(lowering), lowering.costs, most_bytes);
 }
 
+void share_tables_exchanges(Lowering& lowering) {
+  const StepAnalysis& analysis = *lowering.decisions.analysis;
+  std::vector<bool> serves_table;
+  for (const ValueId value : lowering.draft.values)
+    serves_table.push_back(value != kNoValue && analysis.tables.table_of(analysis.provenance[value].maker) >= 0);
+  share_exchanges(lowering.draft, serves_table);
+}
+
 void schedule_draft(Lowering& lowering) {
   Draft& draft = lowering.draft;
   SegmentPlan& segment = lowering.segment;
@@ -100,13 +109,14 @@ void schedule_draft(Lowering& lowering) {
 void lay_out_arenas(Lowering& lowering) {
   SegmentPlan& segment = lowering.segment;
   const Conditions& conditions = lowering.conditions;
-  const std::vector<int64_t> idle = idle_bytes(lowering.decisions, lowering.part);
+  const std::vector<FullestRank> idle = idle_bytes(lowering.decisions, lowering.part);
   const BlockHints hints{born_in(lowering.step(), lowering.part), replaced_operands(segment.fused),
                          lowering.can().has_collectives};
   for (size_t number = 0; number < segment.plan.stages.size(); ++number) {
     Stage& stage = segment.plan.stages[number];
     // A worker offloads what lies waiting when it needs the room.
-    const int64_t others = (lowering.decisions.memory.offloads() ? 0 : idle[number]) + conditions.held_on(stage.mesh);
+    const int64_t others =
+        (lowering.decisions.memory.offloads() ? 0 : idle[number].bytes()) + conditions.held_on(stage.mesh);
     segment.footprints.push_back(
         lay_out_arena(segment.plan, stage, hints, *conditions.scratch, conditions.usable_bytes() - others));
     segment.footprints.back().others = others;
@@ -115,6 +125,7 @@ void lay_out_arenas(Lowering& lowering) {
 
 bool always(const Lowering&) { return true; }
 bool fusing(const Lowering& lowering) { return lowering.can().fuses; }
+bool has_tables(const Lowering& lowering) { return lowering.decisions.analysis->tables.count() > 1; }
 bool when_tight(const Lowering& lowering) { return lowering.is_tight(); }
 bool fusing_unless_tight(const Lowering& lowering) { return fusing(lowering) && !lowering.is_tight(); }
 
@@ -152,8 +163,11 @@ std::span<const LoweringPass> lowering_passes() {
       {"narrow_results", kDraft, fusing, [](L& l) { narrow_results(l.draft); }},
       {"postpone_conversions", kDraft, when_tight, [](L& l) { postpone_conversions(l.draft); }},
       {"hoist_updates", kDraft, always, [](L& l) { hoist_updates(l.draft, l.is_tight()); }},
+      {"share_exchanges", kDraft, has_tables, share_tables_exchanges},
       {"join_small_updates", kDraft, fusing, [](L& l) { join_small_updates(l.draft); }},
       {"offload", kDraft, [](const L& l) { return l.decisions.memory.offloads(); }, offload_draft},
+      {"join_lookups", kDraft, [](const L& l) { return l.can().joins_lookups && has_tables(l) && !l.is_tight(); },
+       [](L& l) { join_lookups(l.draft); }},
       {"grow_in_place", kDraft, [](const L& l) { return l.conditions.sizes_vary || l.is_tight(); },
        [](L& l) { grow_in_place(l.draft, l.step().parts[l.part].inputs); }},
       {"resolve_views", kDraft, always, [](L& l) { resolve_views(l.draft, l.costs, l.can().channels_last); }},

@@ -41,7 +41,8 @@ std::vector<Contents> break_down_memory(const Choice& choice) {
   const Plan& plan = segment.plan;
   const Stage& stage = plan.stages[footprint - segment.footprints.begin()];
   auto is_here = [&](BufferId id) {
-    return stage.mesh.contains(plan.buffers[id].mesh.first) && plan.buffers[id].block >= 0;
+    const Buffer& buffer = plan.buffers[id];
+    return stage.mesh.contains(buffer.mesh.first) && buffer.block >= 0 && buffer.sole_rank() <= stage.mesh.first;
   };
 
   // A block goes by the input that it is, or else by the output that it becomes, or else by its first buffer.

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "ops/costs.h"
+#include "ops/indexing.h"
 #include "ops/offloading.h"
 #include "planner/explain/memory_breakdown.h"
 
@@ -163,9 +164,7 @@ std::string describe_offloading(const Choice& choice, const char* each) {
   for (size_t part = 0; part < choice.plan.segments.size(); ++part) {
     const Plan& plan = choice.plan.segments[part].plan;
     const auto runs = static_cast<double>(choice.decisions.analysis->step.parts[part].runs);
-    auto bytes_of = [&](BufferId id) {
-      return static_cast<double>(plan.buffers[id].largest_bytes(plan.micro_batches));
-    };
+    auto bytes_of = [&](BufferId id) { return static_cast<double>(plan.buffers[id].mean_bytes(plan.micro_batches)); };
     std::vector<double> kept(by_stage.size());
     for (const auto* bindings : {&plan.inputs, &plan.outputs}) {
       for (const Binding& binding : *bindings) {
@@ -179,7 +178,7 @@ std::string describe_offloading(const Choice& choice, const char* each) {
       tables = std::max(tables, ops::offloaded_tables(plan, plan.stages[stage]).size());
       for (Cursor at(plan.stages[stage], plan.micro_batches); !at.done(); at.advance()) {
         const auto* compute = std::get_if<Compute>(&at.instruction().action);
-        if (compute != nullptr && ops::touches_rows(compute->op)) continue;
+        if (compute != nullptr && ops::is<ops::RowAccess>(compute->op)) continue;
         for (const BufferId id : at.instruction().reads())
           own.fetched += plan.buffers[id].offloaded ? runs * bytes_of(id) : 0;
         for (const BufferId id : at.instruction().writes())
@@ -191,6 +190,27 @@ std::string describe_offloading(const Choice& choice, const char* each) {
   return concat(most(&Amounts::kept), " between runs; ", most(&Amounts::fetched), " in and ", most(&Amounts::sent),
                 " out ", each,
                 tables > 0 ? concat("; ", tables, tables == 1 ? " table" : " tables", " behind caches") : "");
+}
+
+// Empty if there are none.
+std::string describe_tables(const Decisions& decisions) {
+  const StepAnalysis& analysis = *decisions.analysis;
+  std::map<std::string, int> counts;
+  for (const Step::Slot& slot : analysis.step.slots) {
+    if (!slot.weight || analysis.tables.table_of(slot.first_port) < 0) continue;
+    const Layout layout = decisions.placement(slot.first_port).layout;
+    const auto split = std::ranges::find_if(layout, &Sbp::is_split);
+    ++counts[split == layout.end()
+                 ? "on every rank"
+                 : (split->is_sole() ? "whole on one rank" : (split->dim == 0 ? "split by rows" : "split by columns"))];
+  }
+  std::vector<std::string> parts;
+  for (const auto& [how, count] : counts) parts.push_back(concat(count, ' ', how));
+  const bool routes_ids = std::ranges::any_of(analysis.ties.nodes, [&](const Ties::Node& node) {
+    const Op& op = analysis.graph().ops[node.op];
+    return ops::is<ops::RowAccess>(op) && routes(op, decisions.strategy.signatures[analysis.ties.node_of[node.op]][0]);
+  });
+  return join(parts) + (routes_ids ? "; ids are routed to their rows" : "");
 }
 
 std::string describe_contents(const Choice& choice) {
@@ -319,6 +339,7 @@ std::string summarise(const Choice& choice, const Hardware& hardware, const std:
   line("weights") << spell_bytes(all_weights) << ", at most "
                   << spell_bytes(std::ranges::max(stages, {}, &StageFacts::weight_bytes).weight_bytes)
                   << " on a device";
+  if (const std::string tables = describe_tables(decisions); !tables.empty()) line("tables") << tables;
   line("moved") << describe_traffic(choice, each);
   for (size_t place = 0; place < runners_up.size(); ++place) line(place == 0 ? "runners-up" : "") << runners_up[place];
   line("planning") << effort;

@@ -82,7 +82,7 @@ void Absences::find_absences(BufferId owner, bool is_input, bool outlives_uses) 
   const Buffer& buffer = draft_.plan.buffers[owner];
   const int micro_batches = draft_.plan.micro_batches;
   if (buffer.micro_batch && !repeats(draft_.tasks[makers_[owner]].phase)) return;
-  value.bytes = buffer.largest_bytes(micro_batches);
+  value.bytes = buffer.mean_bytes(micro_batches);
   value.copies = is_input ? 0 : 1;
   int last = is_input ? -1 : std::max(settled_at(owner), value.needed_until);
   for (const int use : value.uses) {

@@ -55,7 +55,7 @@ class Spiller {
     if (owners_[id] != id || buffer(id).micro_batch || buffer(id).type.elements() == 0) return false;
     return std::ranges::all_of(readers_[id], [&](int reader) {
       const Compute* compute = draft_.tasks[reader].compute();
-      if (compute == nullptr || !ops::touches_rows(compute->op)) return false;
+      if (compute == nullptr || !ops::is<ops::RowAccess>(compute->op)) return false;
       const Op& op = compute->op;
       return op.inputs[0] == id && std::ranges::count(op.inputs, id) == 1 &&
              (!ops::is<ops::AddListedRows>(op) || is_table(op.outputs[0]));
@@ -69,7 +69,7 @@ class Spiller {
            });
   }
   bool serves_table(const Op& op) {
-    return ops::touches_rows(op) && !op.backward && is_table(op.inputs[0]) && outlives_run(op.inputs[0]);
+    return ops::is<ops::RowAccess>(op) && !op.backward && is_table(op.inputs[0]) && outlives_run(op.inputs[0]);
   }
 
   bool makes_table(const Op& op) {
@@ -90,9 +90,9 @@ class Spiller {
   }
 
   bool is_there(const Op& op, size_t input) {
-    return ops::touches_rows(op) ? input == 0 : buffer(op.inputs[input]).type.elements() > 1;
+    return ops::is<ops::RowAccess>(op) ? input == 0 : buffer(op.inputs[input]).type.elements() > 1;
   }
-  static bool writes_there(const Op& op) { return !ops::touches_rows(op) || ops::is<ops::AddListedRows>(op); }
+  static bool writes_there(const Op& op) { return !ops::is<ops::RowAccess>(op) || ops::is<ops::AddListedRows>(op); }
 
   void work_there(int index) {
     works_there_[index] = true;
@@ -105,7 +105,7 @@ class Spiller {
       const BufferId owner = owners_[operands.emplace_back(op.inputs[input])];
       makers_[owner] < 0 ? absences_.remove(owner) : absences_.choose(owner);
     }
-    if (ops::touches_rows(op)) {
+    if (ops::is<ops::RowAccess>(op)) {
       const Buffer& ids = buffer(op.inputs[1]);
       compute.seconds += costs_.cached_rows(ids.type, buffer(op.inputs[0]).layout, ids.layout, ids.micro_batch);
       return;

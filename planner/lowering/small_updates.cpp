@@ -19,7 +19,7 @@ bool is_small_update(const Draft& draft, const Draft::Task& task) {
 }
 
 void join_small_updates(Draft& draft) {
-  std::map<std::tuple<size_t, Ints>, int> open;  // The latest batch, by stage and formula.
+  std::map<std::tuple<size_t, int, Ints>, int> open;  // The latest batch, by stage, sole rank and formula.
   std::vector<int> batch_of(draft.plan.buffers.size(), -1);
   std::vector<std::vector<int>> batches;
   std::vector<bool> closed;
@@ -29,8 +29,10 @@ void join_small_updates(Draft& draft) {
       if (id != kNoValue && batch_of[id] >= 0) closed[batch_of[id]] = true;
     }
     if (!is_small_update(draft, task)) continue;
-    int& batch =
-        open.try_emplace({draft.stage_of(task.writes()[0]), ops::Fused{{task.compute()->op}}.code()}, -1).first->second;
+    const BufferId result = task.writes()[0];
+    const std::tuple kind(draft.stage_of(result), draft.plan.buffers[result].sole_rank(),
+                          ops::Fused{{task.compute()->op}}.code());
+    int& batch = open.try_emplace(kind, -1).first->second;
     if (batch < 0 || closed[batch] || std::ssize(batches[batch]) == kMostMembers) {
       batch = static_cast<int>(batches.size());
       batches.emplace_back();

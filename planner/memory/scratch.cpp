@@ -10,8 +10,8 @@
 #include "ops/costs.h"
 #include "ops/definition.h"
 #include "ops/layouts.h"
-#include "ops/matrices.h"
 #include "ops/offloading.h"
+#include "ops/routing.h"
 
 namespace meshwright {
 namespace {

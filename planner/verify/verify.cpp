@@ -8,8 +8,10 @@
 
 #include "ir/channels_last.h"
 #include "ops/fused.h"
+#include "ops/indexing.h"
 #include "ops/matrices.h"
 #include "ops/offloading.h"
+#include "ops/routing.h"
 #include "planner/verify/verify_memory.h"
 #include "planner/verify/verify_order.h"
 
@@ -48,6 +50,13 @@ struct Site {
 
 void check_layouts(const Site& at, const Op& op, std::span<const BufferId> inputs, std::span<const BufferId> outputs) {
   const size_t axes = at.stage.mesh.axes.size();
+  std::set<int> sole_ranks;
+  for (const std::span<const BufferId> buffers : {inputs, outputs}) {
+    for (const BufferId id : buffers) {
+      if (id != kNoValue && at.buffer(id).type.rank() > 0) sole_ranks.insert(at.buffer(id).sole_rank());
+    }
+  }
+  at.expect(sole_ranks.size() <= 1, op.name, " has operands that lie on different ranks");
   const bool crosses_micro_batches = meshwright::has(op, Trait::kCrossesMicroBatches);
   for (size_t axis = 0; axis < axes + (crosses_micro_batches ? 0 : 1); ++axis) {  // The last is time.
     auto has = [&](std::span<const BufferId> buffers, Kind kind) {
@@ -84,9 +93,20 @@ void check_routing(const Site& at, const ops::Grouped& view) {
   }
 }
 
+// The rows lie as their ids do, and each rank has one run of the table's.
+void check_routing(const Site& at, const ops::RowAccess& access) {
+  if (!ops::routed_axis(at.plan.buffers, access.op)) return;
+  const Buffer& table = at.buffer(access.op.inputs.at(ops::RowAccess::kTable));
+  const Sbp& ids = at.buffer(access.op.inputs.at(ops::RowAccess::kIds)).layout.at(0);
+  const Sbp& held = table.layout.at(0);
+  at.expect(table.layout.size() == 1 && held.dim == 0 && held.outer == 1 &&
+                same_placement(at.buffer(access.rows()).layout.at(0), ids, table.mesh.ranks()),
+            access.op.name, " routes ids, but its operands are not split by their rows");
+}
+
 // Either the table alone is offloaded, or all that is more than one number.
 void check_offloaded(const Site& at, const Op& op) {
-  const bool touches_rows = ops::touches_rows(op);
+  const bool touches_rows = ops::is<ops::RowAccess>(op);
   bool sound = touches_rows || ops::can_stream(at.plan, op);
   for (size_t input = 0; sound && input < op.inputs.size(); ++input) {
     const Buffer& buffer = at.buffer(op.inputs[input]);
@@ -102,6 +122,13 @@ void check_layouts(const Site& at, const Compute& compute) {
   const Op& op = compute.op;
   if (ops::has_offloaded_operands(at.plan, op)) check_offloaded(at, op);
   if (const auto grouped = ops::as<ops::Grouped>(op)) check_routing(at, *grouped);
+  if (const auto access = ops::as<ops::RowAccess>(op)) check_routing(at, *access);
+  if (ops::is<ops::Embeddings>(op)) {
+    at.expect(op.inputs.size() == 2 * op.outputs.size(), op.name, " needs a table and ids for each result");
+    for (size_t table = 0; table < op.outputs.size(); ++table)
+      check_layouts(at, op, std::span(op.inputs).subspan(2 * table, 2), std::span(op.outputs).subspan(table, 1));
+    return;
+  }
   const std::optional<ops::Fused> fused = ops::as<ops::Fused>(op);
   if (!fused) return check_layouts(at, op, op.inputs, op.outputs);
   for (int64_t member = 0; member < fused->members(); ++member)

@@ -12,7 +12,8 @@ namespace {
 
 class MemoryChecker {
  public:
-  MemoryChecker(const Plan& plan, const Stage& stage) : plan_(plan), stage_(stage), at_(stage, plan.micro_batches) {}
+  MemoryChecker(const Plan& plan, const Stage& stage, int rank)
+      : plan_(plan), stage_(stage), rank_(rank), at_(stage, plan.micro_batches) {}
 
   void run() {
     for (int index = 0; index < std::ssize(plan_.inputs); ++index) {
@@ -51,7 +52,10 @@ class MemoryChecker {
     if (!holds) fail("invalid plan: ", stage_.mesh, ", instruction ", at_.position(), ": ", parts...);
   }
   bool is_here(BufferId id) const {
-    return id != kNoValue && stage_.mesh.contains(plan_.buffers[id].mesh.first) && !plan_.buffers[id].offloaded;
+    if (id == kNoValue) return false;
+    const Buffer& buffer = plan_.buffers[id];
+    return stage_.mesh.contains(buffer.mesh.first) && !buffer.offloaded &&
+           (buffer.sole_rank() < 0 || buffer.sole_rank() == rank_);
   }
   int micro_batch() const { return at_.done() ? 0 : at_.micro_batch(); }
   std::pair<BufferId, int> instance(BufferId id) const {
@@ -67,7 +71,7 @@ class MemoryChecker {
   }
 
   Address address_of(const Block& home, int64_t bytes, int micro_batch) const {
-    const int64_t offset = home.input < 0 ? home.offset_in(micro_batch) : 0;
+    const int64_t offset = home.offset_in(micro_batch);
     const int64_t room =
         home.input < 0 ? stage_.arena_bytes : plan_.buffers[plan_.inputs.at(home.input).buffer].largest_bytes(1);
     expect(bytes <= home.bytes && offset >= 0 && offset + bytes <= room && offset % Block::kAlignment == 0,
@@ -115,6 +119,7 @@ class MemoryChecker {
   void play(const Compute& compute) {
     const Op& op = compute.op;
     if (ops::is<ops::Append>(op)) check_growth(op);
+    if (compute.view && !is_here(op.outputs.at(0))) return;
     if (compute.view) return void(homes_[instance(op.outputs.at(0))] = share(homes_.at(instance(op.inputs.at(0)))));
     if (has(op, Trait::kAccumulates) && micro_batch() > 0) return;
     const bool writes_first = overwrites_first_input(op);
@@ -153,6 +158,7 @@ class MemoryChecker {
 
   const Plan& plan_;
   const Stage& stage_;
+  int rank_;
   Cursor at_;
   std::map<Address, Claim> claims_;
   std::set<int> grown_;                                          // Inputs.
@@ -162,6 +168,13 @@ class MemoryChecker {
 
 }  // namespace
 
-void verify_memory(const Plan& plan, const Stage& stage) { MemoryChecker(plan, stage).run(); }
+// One rank stands for all that hold no buffer by themselves.
+void verify_memory(const Plan& plan, const Stage& stage) {
+  std::set<int> ranks = {stage.mesh.first};
+  for (const Buffer& buffer : plan.buffers) {
+    if (stage.mesh.contains(buffer.sole_rank())) ranks.insert(buffer.sole_rank());
+  }
+  for (const int rank : ranks) MemoryChecker(plan, stage, rank).run();
+}
 
 }  // namespace meshwright

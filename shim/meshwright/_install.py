@@ -83,9 +83,10 @@ def install(ticket: str) -> None:
     _cuda.follow_switch()
     _advice.install()
     if torch.distributed.is_available():
-        from meshwright.distributed import _world
+        from meshwright.distributed import _counting, _world
 
         _world.install()
+        _counting.install()
     _failures.watch_modules()
     _failures.watch_for_debuggers()
     _flop_counts.install()

@@ -196,6 +196,7 @@ PATCHES = (
     Patch("torch.amp", "GradScaler.__init__", _AUTOCAST, "self"),
     Patch("torch.accelerator", "_get_device_index memory._get_device_index", 'they take "cuda"', "device optional"),
     Patch("torch.accelerator", "random._get_device_index", 'it takes "cuda"', "device optional", optional=True),
+    Patch("torch.accelerator", "device_count", "under --torchrun, a check for enough devices sees the cluster's"),
     Patch("torch.accelerator", "Graph.__new__", "graphs are refused by name", optional=True),
     Patch("torch.autograd.profiler", "profile.__init__", "it profiles the script's process alone", "self"),
     Patch(

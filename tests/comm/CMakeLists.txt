@@ -20,7 +20,9 @@ set(watched comm/collectives/mover.cpp comm/collectives/polled_queues.cpp comm/c
             comm/transports/nccl/nccl_queues.cpp ir/region.cpp worker/constant_cache.cpp worker/copies.cpp
             worker/executor.cpp worker/executor_offloading.cpp worker/op_error.cpp
             worker/offload/conveyor.cpp worker/offload/kernels.cpp worker/offload/offloader.cpp
-            worker/offload/lazy_rows.cpp worker/offload/recipe.cpp worker/offload/row_cache.cpp worker/offload/tiers.cpp worker/router.cpp worker/slot.cpp)
+            worker/offload/lazy_rows.cpp worker/offload/recipe.cpp worker/offload/row_cache.cpp
+            worker/offload/tiers.cpp worker/offload/foresight.cpp worker/offload/in_place.cpp
+            worker/routing/group_router.cpp worker/routing/id_router.cpp worker/routing/router.cpp worker/slot.cpp)
 list(TRANSFORM watched PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(thread_tests ${watched} conformance/suite.cpp doubles/nccl_double.cpp doubles/thread_streams.cpp
                             nccl_test.cpp ../worker/executor_test.cpp)

@@ -132,4 +132,4 @@ def test_a_client_of_another_protocol_is_told_both_versions(daemon, tmp_path):
             answer = client.stdout.read(struct.unpack("<QQ", client.stdout.read(16))[0])
         finally:
             client.kill()
-    assert re.search(rb"the daemon speaks protocol 6 \(Meshwright .*\), but the client speaks protocol 1", answer)
+    assert re.search(rb"the daemon speaks protocol 7 \(Meshwright .*\), but the client speaks protocol 1", answer)

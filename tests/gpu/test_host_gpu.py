@@ -28,7 +28,7 @@ from gpu_jobs import (
     run_on_device,
 )
 from host_gpu import PROGRAMS, host_gpus
-from jobs import COMPARED_TRAINING, GROWING_CACHE, LIMIT_S, LONG
+from jobs import COMPARED_TRAINING, GROWING_CACHE, LIMIT_S, LONG, slow_cluster
 from tapping import install_taps
 
 pytestmark = needs_host_gpu
@@ -116,6 +116,21 @@ def test_sparse_gradients_update_tables_on_gpus(taps):
     tests = ON_DEVICE / "test_sparse_gradients.py", "-k", "cpus_does" if THOROUGH else "SparseAdam"
     run_on_device(pinned("tensor=2"), *tests, **on(2, ONE_QUEUE), **taps).succeeded()
     assert run_dry(taps["commands"] / "1.orders", 0)["failures"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tables"),
+    [
+        ("uneven", "parallel.data=2", "4 whole on one rank"),
+        ("narrow", "parallel.data=2 parallel.zero=3", "ids are routed"),
+        ("frozen", "memory.offload=auto memory.limit=16MiB memory.host_limit=8MiB", "behind caches"),
+    ],
+)
+def test_tables_lie_on_gpus_in_each_way(name, settings, tables, tmp_path):
+    words = *(f"--set={each}" for each in settings.split()), HERE.parent / "planner" / "table_models.py", name
+    file = [tmp_path / "table.pt"] if name == "frozen" else []
+    cluster = slow_cluster(tmp_path, 1e7 if name == "narrow" else 2.5e9)
+    assert tables in launch("--cluster", cluster, *words, *file, **on(2, ONE_QUEUE)).succeeded().out
 
 
 OFFLOADED = HERE.parent / "planner" / "offloaded_models.py"

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs import CLUSTER, COMPARED_TRAINING, launch
+from jobs import CLUSTER, COMPARED_TRAINING, launch, slow_cluster
 
 MODEL = Path(__file__).with_name("tied_model.py")
 WEIGHT_BYTES = 8 * (37 * 24 + 6 * (2 * 24 + 25 * 96 + 97 * 24))
@@ -109,8 +109,7 @@ print((got - expected).abs().max().item(), plan, sep="\\n")
 
 def test_stages_of_unequal_size_use_every_rank(script, tmp_path):
     """Seven ranks are too many stages for six layers, and their link is too slow for one."""
-    slow = tmp_path / "slow.yaml"
-    slow.write_text(CLUSTER.read_text().replace("bytes_per_second: 2.5e9", "bytes_per_second: 2e8"))
+    slow = slow_cluster(tmp_path, 2e8)
     outcome = launch("--cluster", slow, "--devices-per-node", 7, script(UNEVEN)).succeeded()
     assert float(outcome.out.splitlines()[0]) < 1e-10
     assert re.search(r"layout +pipeline \d x \w+ \d or \d", outcome.out), outcome.out

@@ -3,7 +3,8 @@
 from collections import Counter
 
 import pytest
-from jobs import ROOT, launch
+from jobs import ROOT, descendants, launch
+from watching import eventually, watched
 
 ON_DEVICE = ROOT / "tests" / "on_device"
 RANDOM_GRAPHS = ON_DEVICE / "test_random_graphs.py"
@@ -166,3 +167,28 @@ for train in from_hooks, resumed:
 def test_optimizers_in_hooks_and_loaded_counts_cost_no_run_for_each_weight(script):
     report = launch(script(UPDATES)).succeeded().report
     assert sum(plan["runs"] for plan in report["plans"]) <= 20
+
+
+ENDLESS_BACKWARD = """
+import torch
+def dawdle(gradient):
+    square = gradient.new_ones(2048, 2048) * gradient.sum()
+    for _ in range(1000):
+        square = square @ square
+    return gradient + square.sum()
+weight = torch.nn.Parameter(torch.ones(4, device="mesh"))
+weight.register_hook(dawdle)
+loss = weight.sum()
+loss.backward()
+torch.optim.SGD([weight], 1).step()
+print(loss.item(), flush=True)
+torch.accelerator.synchronize()
+"""
+
+
+def test_a_loss_is_read_while_its_backward_pass_still_runs(script):
+    with watched("--set=cluster.threads_per_device=1", script(ENDLESS_BACKWARD)) as job:
+        job.await_text(job.out, "4.0")
+        (worker,) = descendants(job, "meshwright-worker")
+        used = worker.cpu_times().user
+        eventually(lambda: worker.cpu_times().user > used + 1)

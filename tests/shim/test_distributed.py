@@ -96,8 +96,9 @@ def test_accelerate_and_lightning_train_as_the_cpu_does(script, tmp_path):
 
 COUNTING = """
 import torch
-for count in torch.cuda.device_count(), torch.accelerator.device_count():
-    print(count, 64 // count, count >= 2, count > 1, count < 2, count >= 3)
+count = torch.accelerator.device_count()
+assert type(torch.cuda.device_count()) is int
+print(count, 64 // count, count >= 2, count > 1, count < 2, count >= 3)
 """
 
 

@@ -16,16 +16,18 @@ namespace {
 Kernel cached_rows_kernel(const KernelSpec& spec, Offloader& offloader) {
   const Renumbering renumber(spec.input(0), 0, spec.seat);
   const bool is_lookup = ops::is<ops::Embedding>(spec.op);
-  return [=, &offloader, adds = ops::is<ops::AddListedRows>(spec.op), shape = spec.output_shape(),
+  return [=, &offloader, adds = ops::is<ops::AddListedRows>(spec.op),
           least_bytes = ops::least_cache_bytes(spec.input(0))](Tensors& in, Scalars) -> Tensors {
     at::Tensor table = std::move(in[0]);
-    const at::Tensor result = adds ? at::Tensor() : at::empty(shape, offloader.target().options(table.scalar_type()));
+    const at::Tensor result =
+        adds ? at::Tensor() : at::empty(shape_of_rows(table, in[1]), offloader.target().options(table.scalar_type()));
     const Steering into_scratch;
     const at::Tensor listed = renumber(in[1].cpu(), is_lookup ? std::nullopt : std::optional(renumber.size()));
     const std::span rows(listed.const_data_ptr<int64_t>(), listed.numel());
     if (adds) {
       if (table.numel() == 0) return {table};
       if (table.use_count() > 1) table = offloader.clone(table);
+      offloader.prepare_to_change(table);
       offloader.cache_of(table, least_bytes).add(rows, in[ops::AddListedRows::kRows]);
       offloader.note_changes(table, rows);
       return {table};
@@ -113,7 +115,7 @@ class Streamer {
 }  // namespace
 
 Kernel offloaded_kernel(const KernelSpec& spec, Offloader& offloader) {
-  return ops::touches_rows(spec.op) ? cached_rows_kernel(spec, offloader) : Streamer(spec, offloader);
+  return ops::is<ops::RowAccess>(spec.op) ? cached_rows_kernel(spec, offloader) : Streamer(spec, offloader);
 }
 
 }  // namespace meshwright

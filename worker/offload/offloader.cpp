@@ -49,7 +49,7 @@ at::Tensor Offloader::tensor_over(std::byte* block, const Shape& shape, at::Scal
   auto release = [this, bytes = product(shape) * at::elementSize(dtype)](void* address) {
     caches_.erase(address);
     changes_.erase(address);
-    tiers_.release(address, lazy_.erase(address) > 0 ? 0 : bytes);
+    tiers_.release(address, lazy_.erase(address) > 0 || tiers_.stop_borrowing(address) ? 0 : bytes);
   };
   return at::from_blob(block, shape, release, at::dtype(dtype));
 }
@@ -61,6 +61,38 @@ at::Tensor Offloader::allocate_lazily(std::shared_ptr<Recipe> recipe) {
   std::byte* block = tiers_.reserve(type.bytes());
   lazy_.try_emplace(block, tiers_, std::move(recipe));
   return tensor_over(block, type.shape, dtype);
+}
+
+at::Tensor Offloader::allocate_in_place(const Shape& shape, at::ScalarType dtype,
+                                        std::shared_ptr<const InPlace> source) {
+  return tensor_over(tiers_.borrow(std::move(source)), shape, dtype);
+}
+
+void Offloader::prepare_to_change(const at::Tensor& table) {
+  if (!tiers_.is_borrowed(table.const_data_ptr())) return;
+  tiers_.give_room(span_of(table).data(), table.nbytes());
+  copy_in_tiers(table, table);
+  tiers_.stop_borrowing(table.const_data_ptr());
+}
+
+void Offloader::copy_in_tiers(const at::Tensor& from, const at::Tensor& to) {
+  std::vector<std::byte> passage(std::min(from.nbytes(), Conveyor::kPassageBytes));
+  for (size_t done = 0; done < from.nbytes(); done += passage.size()) {
+    const std::span part = std::span(passage).first(std::min(passage.size(), from.nbytes() - done));
+    tiers_.read(&span_of(from)[done], part);
+    tiers_.write(&span_of(to)[done], part);
+    device_.on_progress();
+  }
+}
+
+void Offloader::prefetch(const void* table, std::span<const int64_t> rows) {
+  const auto known = caches_.find(table);
+  if (known == caches_.end()) return;
+  RowCache& cache = known->second.cache;
+  std::vector<const std::byte*> missing = cache.find_missing(rows);
+  figures_.prefetched += std::ssize(missing);
+  fetching_.thread.post(
+      [this, missing = std::move(missing), bytes = cache.row_bytes()] { tiers_.expect_rows(missing, bytes); });
 }
 
 LazyRows* Offloader::lazy_rows_of(const at::Tensor& tensor) {
@@ -112,12 +144,7 @@ at::Tensor Offloader::clone(const at::Tensor& offloaded) {
   }
   settle(offloaded);
   at::Tensor copy = allocate(offloaded.sizes().vec(), offloaded.scalar_type());
-  std::vector<std::byte> passage(std::min(offloaded.nbytes(), Conveyor::kPassageBytes));
-  for (size_t done = 0; done < offloaded.nbytes(); done += passage.size()) {
-    const std::span part = std::span(passage).first(std::min(passage.size(), offloaded.nbytes() - done));
-    tiers_.read(&span_of(offloaded)[done], part);
-    tiers_.write(&span_of(copy)[done], part);
-  }
+  copy_in_tiers(offloaded, copy);
   return copy;
 }
 

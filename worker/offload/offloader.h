@@ -26,6 +26,7 @@ class Offloader {
   struct Figures {
     int64_t lookups = 0;
     int64_t misses = 0;
+    int64_t prefetched = 0;
   };
 
   Offloader(const std::filesystem::path& folder, int64_t host_bytes, Device device);
@@ -38,6 +39,8 @@ class Offloader {
   at::Tensor allocate(const Shape& shape, at::ScalarType dtype);
   // Its memory in the tiers is only made when it is settled.
   at::Tensor allocate_lazily(std::shared_ptr<Recipe> recipe);
+  // Its bytes stay in the user's file until it is changed.
+  at::Tensor allocate_in_place(const Shape& shape, at::ScalarType dtype, std::shared_ptr<const InPlace> source);
   // Null unless it is still so. Its cache has then been written back.
   LazyRows* lazy_rows_of(const at::Tensor& tensor);
 
@@ -55,7 +58,12 @@ class Offloader {
   // The next run has these inputs, and tables of so many bytes. `room` gives what it leaves free for more caches.
   void expect_tables(const Tensors& inputs, int64_t table_bytes, const std::function<int64_t()>& room);
   RowCache& cache_of(const at::Tensor& table, int64_t least_bytes);
-  void count(int64_t lookups, int64_t misses) { figures_ = {figures_.lookups + lookups, figures_.misses + misses}; }
+  void count(int64_t lookups, int64_t misses) { figures_.lookups += lookups, figures_.misses += misses; }
+  // Whether the last rows that the disk was asked for had to be waited for, or would have.
+  bool is_disk_slow() const { return tiers_.is_cold(); }
+  // Has the disk read those of the rows that the table's cache lacks, beside the computing. Any address is harmless.
+  void prefetch(const void* table, std::span<const int64_t> rows);
+  void prepare_to_change(const at::Tensor& table);
   void note_changes(const at::Tensor& table, std::span<const int64_t> rows);
   void write_back(const at::Tensor& offloaded);
   // Its memory in the tiers is then up to date.
@@ -78,6 +86,7 @@ class Offloader {
   };
 
   at::Tensor tensor_over(std::byte* block, const Shape& shape, at::ScalarType dtype);
+  void copy_in_tiers(const at::Tensor& from, const at::Tensor& to);
   std::function<void(const Conveyor&)> prepare(const Copy& ends, const Mark& after);
 
   Device device_;

@@ -77,12 +77,23 @@ void RowCache::write(Moves& moves) {
   tiers_.write_rows(ends_of(moves, host), row_bytes_);
 }
 
+// Neighbours, as the most frequent ids often are, fall into different sets, and so do multiples of any stride.
+std::span<RowCache::Way> RowCache::set_of(int64_t row) {
+  const uint64_t mixed = static_cast<uint64_t>(row) * 0x9e3779b97f4a7c15 >> 32;
+  return std::span(ways_).subspan((mixed * (ways_.size() / kWays) >> 32) * kWays, kWays);
+}
+
+std::vector<const std::byte*> RowCache::find_missing(std::span<const int64_t> rows) {
+  std::vector<const std::byte*> missing;
+  for (const int64_t row : rows) {
+    if (row < 0 || std::ranges::count(set_of(row), row, &Way::row) > 0) continue;
+    const std::byte* address = lazy_ == nullptr ? table_ + row * row_bytes_ : lazy_->find(row);
+    if (address != nullptr && !tiers_.is_in_host_memory(address)) missing.push_back(address);
+  }
+  return missing;
+}
+
 at::Tensor RowCache::admit(std::span<const int64_t> rows, bool changes) {
-  // Neighbours, as the most frequent ids often are, fall into different sets, and so do multiples of any stride.
-  auto set_of = [this, sets = ways_.size() / kWays](int64_t row) {
-    const uint64_t mixed = static_cast<uint64_t>(row) * 0x9e3779b97f4a7c15 >> 32;
-    return std::span(ways_).subspan((mixed * sets >> 32) * kWays, kWays);
-  };
   ++now_;
   std::vector<int64_t> places;
   Moves in;

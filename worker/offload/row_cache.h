@@ -19,6 +19,9 @@ class RowCache {
   // Fills the matrix `result`, with zeros for no row. Returns how many of the rows were not in the cache.
   int64_t take(std::span<const int64_t> rows, const at::Tensor& result);
   void add(std::span<const int64_t> rows, const at::Tensor& terms);
+  // Where those of the rows lie in the tiers that are stored there, and are not in the cache.
+  std::vector<const std::byte*> find_missing(std::span<const int64_t> rows);
+  int64_t row_bytes() const { return row_bytes_; }
   // The table is then up to date.
   void write_back();
   void end_laziness() { lazy_ = nullptr; }
@@ -36,6 +39,7 @@ class RowCache {
     std::vector<int64_t> places;
   };
 
+  std::span<Way> set_of(int64_t row);
   // Brings in as many of the first rows as it can hold at once, and gives their places on the device.
   at::Tensor admit(std::span<const int64_t> rows, bool changes);
   at::Tensor on_device(std::vector<int64_t>& places) const;

@@ -18,6 +18,8 @@ constexpr size_t kFileUnit = size_t{2} << 20;
 // Linux caches a file in folios as large as the writes that made them, and changing one row of a table in a folio of a
 // megabyte takes five times as long as in one of these.
 constexpr size_t kWrittenAtOnce = size_t{16} << 10;
+// The disk counts as slow until so many tables' batches in a row have found all their rows in the page cache.
+constexpr int kColdBatches = 1024;
 
 class PinnedMemory final : public Backing {
  public:
@@ -118,13 +120,46 @@ void Tiers::release(void* block, size_t bytes) {
   disk_->release(block);
 }
 
+std::byte* Tiers::borrow(std::shared_ptr<const InPlace> source) {
+  std::byte* block = reserve(source->rows * source->row_bytes);
+  const std::lock_guard lock(borrowing_);
+  borrowed_[block] = std::move(source);
+  return block;
+}
+
+bool Tiers::stop_borrowing(const void* block) {
+  const std::lock_guard lock(borrowing_);
+  return borrowed_.erase(static_cast<const std::byte*>(block)) > 0;
+}
+
+Tiers::Backer Tiers::find_source(const void* address) const {
+  const auto* byte = static_cast<const std::byte*>(address);
+  const std::lock_guard lock(borrowing_);
+  const auto found = borrowed_.lower_bound(byte);
+  if (found == borrowed_.end() || byte - found->first >= found->second->rows * found->second->row_bytes)
+    return {disk_start_, file_.get()};
+  return {found->first, found->second->file.descriptor().get(), found->second};
+}
+
+bool Tiers::Backer::try_read(const std::byte* address, std::span<std::byte> into) const {
+  const iovec place{into.data(), into.size()};
+  return std::cmp_equal(preadv2(file, &place, 1, offset_of(address), RWF_NOWAIT), into.size());
+}
+
+void Tiers::note_coldness(bool is_cold) const {
+  cold_batches_ = is_cold ? kColdBatches : std::max(cold_batches_ - 1, 0);
+}
+
 size_t Tiers::pinned_from(const std::byte* address) const {
   return kPinnedAtOnce - (address - host_->reserved().data()) % kPinnedAtOnce;
 }
 
 void Tiers::read(const std::byte* from, std::span<std::byte> into) const try {
   if (is_in_host_memory(from)) return void(std::memcpy(into.data(), from, into.size()));
-  file_.read_at(from - disk_start_, into);
+  const Backer backer = find_source(from);
+  if (!backer.source) return file_.read_at(from - disk_start_, into);
+  backer.source->read(from - backer.first, into);
+  backer.source->require_unchanged();
 } catch (const Error& error) {
   fail("cannot read what it has offloaded to ", folder_.string(), ": ", error.what());
 }
@@ -138,23 +173,34 @@ void Tiers::write(std::byte* to, std::span<const std::byte> bytes, Use use) cons
   fail("cannot offload ", bytes.size(), " bytes to ", folder_.string(), ": ", error.what());
 }
 
-// A read that would wait still sets the disk to work.
 void Tiers::read_rows(std::span<const Row> rows, size_t bytes) const {
+  if (rows.empty()) return;
+  const Backer backer = find_source(rows[0].first);
   std::vector<Row> later;
   for (const auto& [from, into] : rows) {
-    const iovec place{into, bytes};
-    if (is_in_host_memory(from) ||
-        std::cmp_not_equal(preadv2(file_.get(), &place, 1, from - disk_start_, RWF_NOWAIT), bytes))
+    if (is_in_host_memory(from)) {
+      std::memcpy(into, from, bytes);
+    } else if (!backer.try_read(from, {into, bytes})) {
       later.emplace_back(from, into);
+    }
   }
-  is_cold_ = !later.empty();
+  note_coldness(!later.empty());
   for (const auto& [from, into] : later) read(from, {into, bytes});
+  if (backer.source) backer.source->require_unchanged();
+}
+
+void Tiers::expect_rows(std::span<const std::byte* const> rows, size_t bytes) const {
+  if (rows.empty()) return;
+  const Backer backer = find_source(rows[0]);
+  std::vector<std::byte> unused(bytes);
+  if (std::ranges::count_if(rows, [&](const std::byte* row) { return !backer.try_read(row, unused); }) > 0)
+    note_coldness(true);
 }
 
 // Changing a part of a page needs the rest of it.
 void Tiers::write_rows(std::span<const Row> rows, size_t bytes) const {
   for (const auto& [to, from] : rows) {
-    if (is_cold_ && !is_in_host_memory(to))
+    if (is_cold() && !is_in_host_memory(to))
       posix_fadvise(file_.get(), to - disk_start_, static_cast<off_t>(bytes), POSIX_FADV_WILLNEED);
   }
   for (const auto& [to, from] : rows) write(to, {from, bytes});

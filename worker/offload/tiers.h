@@ -2,9 +2,12 @@
 
 #include <atomic>
 #include <filesystem>
+#include <map>
+#include <mutex>
 
 #include "base/descriptor.h"
 #include "kernels/common/pool.h"
+#include "worker/offload/in_place.h"
 
 namespace meshwright {
 
@@ -30,6 +33,11 @@ class Tiers {
   // Only addresses in the file, until the block is given its room.
   std::byte* reserve(size_t bytes) { return static_cast<std::byte*>(disk_->allocate(bytes)); }
   void give_room(std::byte* block, size_t bytes);
+  // Likewise, and what is read there comes from the source.
+  std::byte* borrow(std::shared_ptr<const InPlace> source);
+  bool is_borrowed(const void* block) const { return find_source(block).source != nullptr; }
+  // Says whether it was borrowed.
+  bool stop_borrowing(const void* block);
   bool holds(const void* address) const { return is_in_host_memory(address) || (disk_ && disk_->contains(address)); }
   bool is_in_host_memory(const void* address) const { return host_ && host_->contains(address); }
   // How much of the host memory from there on is pinned in one piece.
@@ -37,10 +45,13 @@ class Tiers {
 
   void read(const std::byte* from, std::span<std::byte> into) const;
   void write(std::byte* to, std::span<const std::byte> bytes, Use use = Use::kByRows) const;
-  // Scattered rows of one size, each with its place in host memory. The disk gets all its requests at once.
+  // Scattered rows of one table, each with its place in host memory. The disk gets all its requests at once.
   using Row = std::pair<std::byte*, std::byte*>;
   void read_rows(std::span<const Row> rows, size_t bytes) const;
   void write_rows(std::span<const Row> rows, size_t bytes) const;
+  // Sets the disk to work on them, and does not wait.
+  void expect_rows(std::span<const std::byte* const> rows, size_t bytes) const;
+  bool is_cold() const { return cold_batches_ > 0; }
   // The file's pages no longer count as resident, and keep their contents.
   void drop_pages() const;
 
@@ -49,6 +60,22 @@ class Tiers {
   int64_t disk_bytes() const { return most_on_disk_; }
 
  private:
+  // The file in which some addresses' bytes lie.
+  struct Backer {
+    const std::byte* first = nullptr;
+    int file = -1;
+    std::shared_ptr<const InPlace> source;
+
+    int64_t offset_of(const std::byte* address) const {
+      return source ? source->in_file(address - first) : address - first;
+    }
+    // False if it would have to wait, and the disk is then at work.
+    bool try_read(const std::byte* address, std::span<std::byte> into) const;
+  };
+
+  Backer find_source(const void* address) const;
+  void note_coldness(bool is_cold) const;
+
   std::filesystem::path folder_;
   size_t host_limit_;
   Descriptor file_;
@@ -57,7 +84,9 @@ class Tiers {
   std::byte* disk_start_ = nullptr;
   std::atomic<int64_t> on_disk_ = 0;
   int64_t most_on_disk_ = 0;
-  mutable std::atomic<bool> is_cold_ = false;  // Some of the last rows were not in the page cache.
+  mutable std::atomic<int> cold_batches_ = 0;  // It counts down from the last rows that were not in the page cache.
+  mutable std::mutex borrowing_;
+  std::map<const std::byte*, std::shared_ptr<const InPlace>, std::greater<>> borrowed_;  // By block.
 };
 
 }  // namespace meshwright

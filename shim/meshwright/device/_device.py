@@ -41,30 +41,14 @@ class Properties:
         return self.name
 
 
-class OneOfSeveral(int):
-    """The count of 1 that a script for torchrun gets. Its check for enough devices is made against the cluster's."""
-
-    def __lt__(self, least: int) -> bool:
-        return _workers < least
-
-    def __le__(self, other: int) -> bool:
-        return _workers <= other
-
-    def __gt__(self, other: int) -> bool:
-        return _workers > other
-
-    def __ge__(self, least: int) -> bool:
-        return _workers >= least
-
-
 _properties: Properties
-_workers = 1
+workers = 1
 
 
 def join(ticket: str) -> None:
-    global _properties, _workers
+    global _properties, workers
     count, bytes_each, gpu, capability, processors = torch.ops.meshwright.describe_workers(ticket)
-    _workers = count
+    workers = count
     if gpu:
         name = f"Meshwright ({count} x {gpu})"
         _properties = Properties(name, count * bytes_each, count * processors, *divmod(capability, 10))
@@ -111,7 +95,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return OneOfSeveral(1) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return 1
 
 
 def current_device() -> int:

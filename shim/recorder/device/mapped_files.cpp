@@ -1,5 +1,6 @@
 #include "shim/recorder/device/mapped_files.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -77,9 +78,15 @@ StoredPtr find_in_file(std::span<const std::byte> bytes, const TensorType& type)
   if (mapping.storage.expired() || offset + bytes.size() > mapping.bytes || !mirrors_file(bytes)) return nullptr;
   const std::shared_ptr<const UserFile> file = open_file_of(mapping);
   if (!file) return nullptr;
+  struct stat facts {};
+  // The superuser may write to any file, but is not expected to ignore its mode.
+  const bool is_read_only =
+      access(file->identity().path.c_str(), W_OK) != 0 ||
+      (fstat(file->descriptor().get(), &facts) == 0 && (facts.st_mode & (S_IWUSR | S_IWGRP | S_IWOTH)) == 0);
   return std::make_shared<Stored>(Stored{.type = type,
                                          .parts = {{whole_region(type.shape), file, static_cast<int64_t>(offset)}},
-                                         .may_be_overwritten = access(file->identity().path.c_str(), W_OK) == 0});
+                                         .is_read_only = is_read_only,
+                                         .may_be_overwritten = !is_read_only});
 }
 
 }  // namespace meshwright
