@@ -10,21 +10,32 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from contestants import ALONE, ONE_WORKER, ONEDNN, OURS, OWN_OPTIONS, PEERS, PLAIN_KERNELS, PLAIN_LAYOUT, Contestant
+from contestants import (
+    ALONE,
+    IN_FP32,
+    ONE_WORKER,
+    ONEDNN,
+    OURS,
+    OWN_OPTIONS,
+    PEERS,
+    PLAIN_KERNELS,
+    PLAIN_LAYOUT,
+    Contestant,
+)
 from matplotlib.figure import Figure
 from networks import NETWORKS
 from running import BENCH, MIB, WORKERS, Verdicts, cpu_name
 from workloads import CLASSIFIERS
 
 PEAK_PROGRAM = BENCH.parent / "build" / "release" / "bin" / "peak"
-# A row that is ahead of every peer also meets its target with this share of the cores' peak.
-NEAR_PEAK = 0.7
-OVER_ONEDNN = 1.15
+# A row in fp32 that is ahead of every peer also meets its target with this share of the cores' peak.
+NEAR_PEAK = 0.8
+OVER_PEERS_IN_BF16, OVER_OWN_FP32 = 1.8, 1.5
 # Between losses that differ by rounding alone, by dropout's draws, and by a BatchNorm that sees half of a small batch.
-ROUNDING, DRAWS, HALF_BATCHES = 1e-3, 0.02, 0.15
+ROUNDING, ROUNDING_IN_BF16, DRAWS, HALF_BATCHES = 1e-3, 2**-7, 0.02, 0.15
 
 
 @dataclass(frozen=True)
@@ -35,49 +46,70 @@ class Row:
     network: str
     target: float
     draws: bool = False  # It has dropout.
+    autocast: bool = False
 
     @property
     def convolves(self) -> bool:
         return self.model in CLASSIFIERS
 
-    def contestants(self) -> list[str]:
-        names = [OURS, "DDP", "DDP, compiled", "FSDP2"]
-        names += ["DDP, row-major"] if self.convolves else [ONEDNN]
-        names += ["Tensor parallel", "1F1B pipeline"] if self.model == "llama" else []
-        return [*names, PLAIN_KERNELS, PLAIN_LAYOUT, *([ONE_WORKER, ALONE] if self.network == "machine" else [])]
+    def contestants(self, all_of_them: bool) -> list[str]:
+        """The slower peers, and Meshwright with parts turned off, run only on request."""
+        if self.model == "lstm":
+            return [OURS, ALONE]
+        names = [OURS, "DDP", "DDP, compiled"]
+        names += [IN_FP32] if self.autocast else [] if self.convolves else [ONEDNN]
+        names += ["1F1B pipeline"] if self.model == "llama" else []
+        names += [ALONE] if self.network == "machine" else []
+        if all_of_them:
+            names += ["FSDP2", PLAIN_KERNELS, PLAIN_LAYOUT]
+            names += ["DDP, row-major"] if self.convolves else ["Tensor parallel"] if self.model == "llama" else []
+            names += [ONE_WORKER] if self.network == "machine" else []
+        return names
+
+    def arguments(self, contestant: str) -> list[object]:
+        return ["--model", self.model, "--rows", self.rows, *["--autocast"] * (self.autocast and contestant != IN_FP32)]
 
 
-ROWS = {
-    "llama": Row("Llama", "llama", 8, "machine", 1.6),
-    "gpt2": Row("GPT-2", "gpt2", 4, "machine", 1.8, draws=True),
-    "resnet50-2": Row("ResNet-50 (2)", "resnet50", 2, "machine", 1.6),
-    "resnet50-4": Row("ResNet-50 (4)", "resnet50", 4, "machine", 1.5),
-    "resnet50-16": Row("ResNet-50 (16)", "resnet50", 16, "machine", 1.4),
-    "llama-1gbit": Row("Llama, 1 Gbit/s", "llama", 8, "1gbit", 1.7),
-    "gpt2-1gbit": Row("GPT-2, 1 Gbit/s", "gpt2", 4, "1gbit", 2.3, draws=True),
+IN_BOTH_PRECISIONS = {
+    "llama": Row("Llama", "llama", 8, "machine", 2),
+    "gpt2": Row("GPT-2", "gpt2", 4, "machine", 2, draws=True),
+    "bert": Row("BERT", "bert", 8, "machine", 2, draws=True),
+    "vit": Row("ViT", "vit", 8, "machine", 2),
+    "resnet50-16": Row("ResNet-50 (16)", "resnet50", 16, "machine", 2),
 }
-# They show whether the kernels suit kinds of op, rather than the shapes above.
+ROWS = {
+    **{
+        f"{name}-bf16": replace(row, title=f"{row.title}, bf16", target=OVER_PEERS_IN_BF16, autocast=True)
+        for name, row in IN_BOTH_PRECISIONS.items()
+    },
+    **IN_BOTH_PRECISIONS,
+    "resnet50-4": Row("ResNet-50 (4)", "resnet50", 4, "machine", 2),
+    "mobilenet": Row("MobileNetV2", "mobilenet_v2", 8, "machine", 1.7, draws=True),
+    "efficientnet": Row("EfficientNet-B0", "efficientnet_b0", 8, "machine", 1.7, draws=True),
+    "densenet": Row("DenseNet-121", "densenet121", 4, "machine", 1.7),
+    "llama-1gbit": Row("Llama, 1 Gbit/s", "llama", 8, "1gbit", 2),
+    "lstm": Row("LSTM", "lstm", 32, "machine", 1.2),
+}
 OTHER_ROWS = {
-    "bert": Row("BERT", "bert", 8, "machine", 1.4, draws=True),
+    "resnet50-2": Row("ResNet-50 (2)", "resnet50", 2, "machine", 1.6),
+    "gpt2-1gbit": Row("GPT-2, 1 Gbit/s", "gpt2", 4, "1gbit", 2.3, draws=True),
     "mixture": Row("Mixture of experts", "mixture", 8, "machine", 1.5),
     "mixture-1gbit": Row("Mixture of experts, 1 Gbit/s", "mixture", 8, "1gbit", 2),
-    "vit": Row("ViT", "vit", 8, "machine", 1.4),
-    "mobilenet": Row("MobileNetV2", "mobilenet_v2", 8, "machine", 1.3, draws=True),
-    "efficientnet": Row("EfficientNet-B0", "efficientnet_b0", 8, "machine", 1.3, draws=True),
     "convnext": Row("ConvNeXt-T", "convnext_tiny", 4, "machine", 1.3, draws=True),
-    "densenet": Row("DenseNet-121", "densenet121", 4, "machine", 1.3),
 }
 Field = dict[str, Contestant]
 
 
-def measure_peak() -> float:
+def measure_peak(row: Row) -> float:
     """With all cores at work together."""
     cores = [subprocess.Popen([PEAK_PROGRAM], stdout=subprocess.PIPE) for _ in range(WORKERS)]
-    return sum(float(core.communicate()[0]) for core in cores) * 1e9
+    rates = [[*map(float, core.communicate()[0].split())] for core in cores]
+    return sum(max(single, half) if row.autocast else single for single, half in rates) * 1e9
 
 
 def disagreement(row: Row, ours: Contestant, other: Contestant) -> str | None:
-    tolerance, steps = DRAWS if row.draws and other.name not in OWN_OPTIONS else ROUNDING, len(ours.losses)
+    rounding = ROUNDING_IN_BF16 if row.autocast else ROUNDING
+    tolerance, steps = DRAWS if row.draws and other.name not in OWN_OPTIONS else rounding, len(ours.losses)
     if row.convolves:  # From its second step on, an untrained one magnifies any rounding.
         tolerance, steps = HALF_BATCHES if other.name in PEERS else tolerance, 1
     for step, (loss, expected) in enumerate(zip(ours.losses[:steps], other.losses, strict=False)):
@@ -96,14 +128,17 @@ def report(row: Row, field: Field, peak: float, judge: Verdicts) -> None:
         print(f"  {name:26}{figures}, first step after {first:5.1f} s, {each.resident_bytes / MIB:5.0f} MiB")
     problems = [problem for other in field.values() if (problem := disagreement(row, ours, other))]
     judge("; ".join(problems) or "all runs give the same losses", not problems)
-    if peers := [each for name, each in field.items() if name in PEERS and name != ONEDNN]:
-        best = min(peers, key=lambda each: each.seconds)
-        speedup, share = best.seconds / ours.seconds, flops / ours.seconds / peak
-        text = f"{speedup:.2f}x {best.name} (at least {row.target}, or ahead at {NEAR_PEAK:.0%} of peak)"
-        judge(text, speedup >= row.target or (speedup > 1 and share >= NEAR_PEAK))
-    if ONEDNN in field:
-        speedup = field[ONEDNN].seconds / ours.seconds
-        judge(f"{speedup:.2f}x {ONEDNN} (at least {OVER_ONEDNN})", speedup >= OVER_ONEDNN)
+
+    def weigh(other: Contestant, target: float, is_near_peak: bool = False) -> None:
+        lead, least, most = ours.lead_over(other)
+        text = f"{lead:.2f}x {other.name}, from {least:.2f} to {most:.2f} (at least {target})"
+        judge(text, lead >= target or (lead > 1 and is_near_peak))
+
+    if peers := [each for name, each in field.items() if name not in OWN_OPTIONS]:
+        is_near_peak = not row.autocast and flops / ours.seconds / peak >= NEAR_PEAK
+        weigh(min(peers, key=lambda each: each.seconds), row.target, is_near_peak)
+    if IN_FP32 in field:
+        weigh(field[IN_FP32], OVER_OWN_FP32)
 
 
 def plot(fields: dict[Row, Field], file: Path) -> None:
@@ -127,6 +162,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS | OTHER_ROWS, default=list(ROWS))
     parser.add_argument("--only", nargs="+", choices=[*OWN_OPTIONS, *PEERS, ALONE], help="beside Meshwright")
+    parser.add_argument("--all", action="store_true", help="with the slower peers, and parts of Meshwright turned off")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to Meshwright")
@@ -141,13 +177,14 @@ def main() -> int:
     judge = Verdicts()
     fields: dict[Row, Field] = {}
     for row in map((ROWS | OTHER_ROWS).__getitem__, args.rows):
-        names = [name for name in row.contestants() if args.only is None or name in (OURS, *args.only)]
+        candidates = row.contestants(args.all or args.only is not None)
+        names = [name for name in candidates if args.only is None or name in (OURS, *args.only)]
         field = fields[row] = {name: Contestant(name) for name in names}
-        peak = measure_peak()
+        peak = measure_peak(row)
         with NETWORKS[row.network]() as network:
             for contestant in [*field.values()] * args.rounds:
-                contestant.run(network, options, ["--model", row.model, "--rows", row.rows, "--steps", args.steps])
-        report(row, field, max(peak, measure_peak()), judge)
+                contestant.run(network, options, [*row.arguments(contestant.name), "--steps", args.steps])
+        report(row, field, max(peak, measure_peak(row)), judge)
         plot(fields, args.plot)
         if args.json:
             args.json.write_text(json.dumps({row.title: [*map(asdict, fields[row].values())] for row in fields}))

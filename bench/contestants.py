@@ -6,13 +6,15 @@ import time
 from dataclasses import dataclass, field
 
 from networks import Network
-from running import WORKERS, Steps, run_alone, run_peer, steady, train
+from running import WARM_UP_STEPS, WORKERS, Steps, run_alone, run_peer, steady, train
 
 OURS, PLAIN_KERNELS, PLAIN_LAYOUT = "Meshwright", "Meshwright, plain kernels", "Meshwright, data 2"
+IN_FP32 = "Meshwright in fp32"
 ONE_WORKER, ALONE, ONEDNN = "Meshwright, 2 threads", "PyTorch, 2 threads", "DDP on oneDNN"
 
 OWN_OPTIONS = {
     OURS: [],
+    IN_FP32: [],
     PLAIN_KERNELS: ["--set", "kernels.tuned=false"],
     PLAIN_LAYOUT: ["--set", "parallel.data=2", "--set", "parallel.zero=0"],
     ONE_WORKER: ["--devices-per-node", "1", "--set", f"cluster.threads_per_device={WORKERS}"],
@@ -41,6 +43,16 @@ class Contestant:
     @property
     def seconds(self) -> float:
         return steady(self.runs, "seconds")
+
+    def lead_over(self, other: "Contestant") -> tuple[float, float, float]:
+        """How many times as fast it is in the median, and then at worst and at best by the quartiles of the steps."""
+        (low, _, high), (other_low, _, other_high) = (
+            statistics.quantiles(
+                (step["seconds"] for steps in each.runs for step in steps[WARM_UP_STEPS:]), method="inclusive"
+            )
+            for each in (self, other)
+        )
+        return other.seconds / self.seconds, other_low / high, other_high / low
 
     def run(self, network: Network, options: list[str], args: list[object]) -> None:
         start = time.time()

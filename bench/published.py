@@ -43,7 +43,8 @@ def train(run: Run) -> None:
         else:
             workload = llama(*sizes("layers", "width", "mlp_width", "heads", "kv_heads"), **batch)
         if adapters := re.search(r"LoRA rank (\d+)", run["notes"]):
-            add_adapters(workload.model, int(adapters[1]))
+            # Such runs keep their frozen weights in bf16.
+            add_adapters(workload.model.bfloat16(), int(adapters[1]))
     optimizer = workload.optimizer(each for each in workload.model.parameters() if each.requires_grad)
     while True:
         optimizer.zero_grad()

@@ -1,5 +1,7 @@
 """What the benchmarks share."""
 
+import ctypes.util
+import functools
 import json
 import os
 import statistics
@@ -42,21 +44,28 @@ def train(
         return json.loads(output.read_text()), json.loads(report.read_text())
 
 
+@functools.cache
+def peer_environment(threads: int) -> dict[str, str]:
+    """With tcmalloc, as PyTorch's tuning guide advises. Without it a peer loses much time to page faults."""
+    allocator = ctypes.util.find_library("tcmalloc_minimal") or sys.exit(
+        "tcmalloc is missing. scripts/test installs it."
+    )
+    return os.environ | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": "", "LD_PRELOAD": allocator}
+
+
 def run_alone(threads: int, *args: object) -> Steps:
     """In plain PyTorch."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "steps.json"
         command = [sys.executable, *map(str, (BENCH / "train.py", output, *args))]
-        subprocess.run(
-            command, check=True, env=os.environ | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
-        )
+        subprocess.run(command, check=True, env=peer_environment(threads))
         steps: Steps = json.loads(output.read_text())
         return steps
 
 
 def run_peer(name: str, *args: object, network: Network = ANYWHERE) -> list[Steps]:
     """Gives each rank's steps."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": network.interface}
+    environment = peer_environment(1) | {"GLOO_SOCKET_IFNAME": network.interface}
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder) / f"rank{rank}.json" for rank in range(WORKERS)]
         ranks = []

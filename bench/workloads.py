@@ -121,6 +121,27 @@ def add_adapters(model: nn.Module, rank: int) -> None:
             model.set_submodule(path, Adapted(module, rank))
 
 
+class Recurrent(nn.Module):
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.layers = nn.LSTM(width, width, 2)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.layers(self.embedding(ids))[0])
+        return scores
+
+
+def lstm(vocabulary: int = 10_000, width: int = 256, rows: int = 32, tokens: int = 64) -> Workload:
+    return Workload(
+        Recurrent(vocabulary, width),
+        lambda: (torch.randint(vocabulary, (rows, tokens + 1)),),
+        lambda model, ids: F.cross_entropy(model(ids.T[:-1]).flatten(0, 1), ids.T[1:].flatten()),
+        partial(torch.optim.Adam, lr=1e-3),
+    )
+
+
 def gpt2(layers: int = 12, rows: int = 4, tokens: int = 128) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -184,6 +205,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "bert": bert,
     "vit": vit,
     **{name: partial(classifier, name) for name in CLASSIFIERS},
+    "lstm": lstm,
     "mlp": mlp,
     "llama-170m": partial(
         llama, layers=8, width=1024, hidden=2816, heads=16, groups=16, vocabulary=32000, rows=4, tokens=1024

@@ -6,6 +6,7 @@
 #include "comm/files/shelf_files.h"
 #include "comm/transports/table.h"
 #include "kernels/backends.h"
+#include "kernels/cpu/verdicts.h"
 
 namespace meshwright {
 namespace {
@@ -67,6 +68,7 @@ HostedJob::HostedJob(const Services& services, const wire::ReserveT& request, Pe
 void HostedJob::grant(Lease lease) {
   log_.note("holds " + join(lease.names()));
   lease_ = std::move(lease);
+  verdicts_ = verdicts::hold();
   tell_launcher(Message(wire::GrantedT()));
 }
 

@@ -73,6 +73,7 @@ class HostedJob {
   std::shared_ptr<Channel> launcher_;
   Subscription admission_;
   std::optional<Lease> lease_;
+  Descriptor verdicts_;
   std::shared_ptr<Shelf> shelf_;
   std::list<std::optional<Loader>> loaders_;
   std::shared_ptr<JobPlanner> planner_;

@@ -1,5 +1,5 @@
 # What a daemon knows of them.
-meshwright_library(backends SOURCES backends.cpp cpu/probe.cpp cuda/probe.cpp USES control PRIVATE ${CMAKE_DL_LIBS})
+meshwright_library(backends SOURCES backends.cpp cpu/probe.cpp cpu/verdicts.cpp cuda/probe.cpp USES control PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(meshwright_backends PRIVATE MESHWRIGHT_CUDA_MAJOR=${WORKER_CUDA_MAJOR})
 
 # What must not see PyTorch's headers.

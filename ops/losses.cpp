@@ -91,8 +91,21 @@ Replacement cross_entropy(Decomposer& d, const Op& op, const Op& softmax) {
   return {{loss.reduction() == kReduceMean ? d.binary("aten::div.Tensor", sum, total) : sum, total}};
 }
 
+// In single precision, from before it was rounded to 16 bits if that is known.
+ValueId unrounded(Decomposer& d, ValueId x) {
+  if (!is_16_bit_real(d.type(x).dtype)) return x;
+  const std::optional<Op> cast = d.maker<Cast>(x);
+  const bool is_known = cast && d.type(cast->inputs[0]).dtype == DType::kFloat32 &&
+                        (d.maker<LogSoftmax>(cast->inputs[0]) || d.maker<NllLossBackward>(cast->inputs[0]));
+  return is_known ? cast->inputs[0] : d.cast(x, DType::kFloat32);
+}
+
 Replacement nll_loss(Decomposer& d, const Op& op) {
-  const std::optional<Op> softmax = d.maker<LogSoftmax>(op.inputs[0]);
+  // Under autocast, cross_entropy rounds its log_softmax to 16 bits and widens it again.
+  const std::optional<Op> cast = d.maker<Cast>(op.inputs[0]);
+  const bool widens = cast && d.type(op.inputs[0]).dtype == DType::kFloat32;
+  const std::optional<Op> softmax = d.maker<LogSoftmax>(
+      widens && is_16_bit_real(d.type(cast->inputs[0]).dtype) ? unrounded(d, cast->inputs[0]) : op.inputs[0]);
   if (softmax && d.type(op.inputs[0]).rank() == 2) return cross_entropy(d, op, *softmax);
   Replacement results = summed(d, op, 3);
   if (!results && NllLoss{{op}}.reduction() != kReduceSum) return results;
@@ -103,21 +116,23 @@ Replacement nll_loss(Decomposer& d, const Op& op) {
   return results;
 }
 
-// Whether it runs along the last dimension, and in one type of more than 16 bits.
+// Whether it runs along the last dimension, and in one type.
 bool has_steps(Decomposer& d, const Op& op) {
   const TensorType type = d.type(op.inputs[0]);
   return type.rank() > 0 && dims_of(op.args.at(op.inputs.size()), type.rank()) == Ints{type.rank() - 1} &&
-         item_size(type.dtype) != 2 && type == d.type(op.outputs[0]);
+         type == d.type(op.outputs[0]);
 }
 
 Replacement log_softmax(Decomposer& d, const Op& op) {
   if (!has_steps(d, op)) return std::nullopt;
-  const TensorType type = d.type(op.inputs[0]);
+  const TensorType type{accumulator(d.type(op.inputs[0]).dtype), d.type(op.inputs[0]).shape};
   const std::optional<Op> cast = d.maker<Cast>(op.inputs[0]);
-  const ValueId scores = cast && is_16_bit_real(d.type(cast->inputs[0]).dtype) ? cast->inputs[0] : op.inputs[0];
+  const bool widens = cast && type == d.type(op.inputs[0]) && is_16_bit_real(d.type(cast->inputs[0]).dtype);
+  const ValueId scores = widens ? cast->inputs[0] : op.inputs[0];
   const ValueId peak = d.cast(d.maximum(scores, {type.rank() - 1}), type.dtype);
   const ValueId sum = d.emit(SumExp::kName, {TensorArg{}, TensorArg{}}, {scores, peak}, d.type(peak));
-  return {{d.emit(LogSoftmax::kName, kThreeTensors, {scores, peak, d.unary("aten::log", sum)}, type)}};
+  const ValueId logs = d.emit(LogSoftmax::kName, kThreeTensors, {scores, peak, d.unary("aten::log", sum)}, type);
+  return {{d.shaped_as(logs, op.outputs[0])}};
 }
 
 // After a negative log likelihood, each row of the gradient has one element. The result is then one pointwise chain on
@@ -125,13 +140,14 @@ Replacement log_softmax(Decomposer& d, const Op& op) {
 Replacement log_softmax_backward(Decomposer& d, const Op& op) {
   constexpr int64_t kMostExactClasses = 1 << 24;
   if (!has_steps(d, op)) return std::nullopt;
-  const ValueId gradient = op.inputs[0];
-  ValueId logs = op.inputs[1];
-  const TensorType type = d.type(logs);
+  const ValueId gradient = unrounded(d, op.inputs[0]);
+  const TensorType type = d.type(gradient);
+  auto result = [&](ValueId terms, ValueId logs, ValueId sums) -> Replacement {
+    return {{d.shaped_as(d.emit(LogSoftmaxBackward::kName, kThreeTensors, {terms, logs, sums}, type), op.outputs[0])}};
+  };
   const std::optional<Op> before = d.maker<NllLossBackward>(gradient);
   if (!before || type.rank() != 2 || type.shape[1] > kMostExactClasses)
-    return {
-        {d.emit(LogSoftmaxBackward::kName, kThreeTensors, {gradient, logs, d.sum(gradient, {type.rank() - 1})}, type)}};
+    return result(gradient, d.cast(op.inputs[1], type.dtype), d.sum(gradient, {type.rank() - 1}));
 
   const NllLoss loss{{*before}};
   const Shape column = {type.shape[0], 1};
@@ -141,11 +157,12 @@ Replacement log_softmax_backward(Decomposer& d, const Op& op) {
   const ValueId classes = d.cast(d.count_to(type.shape[1]), type.dtype);
   const ValueId wanted = d.reshape(d.cast(before->inputs[loss.targets()], type.dtype), column);
   const ValueId zero = d.full(0, {type.dtype, {}});
+  ValueId logs = unrounded(d, op.inputs[1]);
   if (const auto softmax = d.maker<LogSoftmax>(logs)) logs = d.copy_of(*softmax)[0];
   const ValueId is_target =
       d.emit("aten::eq.Tensor", {TensorArg{}, TensorArg{}}, {classes, wanted}, {DType::kBool, type.shape});
   const ValueId sparse = d.emit("aten::where.self", kThreeTensors, {is_target, slope, zero}, type);
-  return {{d.emit(LogSoftmaxBackward::kName, kThreeTensors, {sparse, logs, slope}, type)}};
+  return result(sparse, logs, slope);
 }
 
 }  // namespace

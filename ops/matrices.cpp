@@ -103,8 +103,8 @@ std::vector<ValueId> Grouped::row_operands() const {
 void define_matrices(Registry& op) {
   for (const auto& [name, spec] : {std::pair("dot vdot", "k,k->"),
                                    {"mv", "mk,k->m"},
-                                   {"mm", "mk,kn->mn"},
-                                   {"bmm", "bmk,bkn->bmn"},
+                                   {"mm mm.dtype", "mk,kn->mn"},
+                                   {"bmm bmm.dtype", "bmk,bkn->bmn"},
                                    {"addmv", "m,mk,k->m"},
                                    {"addr", "mn,m,n->mn"},
                                    {"addmm", "mn,mk,kn->mn"},

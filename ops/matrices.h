@@ -13,7 +13,10 @@ struct PlainMatmul : View {
 // (bias, a, b, beta, alpha)
 struct MatmulWithBias : View {
   static constexpr const char* kName = "aten::addmm";
-  bool is_scaled() const { return !is_one(op.args.at(3)) || !is_one(op.args.at(4)); }
+  static constexpr const char* kInPlace = "aten::addmm_";
+  const Arg& beta() const { return op.args.at(3); }
+  const Arg& alpha() const { return op.args.at(4); }
+  bool is_scaled() const { return !is_one(beta()) || !is_one(alpha()); }
 };
 
 // Where ATen's grouped matmuls take offsets, which hold for the whole only, these two take a group for each row. So any

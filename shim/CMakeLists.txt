@@ -14,6 +14,7 @@ python_add_library(_recorder MODULE WITH_SOABI
   recorder/device/placeholders.cpp recorder/device/python.cpp recorder/device/recorder.cpp recorder/device/runtime.cpp
   recorder/device/scope.cpp recorder/device/storage.cpp recorder/device/windows.cpp recorder/module.cpp
   recorder/ops/attention.cpp recorder/ops/autocast.cpp recorder/ops/decompositions.cpp recorder/ops/host_op.cpp
+  recorder/ops/recurrent.cpp
   recorder/ops/inference.cpp recorder/ops/memory_ops.cpp recorder/ops/ragged_ops.cpp recorder/ops/random_ops.cpp
   recorder/ops/real_results.cpp recorder/ops/record_op.cpp recorder/ops/refusals.cpp recorder/ops/registration.cpp
   recorder/ops/selections.cpp recorder/ops/sparse.cpp recorder/device/mapped_files.cpp recorder/files/bindings.cpp)

@@ -242,11 +242,13 @@ Tensors Store::take_inputs(const Executor& executor, const std::vector<int64_t>&
     const Binding& binding = plan.inputs[index];
     const DType dtype = plan.buffers[binding.buffer].type.dtype;
     at::Tensor& cast = inputs[index];
-    if (!executor.holds(binding.buffer) || (cast.defined() && cast.scalar_type() == static_cast<at::ScalarType>(dtype)))
-      continue;
-    cast.reset();
-    make_room(inputs[binding.cast_of].numel() * item_size(dtype));
-    cast = track(inputs[binding.cast_of].to(static_cast<at::ScalarType>(dtype)));
+    if (!executor.holds(binding.buffer)) continue;
+    if (!cast.defined() || cast.scalar_type() != static_cast<at::ScalarType>(dtype)) {
+      cast.reset();
+      make_room(inputs[binding.cast_of].numel() * item_size(dtype));
+      cast = track(inputs[binding.cast_of].to(static_cast<at::ScalarType>(dtype)));
+    }
+    if (binding.kept) casts_[handles.at(binding.cast_of)] = cast;
   }
   return inputs;
 }

@@ -1,7 +1,11 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/mm.h>
+#include <torch/library.h>
 
 #include "base/overloaded.h"
+#include "kernels/common/allocator.h"
 #include "kernels/common/table.h"
 #include "ops/definition.h"
 
@@ -143,6 +147,21 @@ class AtenKernel {
   bool widens_;
   std::vector<Slot> slots_;
 };
+
+template <at::Tensor (*multiply)(const at::Tensor&, const at::Tensor&)>
+at::Tensor multiply_widened(const at::Tensor& a, const at::Tensor& b, at::ScalarType dtype) {
+  auto widen = [dtype](const at::Tensor& operand) {
+    const Steering into_scratch;
+    return operand.to(dtype);
+  };
+  return multiply(widen(a), widen(b));
+}
+
+// PyTorch has these for GPUs alone.
+TORCH_LIBRARY_IMPL(aten, CPU, library) {
+  library.impl("mm.dtype", multiply_widened<at::mm>);
+  library.impl("bmm.dtype", multiply_widened<at::bmm>);
+}
 
 }  // namespace
 

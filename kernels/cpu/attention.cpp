@@ -7,7 +7,7 @@
 #include "kernels/common/allocator.h"
 #include "kernels/common/attention.h"
 #include "kernels/cpu/banded_attention.h"
-#include "kernels/cpu/primitive.h"
+#include "kernels/cpu/onednn.h"
 #include "kernels/cpu/target.h"
 
 namespace meshwright {
@@ -24,9 +24,15 @@ at::Tensor with_dense_rows(const at::Tensor& tensor) {
 constexpr int64_t kLongestBand = 2048;
 
 BandedAttention::Heads heads_of(const at::Tensor& tensor) {
-  BandedAttention::Heads heads{static_cast<float*>(tensor.data_ptr())};
+  BandedAttention::Heads heads{.data = tensor.data_ptr(), .is_narrow = tensor.scalar_type() == at::kBFloat16};
   std::ranges::copy(tensor.strides(), heads.strides.begin());
   return heads;
+}
+
+// What it repeats is not written out.
+at::Tensor widened_mask(at::Tensor mask) {
+  for (int64_t dim = 0; dim < mask.dim(); ++dim) mask = mask.stride(dim) == 0 ? mask.narrow(dim, 0, 1) : mask;
+  return mask.to(at::kFloat);
 }
 
 Shape result_shape(const KernelSpec& spec, size_t index) {
@@ -38,17 +44,24 @@ Shape result_shape(const KernelSpec& spec, size_t index) {
 
 Kernel banded_kernel(const KernelSpec& spec) {
   const ops::Attention view{{spec.op}};
-  std::vector<Array> made;
+  std::vector<std::pair<Array, at::ScalarType>> made;
   for (size_t index = 0; index < spec.op.outputs.size(); ++index) {
     const bool wanted = spec.op.outputs[index] != kNoValue;
     Shape shape = wanted ? spec.output_shape(index) : spec.input_shape(index);
     if (!wanted && !view.is_backward()) shape = result_shape(spec, index);
-    made.push_back({shape, dense_strides(shape, wanted ? spec.output(index).strides : Ints())});
+    const Ints strides = dense_strides(shape, wanted ? spec.output(index).strides : Ints());
+    const bool may_be_narrow = wanted && shape.size() == 4 && strides.back() == 1;
+    made.emplace_back(Array{shape, strides}, may_be_narrow ? spec.output_dtype(index) : at::kFloat);
   }
   return [view, made, noise = view.dropout() > 0 ? std::optional(dropout_noise(spec)) : std::nullopt](Tensors& in,
                                                                                                       Scalars scalars) {
     Tensors results;
-    for (const Array& result : made) results.push_back(at::empty_strided(result.shape, result.strides, at::kFloat));
+    for (const auto& [array, dtype] : made) results.push_back(at::empty_strided(array.shape, array.strides, dtype));
+    const Steering into_scratch;
+    if (in[kMask].defined()) in[kMask] = widened_mask(in[kMask]);
+    for (at::Tensor& operand : in) {
+      if (operand.defined() && operand.scalar_type() == at::kBFloat16) operand = with_dense_rows(operand);
+    }
     const bool backward = view.is_backward();
     const at::Tensor& query = in[kQuery];
     const int64_t keys = in[kKey].size(2);
@@ -70,7 +83,6 @@ Kernel banded_kernel(const KernelSpec& spec) {
       work.gradient = heads_of(in[kGradient]);
       std::ranges::transform(results, work.slopes.begin(), heads_of);
     }
-    const Steering into_scratch;
     const at::Tensor scratch = at::empty(work.scratch_floats(), at::kFloat);
     work.run(scratch.mutable_data_ptr<float>());
     return results;
@@ -93,8 +105,8 @@ Kernel flash_kernel(const KernelSpec& spec) {
   };
 }
 
-// In single precision it goes band by band. Otherwise PyTorch's flash kernel serves, which refuses dropout, and values
-// of another width than the keys.
+// In single precision it goes band by band, and so it does in bf16 unless the flash kernel can use AMX. Otherwise
+// PyTorch's flash kernel serves, which refuses dropout, and values of another width than the keys.
 Kernel cpu_attention_kernel(const KernelSpec& spec) {
   if (has_some_positions(spec))
     return ops::Attention{{spec.op}}.dropout() > 0 ? written_out_attention(spec)
@@ -102,7 +114,10 @@ Kernel cpu_attention_kernel(const KernelSpec& spec) {
   const bool flashes =
       ops::Attention{{spec.op}}.dropout() == 0 && spec.input_shape(kKey)[3] == spec.input_shape(kValue)[3];
   auto usable = [&](BufferId id) {
-    return id == kNoValue || (spec.buffers[id].type.dtype == DType::kFloat32 && spec.buffers[id].type.elements() > 0);
+    if (id == kNoValue) return true;
+    const TensorType& type = spec.buffers[id].type;
+    return type.elements() > 0 &&
+           (type.dtype == DType::kFloat32 || (type.dtype == DType::kBFloat16 && !(flashes && onednn::has_amx())));
   };
   if (spec.target.can.tuned && std::ranges::all_of(spec.op.inputs, usable) &&
       (!flashes || spec.input_shape(kKey)[2] <= kLongestBand))

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
+#include "kernels/cpu/bfloat16.h"
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/uniform.h"
 #include "kernels/cpu/vector_math.h"
@@ -25,9 +27,46 @@ int64_t band_height(const BandedAttention& work) {
 }
 // An odd number of cache lines, so that the rows fall into different sets.
 int64_t row_floats(const BandedAttention& work) { return padded(work.keys) | kScoresInAVector; }
-int64_t floats_per_thread(const BandedAttention& work) {
+int64_t floats_for_scores(const BandedAttention& work) {
   return row_floats(work) * (1 + band_height(work) * (work.gradient.data == nullptr ? 1 : 2));
 }
+
+// An operand that may be narrow, with the size of what one thread has of it at a time.
+struct Operand {
+  BandedAttention::Heads* heads;
+  int64_t rows;
+  int64_t width;
+  bool of_keys;
+  bool is_result;
+};
+
+std::array<Operand, 8> operands_of(BandedAttention& work) {
+  const int64_t band = band_height(work);
+  return {{{&work.query, band, work.key_width, false, false},
+           {&work.key, work.keys, work.key_width, true, false},
+           {&work.value, work.keys, work.value_width, true, false},
+           {&work.output, band, work.value_width, false, work.gradient.data == nullptr},
+           {&work.gradient, band, work.value_width, false, false},
+           {&work.slopes[0], band, work.key_width, false, true},
+           {&work.slopes[1], work.keys, work.key_width, true, true},
+           {&work.slopes[2], work.keys, work.value_width, true, true}}};
+}
+
+int64_t floats_per_thread(BandedAttention work) {
+  int64_t floats = floats_for_scores(work);
+  for (const Operand& each : operands_of(work)) floats += each.heads->is_narrow ? padded(each.rows * each.width) : 0;
+  return floats;
+}
+
+MESHWRIGHT_FOR_EACH_WIDTH void convert_rows(uint16_t* narrow, int64_t stride, float* wide, int64_t rows, int64_t width,
+                                            bool narrows) {
+  constexpr int64_t kRowsAhead = 8;
+  for (int64_t row = 0; row < rows; ++row, narrow += stride, wide += width) {
+    narrows ? bfloat16::narrow(wide, narrow, width, kRowsAhead * stride)
+            : bfloat16::widen(narrow, wide, width, kRowsAhead * stride);
+  }
+}
+
 int threads_for(const BandedAttention& work) {
   return static_cast<int>(std::min<int64_t>(omp_get_max_threads(), work.batch * work.groups));
 }
@@ -100,19 +139,24 @@ class Bands {
 
  public:
   Bands(const BandedAttention& work, float* scratch)
-      : work_(work),
+      : given_(work),
+        work_(work),
         height_(band_height(work)),
         stride_(row_floats(work)),
         kept_(scratch),
         weights_(kept_ + stride_),
         slopes_(weights_ + height_ * stride_) {
-    std::fill_n(scratch, floats_per_thread(work), 1.0F);
+    float* next = std::fill_n(scratch, floats_for_scores(work), 1.0F);
+    for (const Operand& each : operands_of(work_)) {
+      wide_.push_back(each.heads->is_narrow ? std::exchange(next, next + padded(each.rows * each.width)) : nullptr);
+    }
   }
 
   void run(int64_t item, int64_t group) {
     item_ = item;
     group_ = group;
     const bool backward = work_.gradient.data != nullptr;
+    convert(true, false);
     if (backward) {
       clear(work_.slopes[1], work_.key_width);
       clear(work_.slopes[2], work_.value_width);
@@ -122,13 +166,31 @@ class Bands {
       for (top_ = 0; top_ < work_.queries; top_ += height_) {
         rows_ = std::min(height_, work_.queries - top_);
         keys_ = visible(rows_ - 1);
+        convert(false, false);
         compare(work_.query, work_.key, work_.key_width, weights_);
         backward ? go_back() : go_forward();
+        convert(false, true);
       }
     }
+    convert(true, true);
   }
 
  private:
+  // For the narrow operands of the keys, or of the band. Before they are used, it points the work at their wide copies.
+  void convert(bool of_keys, bool afterwards) {
+    const std::array<Operand, 8> given = operands_of(given_);
+    const std::array<Operand, 8> own = operands_of(work_);
+    const int64_t first = of_keys ? 0 : top_;
+    for (size_t index = 0; index < given.size(); ++index) {
+      const auto [heads, most_rows, width, has_keys, is_result] = given[index];
+      if (!heads->is_narrow || has_keys != of_keys) continue;
+      *own[index].heads = {wide_[index] - first * width, {0, 0, width, 1}};
+      if (is_result != afterwards) continue;
+      convert_rows(heads->at<uint16_t>(item_, of_keys ? group_ : head_, first), heads->strides[2], wide_[index],
+                   of_keys ? most_rows : rows_, width, afterwards);
+    }
+  }
+
   int64_t visible(int64_t row) const { return work_.causal ? std::min(top_ + row + 1, work_.keys) : work_.keys; }
 
   void clear(const Heads& slopes, int64_t width) const {
@@ -209,7 +271,9 @@ class Bands {
     scatter(weights_, work_.gradient, work_.value_width, work_.slopes[2]);
   }
 
-  const BandedAttention& work_;
+  BandedAttention given_;
+  BandedAttention work_;      // In single precision throughout.
+  std::vector<float*> wide_;  // By operand.
   int64_t height_;
   int64_t stride_;
   float* kept_;  // For one row.

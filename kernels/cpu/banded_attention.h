@@ -7,15 +7,17 @@
 namespace meshwright {
 
 // Attention in single precision, for a band of queries at a time, whose scores never leave the cache. Under a causal
-// mask it skips the keys that the whole band cannot see.
+// mask it skips the keys that the whole band cannot see. Operands in bf16 are widened, a head of keys at a time.
 struct BandedAttention {
   // By batch, head, position and feature.
   struct Heads {
-    float* data = nullptr;
+    void* data = nullptr;
     std::array<int64_t, 4> strides{};
+    bool is_narrow = false;  // Its elements are bf16, and its features lie side by side. Never so for the mask.
 
-    float* at(int64_t item, int64_t head, int64_t position) const {
-      return data + item * strides[0] + head * strides[1] + position * strides[2];
+    template <class Element = float>
+    Element* at(int64_t item, int64_t head, int64_t position) const {
+      return static_cast<Element*>(data) + item * strides[0] + head * strides[1] + position * strides[2];
     }
   };
 

@@ -11,12 +11,12 @@
 #include <functional>
 #include <map>
 
-#include "base/user_folders.h"
 #include "ir/strides.h"
 #include "kernels/cpu/contraction.h"
 #include "kernels/cpu/depthwise.h"
 #include "kernels/cpu/direct.h"
 #include "kernels/cpu/onednn.h"
+#include "kernels/cpu/verdicts.h"
 #include "kernels/cpu/winograd.h"
 
 namespace meshwright {
@@ -34,6 +34,8 @@ constexpr double kEnoughSeconds = 0.06;
 // scratch memory.
 constexpr double kMargin = 1.12;
 constexpr double kBlasMargin = 1.03;  // It fetches ahead too.
+// With less of its core than this, a thread has shared it, and the caches with it.
+constexpr double kQuietShare = 0.85;
 
 constexpr const char* kBlas = "blas";
 constexpr const char* kDirect = "direct";
@@ -57,14 +59,16 @@ std::shared_ptr<float> filled(int64_t floats) {
   return {static_cast<float*>(start), [bytes](float* memory) { munmap(memory, bytes); }};
 }
 
-// A single thread's own time leaves out what other processes take of its core.
-double seconds_now() {
+double seconds_on(clockid_t clock) {
   timespec now{};
-  clock_gettime(omp_get_max_threads() == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &now);
+  clock_gettime(clock, &now);
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-std::string winner_of(Heat heat) {
+// A single thread's own time leaves out what other processes take of its core.
+double seconds_now() { return seconds_on(omp_get_max_threads() == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC); }
+
+std::filesystem::path winner_of(Heat heat) {
   std::erase_if(heat.entrants, [](const auto& entry) { return !entry.second; });
   if (heat.entrants.size() == 1) return heat.entrants.begin()->first;
   const std::array operands = {filled(heat.floats[0]), filled(heat.floats[1]), filled(heat.floats[2])};
@@ -73,6 +77,8 @@ std::string winner_of(Heat heat) {
   const auto scratch = filled(static_cast<int64_t>(scratch_bytes / sizeof(float)));
   const std::array<const void*, 2> inputs = {operands[0].get(), operands[1].get()};
   std::pair<double, std::string> best = {INFINITY, kDirect};
+  const double began = seconds_on(CLOCK_MONOTONIC);
+  const double used = seconds_on(CLOCK_THREAD_CPUTIME_ID);
   const double end = seconds_now() + kEnoughSeconds;
   for (int round = 0; round < 2 || (round < kMostRounds && seconds_now() < end); ++round) {
     for (const auto& [name, entrant] : heat.entrants) {
@@ -82,21 +88,21 @@ std::string winner_of(Heat heat) {
       best = std::min(best, {(seconds_now() - start) * (name == kDirect ? 1 : margin), name});
     }
   }
-  return best.second;
+  const double share = (seconds_on(CLOCK_THREAD_CPUTIME_ID) - used) / (seconds_on(CLOCK_MONOTONIC) - began);
+  return std::filesystem::path(share < kQuietShare ? verdicts::kDoubtful : "") / best.second;
 }
 
 // Empty if it cannot be made.
 std::filesystem::path make_verdict_folder() {
-  if (cache_folder().empty()) return {};
+  if (verdicts::folder().empty()) return {};
   std::ifstream facts("/proc/cpuinfo");
   std::string processor;
   for (std::string line; std::getline(facts, line) && !line.empty();) {
     if (line.starts_with("model") || line.starts_with("cpu family") || line.starts_with("CPU part")) processor += line;
   }
   const std::filesystem::path folder =
-      cache_folder() / "choices" /
-      concat(kEdition, '-', std::hash<std::string>()(processor), '-', static_cast<int>(widest_lanes()), '-',
-             onednn::version(), '-', omp_get_max_threads());
+      verdicts::folder() / concat(kEdition, '-', std::hash<std::string>()(processor), '-',
+                                  static_cast<int>(widest_lanes()), '-', onednn::version(), '-', omp_get_max_threads());
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   return error ? std::filesystem::path() : folder;
@@ -111,7 +117,7 @@ std::string verdict_on(const std::string& kind, const std::function<Heat()>& pre
   std::error_code ignored;
   if (!std::filesystem::is_symlink(folder / kind, ignored))
     std::filesystem::create_symlink(winner_of(prepare()), folder / kind, ignored);
-  return known[kind] = std::filesystem::read_symlink(folder / kind, ignored);
+  return known[kind] = std::filesystem::read_symlink(folder / kind, ignored).filename();
 }
 
 int size_class(int64_t size) { return std::bit_width(static_cast<uint64_t>(size - 1)); }

@@ -3,7 +3,7 @@
 #include "kernels/cpu/primitive.h"
 
 // Chooses among Meshwright's own kernels, oneDNN's and a BLAS, by timing each on a problem of the same kind and about
-// the same size. The first verdict is kept in the user's cache, so all workers of a machine, and those that replace
+// the same size. The verdict is kept in the user's cache, so all workers of a machine, and those that replace
 // them, round alike. Without such a cache nothing is timed.
 namespace meshwright {
 

@@ -199,6 +199,11 @@ std::shared_ptr<const Primitive> convolution(const Convolution& problem) {
   return in_place ? in_place : convolution_in(problem, any_layout(problem.x.shape), any_layout(problem.y.shape));
 }
 
+bool has_amx() {
+  const auto amx = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_amx);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & amx) == amx;
+}
+
 std::string version() {
   return concat(dnnl::version()->major, '.', dnnl::version()->minor, '.', dnnl::version()->patch);
 }

@@ -14,5 +14,6 @@ std::shared_ptr<const Primitive> matmul(const Array& a, const Array& b, bool bia
 std::shared_ptr<const Primitive> convolution(const Convolution& problem);
 
 std::string version();
+bool has_amx();
 
 }  // namespace meshwright::onednn

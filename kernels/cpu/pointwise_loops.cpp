@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "ir/elements.h"
+#include "kernels/cpu/bfloat16.h"
 #include "kernels/cpu/pointwise.h"
 #include "kernels/cpu/vector_math.h"
 
@@ -12,6 +13,7 @@ namespace {
 constexpr int64_t kLanes = 16;
 constexpr int64_t kStride = 4 * kLanes;  // One round of an unrolled loop.
 constexpr int64_t kTile = Pointwise::kTile;
+constexpr int64_t kAhead = 2 * kTile;  // What a conversion fetches.
 
 // The compiler vectorises no load of a bool.
 template <class Visit>
@@ -162,7 +164,8 @@ class Machine {
       case Opcode::kNumber:
         return std::fill(slots_[loop.result].own, slots_[loop.result].own + kStride, operands_.numbers[first]);
       case Opcode::kRound:
-        if (static_cast<DType>(loop.term.operands[1]) == DType::kBFloat16) return round<BFloat16>(loop);
+        if (static_cast<DType>(loop.term.operands[1]) == DType::kBFloat16)
+          return map(loop, [](Real a, Real, Real) -> Real { return bfloat16::rounded(a); });
         if (static_cast<DType>(loop.term.operands[1]) == DType::kFloat16) return round<Float16>(loop);
         return round<Plain<Real>>(loop);
       case Opcode::kNegate:
@@ -245,6 +248,12 @@ class Machine {
   void load(const Walk::Input& input, Source& source, Slot& slot) {
     slot.values = source.pattern;
     if (source.is_filled) return;
+    if constexpr (std::is_same_v<Real, float>) {
+      if (input.dtype == DType::kBFloat16 && source.is_dense) {
+        slot.values = slot.own;
+        return bfloat16::widen(static_cast<const uint16_t*>(input.data) + first_, slot.own, count_, kAhead);
+      }
+    }
     const int64_t stride = input.strides.back();
     const bool is_usable = is_real(input.dtype) && stride == 1 && count_ % kLanes == 0;
     const int64_t start = is_usable && source.is_dense ? first_ : seek(input.strides);
@@ -306,6 +315,10 @@ class Machine {
   }
 
   void store(const Slot& slot, const Walk::Output& output) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (output.dtype == DType::kBFloat16 && slot.step != 0)
+        return bfloat16::narrow(slot.values, static_cast<uint16_t*>(output.data) + first_, count_, kAhead);
+    }
     with_numeric_format(output.dtype, [&]<class Format>(Format) {
       auto* to = static_cast<typename Format::Stored*>(output.data) + first_;
       const Real* from = slot.values;

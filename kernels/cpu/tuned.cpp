@@ -89,10 +89,10 @@ Kernel with_few_rows(const Shape& shape, bool bias, Kernel other) {
   };
 }
 
-Kernel timed_matmul_kernel(const KernelSpec& spec, bool bias, Kernel plain) {
+Kernel timed_matmul_kernel(const KernelSpec& spec, int64_t depth, bool bias, Kernel plain) {
   const Shape shape = spec.output_shape();
   const size_t first = bias ? 1 : 0;
-  if (!is_worth_tuning(spec, spec.input_shape(first).back())) return plain;
+  if (!is_worth_tuning(spec, depth)) return plain;
   return [=, made = Array{shape, dense_strides(shape)}, repeated = repetition_of(spec), primitives = Primitives()](
              Tensors& inputs, Scalars scalars) mutable {
     Tensors operands = {as_matrix(inputs[first]), as_matrix(inputs[first + 1])};
@@ -114,10 +114,27 @@ Kernel matmul_kernel(const KernelSpec& spec) {
   const Shape shape = spec.output_shape();
   const bool bias = spec.op.inputs.size() == 3;
   if (bias && (spec.input_shape(0) != Shape{shape.back()} || ops::MatmulWithBias{{spec.op}}.is_scaled())) return plain;
-  Kernel timed = timed_matmul_kernel(spec, bias, std::move(plain));
-  const bool has_few_rows = shape.size() == 2 && shape[0] <= FewRows::kMostRows &&
-                            spec.input_shape(bias ? 1 : 0).back() >= FewRows::kLeastDepth;
+  const int64_t depth = spec.input_shape(bias ? 1 : 0).back();
+  Kernel timed = timed_matmul_kernel(spec, depth, bias, std::move(plain));
+  const bool has_few_rows = shape.size() == 2 && shape[0] <= FewRows::kMostRows && depth >= FewRows::kLeastDepth;
   return has_few_rows && tunable(spec) ? with_few_rows(shape, bias, std::move(timed)) : timed;
+}
+
+// The product goes into scratch memory, so that any kernel can make it.
+Kernel in_place_matmul_kernel(const KernelSpec& spec) {
+  const int64_t depth = spec.input_shape(1).back();
+  Kernel plain = aten_kernel(spec.op, spec.target);
+  if (!is_worth_tuning(spec, depth)) return plain;
+  const Kernel on_blas = [](Tensors& inputs, Scalars) { return Tensors{at::mm(inputs[0], inputs[1])}; };
+  return [view = ops::MatmulWithBias{{spec.op}}, plain = std::move(plain),
+          multiply = timed_matmul_kernel(spec, depth, false, on_blas)](Tensors& inputs, Scalars scalars) {
+    const at::Scalar alpha = scalar_of(view.alpha(), scalars);
+    if (!scalar_of(view.beta(), scalars).equal(1) || alpha.equal(0)) return plain(inputs, scalars);
+    const at::Tensor sum = writable(std::move(inputs[0]));
+    const Steering into_scratch;
+    Tensors factors = {inputs[1], inputs[2]};
+    return Tensors{sum.add_(multiply(factors, scalars)[0], alpha)};
+  };
 }
 
 Kernel contracting_accumulation_kernel(const KernelSpec& spec) {
@@ -192,6 +209,7 @@ Kernel convolution_kernel(const KernelSpec& spec) {
 void add_cpu_product_kernels(KernelTable& table) {
   using ops::Convolution;
   table[ops::PlainMatmul::kName] = table[ops::MatmulWithBias::kName] = table["aten::bmm"] = matmul_kernel;
+  table[ops::MatmulWithBias::kInPlace] = in_place_matmul_kernel;
   table[ops::AccumulateMatmul::kName] = contracting_accumulation_kernel;
   table[Convolution::kForward] = table[Convolution::kInputGrad] = table[Convolution::kWeightGrad] = convolution_kernel;
 }

@@ -10,10 +10,11 @@ void carry_casts(Draft& draft, const std::vector<int>& successors) {
   std::map<BufferId, int> weights;
   for (int index = 0; index < std::ssize(successors); ++index) {
     const Binding& input = plan.inputs[index];
-    if (input.weight && !input.kept && successors[index] >= 0) weights[input.buffer] = index;
+    if (input.weight && (input.kept || successors[index] >= 0)) weights[input.buffer] = index;
   }
   const std::vector<int> makers = draft.makers();
   std::vector<int> places(draft.tasks.size());
+  const int gone = 2 * static_cast<int>(places.size());
   for (int index = 0; index < std::ssize(draft.tasks); ++index) {
     places[index] = 2 * index;
     Draft::Task& task = draft.tasks[index];
@@ -21,6 +22,14 @@ void carry_casts(Draft& draft, const std::vector<int>& successors) {
       continue;
     const auto weight = weights.find(task.reads()[0]);
     if (weight == weights.end() || item_size(plan.buffers[task.writes()[0]].type.dtype) != 2) continue;
+    if (plan.inputs[weight->second].kept) {
+      // The script could write to a copy that it holds.
+      if (std::ranges::count(plan.outputs, task.writes()[0], &Binding::buffer) > 0) continue;
+      plan.inputs.push_back({task.writes()[0], false, true, weight->second});
+      places[index] = gone;
+      weights.erase(weight);
+      continue;
+    }
     const int successor = successors[weight->second];
     const BufferId updated = plan.outputs[successor].buffer;
     const Compute* update = makers[updated] <= index ? nullptr : draft.tasks[makers[updated]].compute();
@@ -36,6 +45,7 @@ void carry_casts(Draft& draft, const std::vector<int>& successors) {
     weights.erase(weight);
   }
   draft.sort_tasks(places);
+  draft.tasks.resize(draft.tasks.size() - std::ranges::count(places, gone));
 }
 
 }  // namespace meshwright

@@ -1,3 +1,5 @@
+import fcntl
+import os
 import re
 
 import pytest
@@ -30,6 +32,9 @@ import hashlib, torch
 torch.manual_seed(0)
 a, b = torch.randn(600, 700), torch.randn(700, 300)
 images, filters = torch.randn(4, 32, 30, 30), torch.randn(48, 32, 3, 3)
+for alpha in 1, 2:
+    sums = torch.ones(300, 600, device="mesh").t().addmm_(a.to("mesh"), b.to("mesh"), alpha=alpha)
+    torch.testing.assert_close(sums.cpu(), 1 + alpha * a @ b, rtol=0, atol=1e-3)
 for function, operands in (torch.mm, (a, b)), (torch.conv2d, (images, filters)):
     result = function(*(operand.to("mesh") for operand in operands)).cpu()
     torch.testing.assert_close(result, function(*operands), rtol=0, atol=1e-3)
@@ -148,6 +153,27 @@ def impose(verdict, links):
     for link in links:
         link.unlink()
         link.symlink_to(verdict)
+
+
+def test_an_old_verdict_from_a_busy_machine_is_timed_again_once_no_job_depends_on_it(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    launch(script(MULTIPLYING)).succeeded()
+    firm, doubtful = sorted(tmp_path.glob("meshwright/choices/*/*"))[:2]
+
+    def outlive_a_job():
+        launch(script(MULTIPLYING)).succeeded()
+        return [link.readlink().name == "unknown" for link in (firm, doubtful)]
+
+    impose("unknown", [firm])
+    impose("doubtful/unknown", [doubtful])
+    assert outlive_a_job() == [True, True]
+    for link in firm, doubtful:
+        os.utime(link, (0, 0), follow_symlinks=False)
+    other_job = os.open(tmp_path / "meshwright/choices", os.O_RDONLY)
+    fcntl.flock(other_job, fcntl.LOCK_SH)
+    assert outlive_a_job() == [True, True]
+    os.close(other_job)
+    assert outlive_a_job() == [True, False]
 
 
 @pytest.mark.parametrize("kind", ["data", "tensor", "pipeline"])

@@ -100,3 +100,54 @@ def test_recurrent_layers_compute_in_16_bits(kind):
     original(x)[0].sum().backward()
     for ours, exact in zip(model.parameters(), original.parameters(), strict=True):
         assert (ours.grad.cpu() - exact.grad).norm() < 4 * torch.finfo(torch.bfloat16).eps * exact.grad.norm()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_transformer_is_no_further_from_double_precision_than_in_eager_pytorch(causal):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, activation="gelu", batch_first=True, norm_first=True)
+    original = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    x, target = torch.randn(2, 6, 48, 64)
+    mask = torch.ones(48, 48, dtype=torch.bool).triu(1) if causal else None
+
+    def gradient(device, dtype):
+        model = copy.deepcopy(original).to(device, dtype)
+        with torch.autocast(device, torch.bfloat16):
+            output = model(x.to(device, dtype), mask.to(device) if causal else None, is_causal=causal)
+        F.mse_loss(output, target.to(device, dtype)).backward()
+        return torch.cat([weight.grad.cpu().flatten() for weight in model.parameters()])
+
+    exact = gradient("cpu", torch.float64)
+    ours, eager = ((gradient(device, torch.float32) - exact).norm() for device in ("mesh", "cpu"))
+    # Both are the noise of rounding, which differs a little with the plan and the processor.
+    assert ours / eager < 1.05
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss_on_16_bit_scores_is_worked_out_in_single_precision(low, reduction):
+    torch.manual_seed(0)
+    scores, labels, weights = (5 * torch.randn(12, 700)).to(low), torch.randint(700, (12,)), torch.rand(700)
+    labels[3] = -100
+    leaf, exact = scores.to("mesh").requires_grad_(), scores.float().requires_grad_()
+    with torch.autocast("mesh", low):
+        loss = F.cross_entropy(leaf, labels.to("mesh"), weights.to("mesh"), reduction=reduction)
+    expected = F.cross_entropy(exact, labels, weights, reduction=reduction)
+    loss.sum().backward()
+    expected.sum().backward()
+    torch.testing.assert_close(loss.cpu(), expected)
+    torch.testing.assert_close(leaf.grad.cpu(), exact.grad.to(low))
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+def test_a_matmul_of_16_bits_can_give_single_precision(low):
+    torch.manual_seed(0)
+    a, b, addend = torch.randn(3, 8, 16).to(low), torch.randn(3, 16, 4).to(low), torch.randn(3, 8, 4)
+    product = a.float() @ b.float()
+    a, b, sums = a.to("mesh"), b.to("mesh"), addend.to("mesh")
+    wide = {"out_dtype": torch.float32}
+    torch.testing.assert_close(torch.bmm(a, b, **wide).cpu(), product)
+    torch.testing.assert_close(torch.mm(a[0], b[0], **wide).cpu(), product[0])
+    torch.testing.assert_close(torch.baddbmm(sums, a, b, alpha=2, **wide).cpu(), addend + 2 * product)
+    torch.addmm(sums[0], a[0], b[0], **wide, out=sums[0])
+    torch.testing.assert_close(sums[0].cpu(), addend[0] + product[0])

@@ -32,6 +32,18 @@ def test_packed_sequences_in_both_directions(kind):
     assert_same_as_eager(run)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, partial(nn.LSTM, proj_size=2), nn.GRU])
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "batch_first": True}, {"bias": False}])
+def test_recurrent_layers_on_sequences_of_one_length(kind, options):
+    def run(t):
+        layer = placed(t, lambda: kind(4, 3, 2, **options))
+        first, state = layer(t(5, 5, 4))
+        second, state = layer(t(5, 5, 4), state)
+        return first, second, state[0], state[-1], layer(t(3, 4))[0]
+
+    assert_same_as_eager(run)
+
+
 def test_cells():
     def run(t):
         lstm, gru = placed(t, lambda: nn.ModuleList([nn.LSTMCell(4, 3, bias=False), nn.GRUCell(3, 2)]))

@@ -119,6 +119,30 @@ def test_a_module_is_recomputed_by_its_option_or_its_glob_whatever_the_job_says(
     assert recomputed(train(nodes=1, memory__recompute="always", modules="{'[1-7]': {recompute: false}}")) < three
 
 
+def test_a_frozen_weights_16_bit_copy_is_kept_until_the_weight_changes(script):
+    text = """
+import torch, meshwright as mw
+torch.manual_seed(0)
+layer = torch.nn.Linear(32, 32).requires_grad_(False).to("mesh")
+for step in range(8):
+    x = torch.randn(16, 32)
+    with torch.autocast("mesh", torch.bfloat16):
+        found = layer(x.to("mesh")).cpu()
+    casts = [line for line in mw.last_plan().details.splitlines() if "cast" in line and "-> bf16[32,32]" in line]
+    expected = torch.nn.functional.linear(x.bfloat16(), *(each.cpu().bfloat16() for each in layer.parameters()))
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+    if step == 2:
+        layer.weight.mul_(2)
+    if step == 4:
+        held = layer.weight.bfloat16()
+        torch.accelerator.synchronize()
+        held.zero_()
+    torch.accelerator.synchronize()
+assert not casts, casts
+"""
+    launch(script(text)).succeeded()
+
+
 def test_carried_16_bit_weights_train_as_fresh_casts_do(script):
     text = """
 import torch, meshwright as mw

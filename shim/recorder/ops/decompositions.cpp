@@ -2,8 +2,10 @@
 // common case that splits better as another op.
 #include <ATen/OpMathType.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/mm.h>
 #include <ATen/ops/var_mean.h>
 
 #include <ATen/ops/pixel_shuffle_native.h>
@@ -105,22 +107,20 @@ Three batch_norm_backward(const Tensor& gradient, const Tensor& input, Optional 
           wanted[2] ? dbias.to(parameter_type) : Tensor()};
 }
 
-Tensor biased(const Tensor& gates, Optional bias) { return given(bias) ? gates.add(*bias) : gates; }
-
-// The last result of each cell is the workspace of a fused backward, which autograd now has no use for.
-Three lstm_cell(const Tensor& input, const Tensor& hidden, const Tensor& cell, Optional input_bias,
-                Optional hidden_bias) {
-  const std::vector<Tensor> gates = biased(input, input_bias).add(biased(hidden, hidden_bias)).chunk(4, 1);
-  const Tensor next = gates[1].sigmoid().mul(cell).add(gates[0].sigmoid().mul(gates[2].tanh()));
-  return {gates[3].sigmoid().mul(next.tanh()), next, at::empty({0}, input.options())};
+// The Meta kernels mistake `dtype` for `beta`.
+template <Tensor (*multiply)(const Tensor&, const Tensor&, at::ScalarType)>
+Tensor add_product(const Tensor& self, const Tensor& a, const Tensor& b, at::ScalarType dtype, const at::Scalar& beta,
+                   const at::Scalar& alpha) {
+  Tensor product = multiply(a, b, dtype).mul_(alpha);
+  return beta.equal(0) ? product : product.add_(self, beta);
 }
 
-std::tuple<Tensor, Tensor> gru_cell(const Tensor& input, const Tensor& hidden, const Tensor& state, Optional input_bias,
-                                    Optional hidden_bias) {
-  const std::vector<Tensor> x = biased(input, input_bias).chunk(3, 1);
-  const std::vector<Tensor> h = biased(hidden, hidden_bias).chunk(3, 1);
-  const Tensor candidate = x[2].add(x[0].add(h[0]).sigmoid().mul(h[2])).tanh();
-  return {state.sub(candidate).mul(x[1].add(h[1]).sigmoid()).add(candidate), at::empty({0}, input.options())};
+template <Tensor (*multiply)(const Tensor&, const Tensor&, at::ScalarType)>
+Tensor& add_product_into(const Tensor& self, const Tensor& a, const Tensor& b, at::ScalarType dtype,
+                         const at::Scalar& beta, const at::Scalar& alpha, Tensor& out) {
+  const Tensor sum = add_product<multiply>(self, a, b, dtype, beta, alpha);
+  at::native::resize_output(out, sum.sizes());
+  return out.copy_(sum);
 }
 
 // GradScaler's op takes every gradient at once, and whole would gather them all on every rank.
@@ -229,7 +229,7 @@ Tensor& index_put(Tensor& self, const Indices& indices, const Tensor& values, bo
 
 }  // namespace
 
-void register_decompositions(torch::Library& kernels, torch::Library& autograd) {
+void register_decompositions(torch::Library& kernels) {
   kernels.impl("native_batch_norm", batch_norm);
   kernels.impl("_native_batch_norm_legit", batch_norm_with_buffers);
   kernels.impl("_native_batch_norm_legit.no_stats", batch_norm_without_buffers);
@@ -245,14 +245,14 @@ void register_decompositions(torch::Library& kernels, torch::Library& autograd) 
   for (const char* name : {"_linalg_det", "_linalg_slogdet"}) {
     kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<determinant>());
   }
+  kernels.impl("addmm.dtype", add_product<at::mm>);
+  kernels.impl("baddbmm.dtype", add_product<at::bmm>);
+  kernels.impl("addmm.dtype_out", add_product_into<at::mm>);
+  kernels.impl("baddbmm.dtype_out", add_product_into<at::bmm>);
   kernels.impl("histc", histogram);
   kernels.impl("_index_put_impl_", index_put);
   kernels.impl("_amp_foreach_non_finite_check_and_unscale_", check_and_unscale);
   kernels.impl("_amp_update_scale_", update_scale);
-  for (torch::Library* library : {&kernels, &autograd}) {
-    library->impl("_thnn_fused_lstm_cell", lstm_cell);
-    library->impl("_thnn_fused_gru_cell", gru_cell);
-  }
 }
 
 }  // namespace meshwright

@@ -146,7 +146,8 @@ void register_device() {
   register_memory_ops(kernels);
   register_random_ops(kernels);
   register_selections(kernels);
-  register_decompositions(kernels, autograd);
+  register_decompositions(kernels);
+  register_recurrent_layers(kernels, autograd);
   register_ragged_ops(kernels, autograd);
   register_sparse_ops(kernels, autograd);
   register_attention(kernels, autograd);

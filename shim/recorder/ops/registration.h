@@ -18,8 +18,9 @@ void register_autocast();
 void register_memory_ops(torch::Library& kernels);
 void register_random_ops(torch::Library& kernels);
 void register_selections(torch::Library& kernels);
+void register_decompositions(torch::Library& kernels);
 // `autograd` is for kernels that replace an op above autograd, which then derives their gradients itself.
-void register_decompositions(torch::Library& kernels, torch::Library& autograd);
+void register_recurrent_layers(torch::Library& kernels, torch::Library& autograd);
 void register_ragged_ops(torch::Library& kernels, torch::Library& autograd);
 void register_sparse_ops(torch::Library& kernels, torch::Library& autograd);
 void register_attention(torch::Library& kernels, torch::Library& autograd);
