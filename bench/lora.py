@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from running import WARM_UP_STEPS, WORKERS, Verdicts, cpu_name, meshwright, peer_environment
 
@@ -23,18 +22,19 @@ TARGET = 1.8
 
 def fine_tune(output: Path, checkpoints: bool) -> None:
     import torch
-    from datasets import Dataset
+    from datasets import Dataset  # type: ignore[import-untyped]
     from peft import LoraConfig
     from transformers import TrainerCallback, set_seed
-    from trl import SFTConfig, SFTTrainer
+    from trl.trainer.sft_config import SFTConfig
+    from trl.trainer.sft_trainer import SFTTrainer
 
     ends, losses = [], []
 
     class Clock(TrainerCallback):
-        def on_log(self, *_: Any, **given: Any) -> None:
-            if "loss" in given["logs"]:
+        def on_log(self, *_: object, **given: object) -> None:
+            if isinstance(logs := given["logs"], dict) and "loss" in logs:
                 ends.append(time.perf_counter())
-                losses.append(float(given["logs"]["loss"]))
+                losses.append(float(logs["loss"]))
 
     set_seed(0)
     options = SFTConfig(

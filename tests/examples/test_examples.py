@@ -46,14 +46,14 @@ tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(" ".join(topics.values
 optimizer = torch.optim.AdamW(model.parameters(), 2e-4)
 def step(rows, length):
     ids = tokens[: rows * length].view(rows, length).cuda()
-    loss = model(ids, labels=ids).loss
-    loss.backward()
+    output = model(ids, labels=ids)
+    output.loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    print(f"loss {loss.item():.3f}")
+    print(f"loss {output.loss.item():.3f}", output.logits.max().item() > 0)
 step(2, 64)
 try:
-    step(2, 1024)
+    step(12, 1024)  # Its logits alone are larger than both workers.
 except torch.OutOfMemoryError:
     print("out of memory")
 for _ in range(3):

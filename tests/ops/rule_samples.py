@@ -46,6 +46,10 @@ def listed_rows(t):
     return torch.sparse_coo_tensor(t.ints(7, 1, 6), t.data(6, 5), (7, 5), check_invariants=False)
 
 
+def with_out_dtype(multiply, a, b):
+    return multiply(a, b) if a.is_cpu else multiply(a, b, out_dtype=a.dtype)
+
+
 def written(t):
     x = t(4, 6, 5).clone()
     x[:, 2:4] = t(2, 5)
@@ -186,6 +190,8 @@ def exact_samples():
     yield lambda t: (t(5) @ t(5), t(4, 5) @ t(5), t(4, 5) @ t(5, 2), t(3, 4, 5) @ t(3, 5, 2), t(1, 2) @ t(2, 1))
     yield lambda t: (t(7).addmm(t(4, 5), t(5, 7)), t(4, 1).addmm(t(4, 2), t(2, 7), beta=2, alpha=3))
     yield lambda t: t(3, 1, 7).baddbmm(t(3, 4, 5), t(3, 5, 7))
+    yield lambda t: with_out_dtype(torch.mm, t.data(4, 5), t.data(5, 7))
+    yield lambda t: with_out_dtype(torch.bmm, t.data(3, 4, 5), t.data(3, 5, 7))
 
     for op in ops(torch, "sum mean amax amin logsumexp var std"):
         yield lambda t, op=op: (op(t(5, 2, 4), (0, -1)), op(t(5, 2, 4), 1, keepdim=True))

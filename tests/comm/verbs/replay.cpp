@@ -46,16 +46,26 @@ std::optional<Message> next_result(const WorkerLink& link) {
   return std::nullopt;
 }
 
+// A read may be answered before the end of its run or after it, so each kind of answer is compared in its own order.
 std::string compare_answers(const WorkerLink& recording, const WorkerLink& worker) {
+  std::vector<Message> expected;
+  std::vector<Message> actual;
+  while (std::optional<Message> recorded = next_result(recording)) {
+    std::optional<Message> answer = next_result(worker);
+    require(answer.has_value(), "rank ", recorded->rank(), " has ended");
+    expected.push_back(std::move(*recorded));
+    actual.push_back(std::move(*answer));
+  }
+  for (auto* answers : {&expected, &actual}) std::ranges::stable_sort(*answers, {}, &Message::kind);
   size_t fetched = 0;
   int64_t sent = 0;
-  while (const std::optional<Message> expected = next_result(recording)) {
-    const std::optional<Message> actual = next_result(worker);
-    require(actual.has_value(), "rank ", expected->rank(), " has ended");
-    require(actual->kind() == expected->kind() && std::ranges::equal(actual->payload.bytes, expected->payload.bytes),
-            "rank ", expected->rank(), " differs in a ", expected->name(), " after ", fetched, " equal bytes");
-    fetched += actual->payload.bytes.size();
-    if (const auto* done = actual->as<wire::DoneT>()) sent = done->sent_bytes;
+  for (size_t index = 0; index < actual.size(); ++index) {
+    const Message& answer = actual[index];
+    require(answer.kind() == expected[index].kind() &&
+                std::ranges::equal(answer.payload.bytes, expected[index].payload.bytes),
+            "rank ", answer.rank(), " differs in a ", answer.name(), " after ", fetched, " equal bytes");
+    fetched += answer.payload.bytes.size();
+    if (const auto* done = answer.as<wire::DoneT>()) sent = done->sent_bytes;
   }
   return concat("fetched ", fetched, " sent ", sent);
 }
