@@ -150,11 +150,13 @@ std::map<int, Blob> Courier::collect(Handle handle, const Holdings::Held& value)
   const Roster& roster = uplink_.roster();
   const std::vector<int> originals = originals_in(value.placement);
   std::map<size_t, Blob> rest;  // By node.
-  for (const int rank : originals) {
-    const size_t node = roster.node_of(rank);
-    if (rest.try_emplace(node).second) uplink_.send(node, Message(order_for<wire::CollectT>(handle, value)));
+  for (const int rank : originals) rest.try_emplace(roster.node_of(rank));
+  std::optional<std::vector<Message>> answers = uplink_.take_overdue_pieces(handle);
+  if (!answers) {
+    for (const auto& entry : rest) uplink_.send(entry.first, Message(order_for<wire::CollectT>(handle, value)));
+    answers = uplink_.await_pieces(handle, rest.size());
   }
-  for (Message& answer : uplink_.await_pieces(rest.size())) rest[roster.node_of(answer.rank())] = answer.payload;
+  for (const Message& answer : *answers) rest[roster.node_of(answer.rank())] = answer.payload;
   const bool is_split = std::ranges::any_of(value.placement.layout, &Sbp::is_split);
   std::map<int, Blob> pieces;
   for (const int rank : originals) {

@@ -135,6 +135,7 @@ bool Uplink::is_settled() {
 }
 
 void Uplink::send(size_t node, Message message) {
+  if (message.kind() != wire::Body::Release) ++orders_sent_;
   loop_.post([this, node, held = std::make_shared<Message>(std::move(message))] {
     if (node < channels_.size() && channels_[node]) channels_[node]->send(std::move(*held));
   });
@@ -146,6 +147,7 @@ void Uplink::send_to_rank(Message message) {
 }
 
 void Uplink::send_to_nodes(Message message) {
+  if (message.kind() != wire::Body::Release) ++orders_sent_;
   loop_.post([this, held = std::make_shared<const Message>(std::move(message))] {
     for (const OwnedChannel& channel : channels_) {
       if (channel) channel->send(*held);
@@ -193,8 +195,9 @@ void Uplink::from_node(int attempt, Message message) {
     inbox_.running.at(issued->run).issued.insert(message.rank());
   } else if (kind == Load) {
     inbox_.loads.push_back(std::move(message));
-  } else if (kind == Piece && inbox_.overdue_pieces > 0) {
-    --inbox_.overdue_pieces;
+  } else if (kind == Piece && inbox_.overdue.missing > 0) {
+    --inbox_.overdue.missing;
+    inbox_.overdue.pieces.push_back(std::move(message));
   } else if (kind == Piece || kind == Found || kind == Filled || kind == Digested || kind == Decoded) {
     inbox_.answers.push_back(std::move(message));
   } else if (const auto* saved = message.as<wire::SavedT>()) {
@@ -268,12 +271,13 @@ std::vector<Message> Uplink::await_answers(size_t count) {
   return std::exchange(inbox_.answers, {});
 }
 
-std::vector<Message> Uplink::await_pieces(size_t count) {
+std::vector<Message> Uplink::await_pieces(int64_t handle, size_t count) {
   auto is_due = [&] {
     return failure_ || offered_ || inbox_.running.empty() || (all_issued() && inbox_.answers.size() == count);
   };
   if (std::unique_lock lock(mutex_); !changed_.wait_for(lock, kBriefRun, is_due)) {
-    inbox_.overdue_pieces = count - std::exchange(inbox_.answers, {}).size();
+    const size_t missing = count - inbox_.answers.size();
+    inbox_.overdue = {handle, orders_sent_, missing, std::exchange(inbox_.answers, {})};
     brief_plans_.clear();
     throw Overdue();
   }
@@ -282,7 +286,16 @@ std::vector<Message> Uplink::await_pieces(size_t count) {
 
 void Uplink::await_overdue_pieces() {
   std::unique_lock lock(mutex_);
-  if (inbox_.overdue_pieces > 0) wait(lock, [&] { return inbox_.overdue_pieces == 0; });
+  if (inbox_.overdue.missing > 0) wait(lock, [&] { return inbox_.overdue.missing == 0; });
+}
+
+// To ask again would be overdue again, for as long as the workers are inside long ops.
+std::optional<std::vector<Message>> Uplink::take_overdue_pieces(int64_t handle) {
+  std::unique_lock lock(mutex_);
+  OverdueRead read = std::exchange(inbox_.overdue, {});
+  if (read.handle != handle || read.orders_sent != orders_sent_) return std::nullopt;
+  wait(lock, [&] { return all_issued(); });
+  return std::move(read.pieces);
 }
 
 std::map<int, Blob> Uplink::fetch(int64_t handle, std::map<int, int64_t> sizes) {
@@ -294,7 +307,7 @@ std::map<int, Blob> Uplink::fetch(int64_t handle, std::map<int, int64_t> sizes) 
       wanted.bytes = std::min(size - wanted.offset, kTensorPartBytes);
       send_to_rank(Message(wanted, rank));
     }
-    for (const Message& answer : await_pieces(sizes.size())) {
+    for (const Message& answer : await_pieces(handle, sizes.size())) {
       const int rank = answer.rank();
       const int64_t size = sizes.at(rank);
       require(std::ssize(answer.payload.bytes) == std::min(size - wanted.offset, kTensorPartBytes), "rank ", rank,
@@ -372,7 +385,7 @@ std::optional<std::map<int, wire::SavedT>> Uplink::take_saved(size_t count, bool
 
 bool Uplink::wait_at_most(std::chrono::milliseconds patience, const std::function<bool()>& done) {
   std::unique_lock lock(mutex_);
-  auto ended = [&] { return failure_ || (settled_ && inbox_.overdue_pieces == 0 && done()); };
+  auto ended = [&] { return failure_ || (settled_ && inbox_.overdue.missing == 0 && done()); };
   const bool in_time = ended() || (patience.count() > 0 && changed_.wait_for(lock, patience, ended));
   if (failure_) fail(*failure_);
   return in_time;

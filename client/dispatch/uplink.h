@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -19,7 +20,7 @@ namespace meshwright {
 class Uplink {
  public:
   struct Interrupted {};
-  // A read was sent behind runs that should have been brief, and are not. Wait until it is ready, and ask again.
+  // The workers are too busy to answer a read at once. Wait until it is ready, and read again.
   struct Overdue {};
   // Gives the script's line for the `origin` of one of a run's ops.
   using Locate = std::function<std::string(int origin)>;
@@ -74,9 +75,11 @@ class Uplink {
   // read never succeeds after an error that it should have shown.
   std::vector<Message> await_answers(size_t count);
   // The same for a read, which may throw Overdue.
-  std::vector<Message> await_pieces(size_t count);
-  // Nothing else may be asked until the answers to such a read have come, and have been dropped.
+  std::vector<Message> await_pieces(int64_t handle, size_t count);
+  // Nothing else may be asked until the answers to such a read have come.
   void await_overdue_pieces();
+  // Those answers, if they are about this handle, and no order has been sent since that could have changed its value.
+  std::optional<std::vector<Message>> take_overdue_pieces(int64_t handle);
   // The pieces of so many bytes, by rank.
   std::map<int, Blob> fetch(int64_t handle, std::map<int, int64_t> sizes);
   // Whether every worker has the op. They have then done all that they were sent before.
@@ -114,6 +117,12 @@ class Uplink {
     std::chrono::steady_clock::time_point sent_at;
     bool precedes_save = false;
   };
+  struct OverdueRead {
+    int64_t handle = -1;
+    int64_t orders_sent = 0;
+    size_t missing = 0;
+    std::vector<Message> pieces;
+  };
   // What one attempt's nodes have said.
   struct Inbox {
     size_t connections = 0;
@@ -121,7 +130,7 @@ class Uplink {
     std::vector<Message> loads;
     std::optional<Message> reply;
     std::vector<Message> answers;
-    size_t overdue_pieces = 0;
+    OverdueRead overdue;
     std::map<int, wire::SavedT> saved;
   };
 
@@ -140,6 +149,8 @@ class Uplink {
   Listeners listeners_;
   int64_t unconfirmed_model_bytes_ = 0;
   std::map<size_t, int64_t> unconfirmed_bytes_;  // By node, for the next run.
+
+  std::atomic<int64_t> orders_sent_ = 0;  // But for releases.
 
   EventLoop loop_;
   OwnedChannel launcher_;

@@ -170,24 +170,27 @@ def test_optimizers_in_hooks_and_loaded_counts_cost_no_run_for_each_weight(scrip
 
 
 ENDLESS_BACKWARD = """
-import torch
+import sys, time, torch
 def dawdle(gradient):
-    square = gradient.new_ones(2048, 2048) * gradient.sum()
+    square = gradient.new_ones(4096, 4096) * gradient.sum()
     for _ in range(1000):
         square = square @ square
     return gradient + square.sum()
 weight = torch.nn.Parameter(torch.ones(4, device="mesh"))
 weight.register_hook(dawdle)
-loss = weight.sum()
+loss = weight @ weight
 loss.backward()
 torch.optim.SGD([weight], 1).step()
+time.sleep(float(sys.argv[1]))
 print(loss.item(), flush=True)
 torch.accelerator.synchronize()
 """
 
 
-def test_a_loss_is_read_while_its_backward_pass_still_runs(script):
-    with watched("--set=cluster.threads_per_device=1", script(ENDLESS_BACKWARD)) as job:
+# A late read finds the worker inside an op that lasts longer than the script waits at a time.
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_loss_is_read_while_its_backward_pass_still_runs(script, delay):
+    with watched("--set=cluster.threads_per_device=1", script(ENDLESS_BACKWARD), delay) as job:
         job.await_text(job.out, "4.0")
         (worker,) = descendants(job, "meshwright-worker")
         used = worker.cpu_times().user
