@@ -6,7 +6,6 @@ a target is missed.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -107,6 +106,22 @@ def measure_peak(row: Row) -> float:
     return sum(max(single, half) if row.autocast else single for single, half in rates) * 1e9
 
 
+def race(row: Row, field: Field, options: list[str], turns: int) -> None:
+    """Meshwright runs throughout, and meets the others one by one, as they would not all fit in memory."""
+    ours, *others = field.values()
+    with (
+        NETWORKS[row.network]() as network,
+        ours.playing(network, options, row.arguments(OURS), turns * max(len(others), 1)) as play_ours,
+    ):
+        for other in others:
+            with other.playing(network, options, row.arguments(other.name), turns) as play:
+                for _ in range(turns):
+                    play_ours()
+                    play()
+    for index, other in enumerate(others):
+        other.our_turns = ours.turns[index * turns : (index + 1) * turns]
+
+
 def disagreement(row: Row, ours: Contestant, other: Contestant) -> str | None:
     rounding = ROUNDING_IN_BF16 if row.autocast else ROUNDING
     tolerance, steps = DRAWS if row.draws and other.name not in OWN_OPTIONS else rounding, len(ours.losses)
@@ -123,20 +138,20 @@ def report(row: Row, field: Field, peak: float, judge: Verdicts) -> None:
     flops = min(each.flops for each in field.values() if each.flops > 0)
     print(f"{row.title}: {flops / 1e9:.0f} GFLOP a step, and a peak of {peak / 1e9:.0f} GFLOP/s")
     for name, each in field.items():
-        first = statistics.median(each.first_step_seconds)
-        figures = f"{each.seconds * 1e3:6.0f} ms, {flops / each.seconds / peak:4.0%} of peak"
+        first = each.first_step_seconds
+        figures = f"{each.seconds * 1e3:6.0f} ms, {each.lead:.2f}x ours, {flops / each.seconds / peak:4.0%} of peak"
         print(f"  {name:26}{figures}, first step after {first:5.1f} s, {each.resident_bytes / MIB:5.0f} MiB")
     problems = [problem for other in field.values() if (problem := disagreement(row, ours, other))]
     judge("; ".join(problems) or "all runs give the same losses", not problems)
 
     def weigh(other: Contestant, target: float, is_near_peak: bool = False) -> None:
-        lead, least, most = ours.lead_over(other)
+        lead, least, most = other.lead, min(other.leads), max(other.leads)
         text = f"{lead:.2f}x {other.name}, from {least:.2f} to {most:.2f} (at least {target})"
         judge(text, lead >= target or (lead > 1 and is_near_peak))
 
     if peers := [each for name, each in field.items() if name not in OWN_OPTIONS]:
         is_near_peak = not row.autocast and flops / ours.seconds / peak >= NEAR_PEAK
-        weigh(min(peers, key=lambda each: each.seconds), row.target, is_near_peak)
+        weigh(min(peers, key=lambda each: each.lead), row.target, is_near_peak)
     if IN_FP32 in field:
         weigh(field[IN_FP32], OVER_OWN_FP32)
 
@@ -146,7 +161,7 @@ def plot(fields: dict[Row, Field], file: Path) -> None:
     heights = [len(field) for field in fields.values()]
     panels = figure.subplots(len(fields), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     for axes, (row, field) in zip(panels, fields.items(), strict=True):
-        speeds = [field[OURS].seconds / each.seconds for each in field.values()]
+        speeds = [1 / each.lead for each in field.values()]
         colours = ["C0" if name == OURS else "lightsteelblue" if name in OWN_OPTIONS else "gray" for name in field]
         bars = axes.barh(list(field), speeds, color=colours)
         axes.bar_label(bars, [f"{each.seconds * 1e3:,.0f} ms" for each in field.values()], padding=3, fontsize=8)
@@ -163,11 +178,10 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", choices=ROWS | OTHER_ROWS, default=list(ROWS))
     parser.add_argument("--only", nargs="+", choices=[*OWN_OPTIONS, *PEERS, ALONE], help="beside Meshwright")
     parser.add_argument("--all", action="store_true", help="with the slower peers, and parts of Meshwright turned off")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--turns", type=int, default=4, help="that each takes with Meshwright")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to Meshwright")
     parser.add_argument("--plot", type=Path, default=Path(tempfile.gettempdir()) / "speed.svg")
-    parser.add_argument("--json", type=Path, help="for every step's time")
+    parser.add_argument("--json", type=Path, help="for every turn's time")
     args = parser.parse_args()
     if not PEAK_PROGRAM.exists():
         sys.exit(f"{PEAK_PROGRAM} is missing. scripts/test builds it.")
@@ -181,9 +195,7 @@ def main() -> int:
         names = [name for name in candidates if args.only is None or name in (OURS, *args.only)]
         field = fields[row] = {name: Contestant(name) for name in names}
         peak = measure_peak(row)
-        with NETWORKS[row.network]() as network:
-            for contestant in [*field.values()] * args.rounds:
-                contestant.run(network, options, [*row.arguments(contestant.name), "--steps", args.steps])
+        race(row, field, options, args.turns)
         report(row, field, max(peak, measure_peak(row)), judge)
         plot(fields, args.plot)
         if args.json:

@@ -3,10 +3,13 @@
 import math
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from networks import Network
-from running import WARM_UP_STEPS, WORKERS, Steps, run_alone, run_peer, steady, train
+from running import WARM_UP_STEPS, WORKERS, run_alone, run_peer, train
+from turns import STEPS_IN_TURN, playing
 
 OURS, PLAIN_KERNELS, PLAIN_LAYOUT = "Meshwright", "Meshwright, plain kernels", "Meshwright, data 2"
 IN_FP32 = "Meshwright in fp32"
@@ -34,25 +37,32 @@ PEERS = {
 @dataclass
 class Contestant:
     name: str
-    runs: list[Steps] = field(default_factory=list)
-    first_step_seconds: list[float] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)  # A step's seconds in each.
+    our_turns: list[float] = field(default_factory=list)  # Meshwright's, just before each.
+    first_step_seconds: float = 0
     losses: list[float] = field(default_factory=list)  # Over the whole batch.
     resident_bytes: float = 0  # In the largest process that computes.
     flops: float = 0  # In a step, as Meshwright counts them.
 
     @property
     def seconds(self) -> float:
-        return steady(self.runs, "seconds")
+        return statistics.median(self.turns)
 
-    def lead_over(self, other: "Contestant") -> tuple[float, float, float]:
-        """How many times as fast it is in the median, and then at worst and at best by the quartiles of the steps."""
-        (low, _, high), (other_low, _, other_high) = (
-            statistics.quantiles(
-                (step["seconds"] for steps in each.runs for step in steps[WARM_UP_STEPS:]), method="inclusive"
-            )
-            for each in (self, other)
-        )
-        return other.seconds / self.seconds, other_low / high, other_high / low
+    @property
+    def leads(self) -> list[float]:
+        """How many times as fast Meshwright was, in each pair of turns."""
+        return [own / ours for own, ours in zip(self.turns, self.our_turns, strict=True)]
+
+    @property
+    def lead(self) -> float:
+        return statistics.median(self.leads) if self.our_turns else 1
+
+    def playing(
+        self, network: Network, options: list[str], args: list[object], turns: int
+    ) -> AbstractContextManager[Callable[[], None]]:
+        args = [*args, "--steps", WARM_UP_STEPS + turns * STEPS_IN_TURN, "--turns"]
+        processes = WORKERS if self.name in PEERS else 1
+        return playing(lambda address: self.run(network, options, [*args, address]), processes)
 
     def run(self, network: Network, options: list[str], args: list[object]) -> None:
         start = time.time()
@@ -68,8 +78,10 @@ class Contestant:
             else:
                 ranks = run_peer(*PEERS[self.name], *args, "--tuned", network=network)
             self.resident_bytes = max(steps[-1]["peak_rss_bytes"] for steps in ranks)
-        self.runs.append(ranks[-1])
-        self.first_step_seconds.append(ranks[-1][0]["ended_at"] - start)
+        seconds = [step["seconds"] for step in ranks[-1]]
+        firsts = range(WARM_UP_STEPS, len(seconds), STEPS_IN_TURN)
+        self.turns = [statistics.mean(seconds[first + 1 : first + STEPS_IN_TURN]) for first in firsts]
+        self.first_step_seconds = ranks[-1][0]["ended_at"] - start
         self.losses = [
             statistics.mean(each["loss"] for each in step if not math.isnan(each["loss"]))
             for step in zip(*ranks, strict=True)

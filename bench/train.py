@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from running import WARM_UP_STEPS
+from turns import STEPS_IN_TURN, Player
 from workloads import CLASSIFIERS, WORKLOADS, Share
 
 
@@ -28,6 +30,7 @@ def main() -> None:
     parser.add_argument("--row-major", action="store_true", help="even so")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--on-device", action="store_true", help="build the model on the mesh")
+    parser.add_argument("--turns", type=Player, metavar="SOCKET", help="see turns.py")
     parser.add_argument("--peer", nargs=4, metavar=("NAME", "RANK", "RANKS", "RENDEZVOUS_FILE"))
     args = parser.parse_args()
 
@@ -78,6 +81,10 @@ def main() -> None:
                 "peak_device_bytes": torch.cuda.max_memory_allocated() if device.type == "cuda" else 0,
             }
         )
+        if args.turns and len(steps) >= WARM_UP_STEPS and (len(steps) - WARM_UP_STEPS) % STEPS_IN_TURN == 0:
+            if device.type != "cpu":
+                torch.accelerator.synchronize()
+            args.turns.pause()
     args.output.write_text(json.dumps(steps))
     if args.peer:
         dist.destroy_process_group()

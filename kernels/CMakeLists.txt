@@ -6,17 +6,17 @@ target_compile_definitions(meshwright_backends PRIVATE MESHWRIGHT_CUDA_MAJOR=${W
 # OpenMP's runtime is the one that libtorch has loaded.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 meshwright_library(native
-  SOURCES common/backing.cpp common/pool.cpp common/walk.cpp cpu/banded_attention.cpp cpu/contest.cpp
-          cpu/contraction.cpp cpu/depthwise.cpp cpu/direct.cpp cpu/few_rows.cpp cpu/one_thread.cpp cpu/onednn.cpp cpu/pointwise.cpp
-          cpu/pointwise_loops.cpp cpu/tiles.cpp cpu/uniform.cpp cpu/winograd.cpp
+  SOURCES common/backing.cpp common/pool.cpp common/walk.cpp cpu/assembler.cpp cpu/banded_attention.cpp cpu/contest.cpp
+          cpu/contraction.cpp cpu/depthwise.cpp cpu/direct.cpp cpu/few_rows.cpp cpu/one_thread.cpp cpu/onednn.cpp cpu/pairs.cpp cpu/pointwise.cpp
+          cpu/pointwise_loops.cpp cpu/routines.cpp cpu/tiles.cpp cpu/uniform.cpp cpu/winograd.cpp
   USES ops PRIVATE ${DNNL_LIBRARY})
 # How much a compiler inlines into these loops depends on the size of their unit.
 set_target_properties(meshwright_native PROPERTIES UNITY_BUILD OFF)
 target_link_options(meshwright_native INTERFACE ${OpenMP_CXX_FLAGS})
-target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_include_directories(meshwright_native SYSTEM PRIVATE ${DNNL_INCLUDE_DIR} ${XBYAK_INCLUDE_DIR})
 # Without contraction, a product and a sum round alike on every processor.
 target_compile_options(meshwright_native PRIVATE ${OpenMP_CXX_FLAGS} -fno-math-errno -fno-trapping-math -ffp-contract=off)
-set_source_files_properties(cpu/few_rows.cpp cpu/tiles.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(cpu/depthwise.cpp cpu/few_rows.cpp cpu/tiles.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 include(CheckLibraryExists)
 check_library_exists(mvec _ZGVdN8v_tanhf "" MESHWRIGHT_HAS_VECTOR_MATH)
 if(MESHWRIGHT_HAS_VECTOR_MATH AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)

@@ -48,6 +48,7 @@ struct Term {
     if (opcode < Opcode::kAdd) return 1;
     return opcode < Opcode::kMultiplyAdd ? 2 : 3;
   }
+  auto operator<=>(const Term&) const = default;
 };
 
 // What a chain of pointwise ops computes for each element.

@@ -16,7 +16,7 @@ add_executable(unit_tests
   comm/shared_inputs_test.cpp comm/verbs/ports_test.cpp configs/cluster_file_test.cpp configs/hostfile_test.cpp
   configs/job_file_test.cpp daemon/leases_test.cpp ir/region_test.cpp ir/sizing_test.cpp
   ir/strides_test.cpp ir/wire_test.cpp
-  kernels/direct_test.cpp kernels/pool_test.cpp launch/calibration_test.cpp launch/pace_test.cpp launch/worker_spec_test.cpp
+  kernels/direct_test.cpp kernels/pointwise_test.cpp kernels/pool_test.cpp launch/calibration_test.cpp launch/pace_test.cpp launch/worker_spec_test.cpp
   ops/allowed_ops_test.cpp planner/gpu_passes_test.cpp planner/memory_test.cpp planner/packing_test.cpp
   planner/passes_test.cpp planner/planner_test.cpp planner/schedule_test.cpp planner/strategy_cache_test.cpp
   planner/verify_test.cpp shim/plan_cache_test.cpp shim/steps_test.cpp shim/tape_test.cpp)

@@ -8,6 +8,7 @@
 #include "kernels/common/attention.h"
 #include "kernels/cpu/banded_attention.h"
 #include "kernels/cpu/onednn.h"
+#include "kernels/cpu/pairs.h"
 #include "kernels/cpu/target.h"
 
 namespace meshwright {
@@ -40,6 +41,17 @@ Shape result_shape(const KernelSpec& spec, size_t index) {
   shape.pop_back();
   if (index == 0) shape.push_back(spec.input_shape(kValue)[3]);
   return shape;
+}
+
+// Processors with AMX multiply pairs in vectors no faster than floats.
+bool gains_by_pairs(const BandedAttention& work, const Tensors& results) {
+  // Fewer do not repay the turning of the keys.
+  constexpr int64_t kFewestQueries = 8;
+  auto has_dense_rows = [](const at::Tensor& result) { return result.dim() < 4 || result.stride(3) == 1; };
+  return work.query.is_narrow && work.key.is_narrow && work.value.is_narrow &&
+         (work.gradient.data == nullptr || work.gradient.is_narrow) && std::ranges::all_of(results, has_dense_rows) &&
+         work.key_width % pairs::kColumns == 0 && work.value_width % pairs::kColumns == 0 &&
+         work.queries >= kFewestQueries && pairs::are_native() && !onednn::has_amx();
 }
 
 Kernel banded_kernel(const KernelSpec& spec) {
@@ -83,6 +95,7 @@ Kernel banded_kernel(const KernelSpec& spec) {
       work.gradient = heads_of(in[kGradient]);
       std::ranges::transform(results, work.slopes.begin(), heads_of);
     }
+    work.multiplies_pairs = gains_by_pairs(work, results);
     const at::Tensor scratch = at::empty(work.scratch_floats(), at::kFloat);
     work.run(scratch.mutable_data_ptr<float>());
     return results;

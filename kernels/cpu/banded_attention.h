@@ -7,7 +7,8 @@
 namespace meshwright {
 
 // Attention in single precision, for a band of queries at a time, whose scores never leave the cache. Under a causal
-// mask it skips the keys that the whole band cannot see. Operands in bf16 are widened, a head of keys at a time.
+// mask it skips the keys that the whole band cannot see. Operands in bf16 are widened, a head of keys at a time, or
+// multiplied in pairs.
 struct BandedAttention {
   // By batch, head, position and feature.
   struct Heads {
@@ -33,6 +34,9 @@ struct BandedAttention {
   double dropout = 0;
   const Slice* noise = nullptr;  // Which of all ranks' scores these are, if some are dropped.
   int64_t noise_key = 0;
+  // For narrow operands, whose widths are multiples of pairs::kColumns. Without dropout the weights and their gradients
+  // are then rounded to bf16 for their products, as in PyTorch's flash kernel. With it they are not, as in PyTorch.
+  bool multiplies_pairs = false;
 
   Heads query, key, value;
   Heads mask;             // It is added to the scores, if there is one.

@@ -23,8 +23,9 @@ namespace meshwright {
 namespace {
 
 // Raise it when a kernel changes so much that earlier verdicts no longer hold.
-constexpr int kEdition = 5;
+constexpr int kEdition = 6;
 constexpr int64_t kLeastMultiplications = 1 << 24;
+constexpr int64_t kLeastDepthwiseMultiplications = 1 << 21;  // Each takes longer.
 constexpr int64_t kLongestSide = 1024;
 constexpr int64_t kMostPixels = 4096;
 constexpr int64_t kLargestOperand = 1 << 23;
@@ -197,7 +198,9 @@ Entrant fastest_convolution(const Convolution& problem, Repeated repeated, Blas 
   const int64_t x = product(sample.x.shape);
   const int64_t y = product(sample.y.shape);
   const int64_t weight = product(sample.weight.shape);
-  if (repeated == Repeated::kYes || problem.y.shape[0] * pixels * weight < kLeastMultiplications) return own;
+  const int64_t least =
+      problem.groups > 1 && problem.weight.shape[1] == 1 ? kLeastDepthwiseMultiplications : kLeastMultiplications;
+  if (repeated == Repeated::kYes || problem.y.shape[0] * pixels * weight < least) return own;
   Entrant winograd = winograd_convolution(problem);
   // It takes no large weights, and wins on large images.
   if (std::max({x, y, weight}) > kLargestOperand) return winograd ? winograd : own;

@@ -17,45 +17,33 @@ namespace {
 
 constexpr int64_t kWidestRun = 64;  // Of channels whose sums stay in registers.
 constexpr int64_t kProductsOfOneThread = 1 << 18;
+constexpr int64_t kPlacesAtOnce = 4;
 
-// For a run of channels.
-template <class Number, size_t kCount>
-struct Sums {
+// A run of channels, in so many vectors.
+template <class Lanes, size_t kVectors>
+struct Channels {
+  using Number = Lanes;
+  static constexpr size_t kCount = kVectors;
   static constexpr int64_t kChannels = kCount * sizeof(Number) / sizeof(float);
 
-  static const Loose<Number>* numbers(const float* start) { return reinterpret_cast<const Loose<Number>*>(start); }
-
-  void add_products(const float* one, const float* other) {
-#pragma GCC unroll 8
-    for (size_t at = 0; at < kCount; ++at) values[at] += numbers(one)[at].lanes * numbers(other)[at].lanes;
-  }
-  // `addend` may be null, or be `to`.
-  void store(const float* addend, float* to) const {
-#pragma GCC unroll 8
-    for (size_t at = 0; at < kCount; ++at)
-      reinterpret_cast<Loose<Number>*>(to)[at].lanes =
-          addend == nullptr ? values[at] : values[at] + numbers(addend)[at].lanes;
-  }
-
-  std::array<Number, kCount> values{};
+  static const Loose<Number>* at(const float* start) { return reinterpret_cast<const Loose<Number>*>(start); }
+  static Loose<Number>* at(float* start) { return reinterpret_cast<Loose<Number>*>(start); }
 };
 
-// Gives `visit` the first channel of each run, and sums for it that are zero.
+// Gives `visit` the first channel of each run, and its kind.
 template <class Visit>
 void for_each_run(bool wide, int64_t first, int64_t end, Visit visit) {
-  auto take = [&](const auto& zeros) {
-    for (; first + zeros.kChannels <= end; first += zeros.kChannels) visit(first, zeros);
+  auto take = [&](auto run) {
+    for (; first + run.kChannels <= end; first += run.kChannels) visit(first, run);
   };
   if (wide) {
-    take(Sums<Sixteen, 4>());
-    take(Sums<Sixteen, 2>());
-  } else {
-    take(Sums<Eight, 8>());
-    take(Sums<Eight, 4>());
+    take(Channels<Sixteen, 4>());
+    take(Channels<Sixteen, 2>());
+    take(Channels<Sixteen, 1>());
   }
-  take(Sums<Eight, 2>());
-  take(Sums<Eight, 1>());
-  take(Sums<float, 1>());
+  take(Channels<Eight, 2>());
+  take(Channels<Eight, 1>());
+  take(Channels<float, 1>());
 }
 
 // One product along one dimension: where its two factors lie.
@@ -66,33 +54,100 @@ struct Pair {
 // Along one dimension, the products that each place of the result sums.
 using Pairs = std::vector<std::vector<Pair>>;
 
-MESHWRIGHT_FOR_EACH_WIDTH void filter_row(const float* image, const float* taps, const float* bias,
-                                          std::span<const Pair> down, const Pairs& across, int64_t channels,
-                                          float* to) {
-  const bool wide = widest_lanes() == Lanes::kSixteen;
-  for (const std::vector<Pair>& columns : across) {
-    for_each_run(wide, 0, channels, [&](int64_t first, const auto& zeros) {
-      auto sums = zeros;
-      for (const Pair& row : down) {
-        for (const Pair& column : columns)
-          sums.add_products(image + first + row.first + column.first, taps + first + row.second + column.second);
+// Places of a row that use the same taps, and lie evenly in the result and in the image.
+struct Comb {
+  std::vector<Pair> pairs;  // Of the first.
+  int64_t place = 0;
+  int64_t count = 1;
+  int64_t place_step = 0;
+  int64_t image_step = 0;
+};
+
+std::vector<Comb> combs_of(const Pairs& across) {
+  std::vector<Comb> combs;
+  for (int64_t place = 0; place < std::ssize(across); ++place) {
+    const std::vector<Pair>& pairs = across[place];
+    auto extends = [&](Comb& comb) {
+      if (!std::ranges::equal(comb.pairs, pairs, {}, &Pair::second, &Pair::second)) return false;
+      const int64_t shift = pairs.empty() ? 0 : pairs[0].first - comb.pairs[0].first;
+      if (comb.count == 1) comb.place_step = place - comb.place, comb.image_step = shift;
+      return place == comb.place + comb.count * comb.place_step && shift == comb.count * comb.image_step;
+    };
+    const auto comb = std::ranges::find_if(combs, extends);
+    comb == combs.end() ? void(combs.push_back({pairs, place})) : void(++comb->count);
+  }
+  return combs;
+}
+
+struct Row {
+  const float* image;
+  const float* taps;
+  const float* bias;
+  float* result;
+  std::span<const Pair> down;
+  int64_t channels;
+};
+
+// From the comb's place number `done` on.
+template <class Run, int64_t kPlaces>
+void filter_places(const Row& row, const Comb& comb, int64_t done, int64_t channel) {
+  std::array<std::array<typename Run::Number, Run::kCount>, kPlaces> sums{};
+  const int64_t step = comb.image_step;
+  for (const Pair& down : row.down) {
+    for (const Pair& across : comb.pairs) {
+      const float* image = row.image + channel + done * step + down.first + across.first;
+      const auto* taps = Run::at(row.taps + channel + down.second + across.second);
+#pragma GCC unroll 4
+      for (size_t at = 0; at < Run::kCount; ++at) {
+#pragma GCC unroll 4
+        for (int64_t place = 0; place < kPlaces; ++place)
+          sums[place][at] += Run::at(image + place * step)[at].lanes * taps[at].lanes;
       }
-      sums.store(bias == nullptr ? nullptr : bias + first, to + first);
-    });
-    to += channels;
+    }
+  }
+  const float* bias = row.bias;
+  float* result = row.result + channel + (comb.place + done * comb.place_step) * row.channels;
+  const int64_t apart = comb.place_step * row.channels;
+#pragma GCC unroll 4
+  for (int64_t place = 0; place < kPlaces; ++place) {
+#pragma GCC unroll 4
+    for (size_t at = 0; at < Run::kCount; ++at) {
+      Run::at(result + place * apart)[at].lanes =
+          bias == nullptr ? sums[place][at] : sums[place][at] + Run::at(bias + channel)[at].lanes;
+    }
+  }
+}
+
+MESHWRIGHT_FOR_EACH_FMA void filter_row(const Row& row, std::span<const Comb> combs) {
+  const bool wide = widest_lanes() == Lanes::kSixteen;
+  for (const Comb& comb : combs) {
+    int64_t done = 0;
+    for (; done + kPlacesAtOnce <= comb.count; done += kPlacesAtOnce) {
+      for_each_run(wide, 0, row.channels,
+                   [&]<class Run>(int64_t first, Run) { filter_places<Run, kPlacesAtOnce>(row, comb, done, first); });
+    }
+    for (; done < comb.count; ++done) {
+      for_each_run(wide, 0, row.channels,
+                   [&]<class Run>(int64_t first, Run) { filter_places<Run, 1>(row, comb, done, first); });
+    }
   }
 }
 
 // Adds what a row of y's gradient and one of x give to a row of the taps.
-MESHWRIGHT_FOR_EACH_WIDTH void correlate_rows(const float* gradient, const float* image, const Pairs& across,
-                                              int64_t channels, int64_t begin, int64_t end, float* taps) {
-  for_each_run(widest_lanes() == Lanes::kSixteen, begin, end, [&](int64_t first, const auto& zeros) {
+MESHWRIGHT_FOR_EACH_FMA void correlate_rows(const float* gradient, const float* image, const Pairs& across,
+                                            int64_t channels, int64_t begin, int64_t end, float* taps) {
+  for_each_run(widest_lanes() == Lanes::kSixteen, begin, end, [&]<class Run>(int64_t first, Run) {
     float* to = taps + first;
     for (const std::vector<Pair>& columns : across) {
-      auto sums = zeros;
-      for (const Pair& column : columns)
-        sums.add_products(gradient + first + column.first, image + first + column.second);
-      sums.store(to, to);
+      std::array<typename Run::Number, Run::kCount> sums{};
+      for (const Pair& column : columns) {
+#pragma GCC unroll 4
+        for (size_t at = 0; at < Run::kCount; ++at)
+          sums[at] +=
+              Run::at(gradient + first + column.first)[at].lanes * Run::at(image + first + column.second)[at].lanes;
+      }
+#pragma GCC unroll 4
+      for (size_t at = 0; at < Run::kCount; ++at) Run::at(to)[at].lanes += sums[at];
       to += channels;
     }
   });
@@ -107,6 +162,7 @@ class DepthwiseConvolution final : public Primitive {
         channels_(problem.groups),
         down_(pairs_along(2, problem.weight.shape[3] * channels_)),
         across_(pairs_along(3, channels_)),
+        combs_(problem.pass == kWeightGrad ? std::vector<Comb>() : combs_of(across_)),
         shares_(product(problem.y.shape) * product(problem.weight.shape) / channels_ >= kProductsOfOneThread) {}
 
   // The weight or its gradient, with the channels innermost.
@@ -158,8 +214,9 @@ class DepthwiseConvolution final : public Primitive {
     const int64_t height = std::ssize(down_);
 #pragma omp parallel for if (shares_)
     for (int64_t row = 0; row < problem_.x.shape[0] * height; ++row) {
-      filter_row(images + row / height * image_stride, taps, bias, down_[row % height], across_, channels_,
-                 result + row * std::ssize(across_) * channels_);
+      filter_row({images + row / height * image_stride, taps, bias, result + row * std::ssize(across_) * channels_,
+                  down_[row % height], channels_},
+                 combs_);
     }
   }
 
@@ -192,6 +249,7 @@ class DepthwiseConvolution final : public Primitive {
   int64_t channels_;
   Pairs down_;
   Pairs across_;
+  std::vector<Comb> combs_;
   bool shares_;
 };
 

@@ -3,14 +3,14 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/routines.h"
+
 namespace meshwright {
 namespace {
 
 using Loop = Pointwise::Loop;
 
-std::span<int> terms_in(Loop& loop) {
-  return std::span(loop.term.operands).first(loop.product == Loop::Product::kNone ? loop.term.arity() : 3);
-}
+std::span<int> terms_in(Loop& loop) { return std::span(loop.term.operands).first(loop.arity()); }
 
 // Each loop's result is still its term.
 std::vector<Loop> list_loops(const Formula& formula, const std::vector<bool>& uniform) {
@@ -66,6 +66,11 @@ Pointwise::Pointwise(const Formula& formula) : precision_(formula.precision) {
     (once ? program_.once : program_.each_tile).push_back(loop);
   }
   for (const int result : formula.results) program_.results.push_back(slots[result]);
+  if (precision_ == DType::kFloat32) routines_ = &Routines::of(program_);
+}
+
+void Pointwise::run(const Walk& operands, int64_t begin, int64_t end) const {
+  if (routines_ == nullptr || !routines_->run(operands, begin, end)) interpret(operands, begin, end);
 }
 
 }  // namespace meshwright

@@ -7,8 +7,10 @@
 
 namespace meshwright {
 
-// Evaluates a formula in one pass over its operands. It works tile by tile, each term in a vectorised loop of its own,
-// so that what lies between the terms never leaves the first-level cache.
+class Routines;
+
+// Evaluates a formula in one pass over its operands, as machine code where it can. Otherwise it interprets it tile by
+// tile, each term in a vectorised loop of its own, so that what lies between the terms stays in the first-level cache.
 class Pointwise {
  public:
   static constexpr int64_t kTile = 512;
@@ -17,6 +19,7 @@ class Pointwise {
 
   // For the elements from `begin` up to `end`. Several threads may call it at once.
   void run(const Walk& operands, int64_t begin, int64_t end) const;
+  void interpret(const Walk& operands, int64_t begin, int64_t end) const;
 
   // One loop. Its operands and its result are slots: first the tiles, and then the terms that are the same for all
   // elements.
@@ -27,6 +30,9 @@ class Pointwise {
     Term term;
     Product product = Product::kNone;
     int result = 0;
+
+    int arity() const { return product == Product::kNone ? term.arity() : 3; }
+    auto operator<=>(const Loop&) const = default;
   };
   struct Program {
     std::vector<Loop> once;
@@ -34,11 +40,15 @@ class Pointwise {
     std::vector<int> results;
     int tiles = 0;
     int slots = 0;
+
+    auto operator<=>(const Program&) const = default;
   };
+  const Program& program() const { return program_; }
 
  private:
   DType precision_;
   Program program_;
+  Routines* routines_ = nullptr;
 };
 
 }  // namespace meshwright

@@ -1,5 +1,6 @@
-// The loops behind Pointwise, compiled once for each width of vector.
+// Pointwise's interpreter, compiled once for each width of vector.
 #include <numeric>
+#include <utility>
 
 #include "ir/elements.h"
 #include "kernels/cpu/bfloat16.h"
@@ -21,6 +22,38 @@ void with_numeric_format(DType dtype, Visit visit) {
   with_format(dtype == DType::kBool ? DType::kUInt8 : dtype, visit);
 }
 
+// In the same order for any width of vector, wherever tiles end, and in machine code.
+class RowSum {
+ public:
+  template <class Real>
+  void add(const Real* terms, int64_t count) {
+    const Real* end = terms + count;
+    while (terms < end && added_ % kLanes != 0) lanes_[added_++ % kLanes] += *terms++;
+    std::array<double, kLanes> lanes = lanes_;
+    for (; end - terms >= kLanes; terms += kLanes) {
+#pragma omp simd
+      for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] += terms[lane];
+    }
+    lanes_ = lanes;
+    while (terms < end) lanes_[added_++ % kLanes] += *terms++;
+  }
+
+  void add_copies(double term, int64_t count) {
+    while (count-- > 0) lanes_[added_++ % kLanes] += term;
+  }
+
+  double total() && {
+    for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+      for (int64_t lane = 0; lane < half; ++lane) lanes_[lane] += lanes_[lane + half];
+    }
+    return lanes_[0];
+  }
+
+ private:
+  std::array<double, kLanes> lanes_{};
+  size_t added_ = 0;
+};
+
 template <class Real>
 class Machine {
  public:
@@ -29,7 +62,8 @@ class Machine {
         operands_(operands),
         slots_(program.slots),
         index_(operands.shape.size()),
-        sources_(operands.inputs.size()) {
+        sources_(operands.inputs.size()),
+        row_sums_(operands.sums.size()) {
     thread_local std::vector<Line> lines;
     lines.resize(
         std::max<size_t>(lines.size(), ((program.tiles + sources_.size()) * kTile + program.slots * kStride) / kLanes));
@@ -70,7 +104,7 @@ class Machine {
       // Only now, as an output may be the memory of an input.
       auto result = program_.results.begin();
       for (const Walk::Output& output : operands_.outputs) store(slots_[*result++], output);
-      for (double* totals : operands_.sums) add_up(slots_[*result++], totals);
+      for (size_t sum = 0; sum < row_sums_.size(); ++sum) add_up(slots_[*result++], sum, first_ + count_ == end);
     }
   }
 
@@ -104,7 +138,7 @@ class Machine {
 
   template <class Function>
   void map(const Pointwise::Loop& loop, Function function) {
-    const int arity = loop.product == Pointwise::Loop::Product::kNone ? loop.term.arity() : 3;
+    const int arity = loop.arity();
     Slot a = slots_[loop.term.operands[0]];
     Slot b = arity > 1 ? slots_[loop.term.operands[1]] : a;
     Slot c = arity > 2 ? slots_[loop.term.operands[2]] : a;
@@ -283,35 +317,24 @@ class Machine {
     });
   }
 
-  void add_up(const Slot& slot, double* totals) {
+  void add_up(const Slot& slot, size_t sum, bool is_last) {
     const Ints& strides = operands_.sum_strides;
     const int64_t stride = strides.back();
+    const int64_t row = operands_.shape.back();
     for_each_row(strides, seek(strides), [&](int64_t offset, int64_t done, int64_t length) {
       const Real* from = slot.values + done;
-      double* to = totals + offset;
-      if (slot.step != 0 && stride == 1) {
+      double* to = operands_.sums[sum] + offset;
+      if (stride == 0 && row >= kLanes) {
+        RowSum& lanes = row_sums_[sum];
+        slot.step == 0 ? lanes.add_copies(*slot.values, length) : lanes.add(from, length);
+        if (is_last || index_.back() + length == row) *to += std::exchange(lanes, {}).total();
+      } else if (slot.step != 0 && stride == 1) {
 #pragma omp simd
         for (int64_t i = 0; i < length; ++i) to[i] += from[i];
-      } else if (slot.step != 0 && stride == 0) {
-        *to += sum_of(from, length);
       } else {
         for (int64_t i = 0; i < length; ++i) to[i * stride] += slot.step == 0 ? *slot.values : from[i];
       }
     });
-  }
-
-  // In the same order for any width of vector.
-  static double sum_of(const Real* terms, int64_t count) {
-    std::array<double, kLanes> lanes{};
-    int64_t done = 0;
-    for (; done + kLanes <= count; done += kLanes) {
-#pragma omp simd
-      for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] += terms[done + lane];
-    }
-    double total = 0;
-    for (int64_t lane = 0; done > 0 && lane < kLanes / 2; ++lane) total += lanes[lane] + lanes[lane + kLanes / 2];
-    for (; done < count; ++done) total += terms[done];
-    return total;
   }
 
   void store(const Slot& slot, const Walk::Output& output) const {
@@ -334,6 +357,7 @@ class Machine {
   std::vector<Slot> slots_;
   Ints index_;
   std::vector<Source> sources_;  // By input.
+  std::vector<RowSum> row_sums_;
   // Tiles are cut so that patterns repeat, or so that rows can be read where they lie.
   int64_t tile_ = kTile;
   bool keeps_to_rows_ = false;
@@ -352,7 +376,7 @@ MESHWRIGHT_FOR_EACH_WIDTH void run_double(Machine<double>& machine, int64_t begi
 
 }  // namespace
 
-void Pointwise::run(const Walk& operands, int64_t begin, int64_t end) const {
+void Pointwise::interpret(const Walk& operands, int64_t begin, int64_t end) const {
   if (precision_ == DType::kFloat64) {
     Machine<double> machine(program_, operands);
     return run_double(machine, begin, end);

@@ -161,13 +161,30 @@ Kernel contracting_accumulation_kernel(const KernelSpec& spec) {
   };
 }
 
+// oneDNN takes a quarter longer for the weight's gradient of a 1×1 convolution in bf16 than for the same matmul.
+Kernel with_matmul_for_weight_grad(const KernelSpec& spec, Kernel other) {
+  const ops::Convolution view{{spec.op}};
+  const Shape shape = spec.output_shape();
+  auto all_are = [](const Ints& list, int64_t wanted) { return std::ranges::count(list, wanted) == std::ssize(list); };
+  if (!view.is_weight_grad() || view.transposed() || view.groups() != 1 ||
+      spec.input(0).type.dtype != DType::kBFloat16 || shape.size() != 4 || shape[2] * shape[3] != 1 ||
+      !all_are(view.stride(), 1) || !all_are(view.padding(), 0))
+    return other;
+  return [shape, other = std::move(other)](Tensors& inputs, Scalars scalars) {
+    auto lies_right = [](const at::Tensor& images) { return images.is_contiguous(at::MemoryFormat::ChannelsLast); };
+    if (!lies_right(inputs[0]) || !lies_right(inputs[1])) return other(inputs, scalars);
+    auto pixels = [](const at::Tensor& images) { return images.permute({0, 2, 3, 1}).flatten(0, 2); };
+    return Tensors{at::mm(pixels(inputs[0]).t(), pixels(inputs[1])).view(shape)};
+  };
+}
+
 Kernel convolution_kernel(const KernelSpec& spec) {
   using Pass = Convolution::Pass;
   const Op& op = spec.op;
   const ops::Convolution view{{op}};
   const bool forward = view.is_forward();
   Kernel plain = aten_convolution_kernel(spec);
-  if (!tunable(spec)) return plain;
+  if (!tunable(spec)) return with_matmul_for_weight_grad(spec, std::move(plain));
 
   const Array made{spec.output_shape(), dense_strides(spec.output_shape(), spec.output().strides)};
   const size_t dims = made.shape.size() - 2;

@@ -32,6 +32,8 @@ def assert_near(got, expected, dtype):
         (9, 33, 1, 8, "causal"),
         (1, 5, 4, 6, None),
         (110, 101, 2, 8, "causal"),
+        (101, 115, 1, 48, "causal"),
+        (197, 197, 4, 80, "mask"),
     ],
 )
 def test_masks_groups_and_odd_sizes(dtype, rows, keys, groups, width, masking):
@@ -44,6 +46,21 @@ def test_masks_groups_and_odd_sizes(dtype, rows, keys, groups, width, masking):
         return results_of(lambda *parts: F.scaled_dot_product_attention(*parts, **settings), operands)
 
     assert_near(run("mesh", dtype), run("cpu", torch.float64), dtype)
+
+
+@pytest.mark.parametrize(("spread", "causal"), [(1, False), (4, True)])
+def test_in_bfloat16_it_errs_no_more_than_pytorch(spread, causal):
+    def run(device, dtype):
+        make = Maker(device)
+        operands = [make.data(2, 4, 131, 64, low=-spread, high=spread, dtype=torch.bfloat16) for _ in range(3)]
+        operands = [part.to(dtype).requires_grad_() for part in operands]
+        return results_of(lambda *parts: F.scaled_dot_product_attention(*parts, is_causal=causal), operands)
+
+    results = run("mesh", torch.bfloat16), run("cpu", torch.bfloat16), run("cpu", torch.float64)
+    errors = [
+        ((ours - exact).norm() / (eager - exact).norm()).item() for ours, eager, exact in zip(*results, strict=True)
+    ]
+    assert max(errors) <= 1.05
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

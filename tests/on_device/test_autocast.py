@@ -151,3 +151,20 @@ def test_a_matmul_of_16_bits_can_give_single_precision(low):
     torch.testing.assert_close(torch.baddbmm(sums, a, b, alpha=2, **wide).cpu(), addend + 2 * product)
     torch.addmm(sums[0], a[0], b[0], **wide, out=sums[0])
     torch.testing.assert_close(sums[0].cpu(), addend[0] + product[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"padding": 1}, {"groups": 2}], ids=str)
+def test_the_gradient_of_a_window_of_one_pixel_between_other_convolutions(options):
+    torch.manual_seed(0)
+    original = nn.Sequential(nn.Conv2d(3, 24, 3), nn.Conv2d(24, 40, 1, **options), nn.Conv2d(40, 8, 3))
+    x = torch.randn(6, 3, 13, 11)
+
+    def gradient(device, dtype):
+        model = copy.deepcopy(original).to(device, dtype)
+        with torch.autocast(device, torch.bfloat16):
+            output = model(x.to(device, dtype))
+        output.to(dtype).square().mean().backward()
+        return model[1].weight.grad.cpu()
+
+    exact = gradient("cpu", torch.float64)
+    assert (gradient("mesh", torch.float32) - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
