@@ -79,7 +79,7 @@ std::vector<Comb> combs_of(const Pairs& across) {
   return combs;
 }
 
-struct Row {
+struct RowToFilter {
   const float* image;
   const float* taps;
   const float* bias;
@@ -90,7 +90,7 @@ struct Row {
 
 // From the comb's place number `done` on.
 template <class Run, int64_t kPlaces>
-void filter_places(const Row& row, const Comb& comb, int64_t done, int64_t channel) {
+void filter_places(const RowToFilter& row, const Comb& comb, int64_t done, int64_t channel) {
   std::array<std::array<typename Run::Number, Run::kCount>, kPlaces> sums{};
   const int64_t step = comb.image_step;
   for (const Pair& down : row.down) {
@@ -118,7 +118,7 @@ void filter_places(const Row& row, const Comb& comb, int64_t done, int64_t chann
   }
 }
 
-MESHWRIGHT_FOR_EACH_FMA void filter_row(const Row& row, std::span<const Comb> combs) {
+MESHWRIGHT_FOR_EACH_FMA void filter_row(const RowToFilter& row, std::span<const Comb> combs) {
   const bool wide = widest_lanes() == Lanes::kSixteen;
   for (const Comb& comb : combs) {
     int64_t done = 0;

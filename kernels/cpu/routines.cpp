@@ -12,7 +12,7 @@ bool is_convertible(DType dtype) {
   return dtype == kFloat32 || dtype == kBFloat16 || dtype == kFloat16 || dtype == kBool;
 }
 
-struct Array {
+struct Strided {
   const void* data;
   const int64_t* strides;
   int64_t item_bytes;
@@ -42,7 +42,7 @@ bool Routines::run(const Walk& operands, int64_t begin, int64_t end) {
   const size_t last = shape.size() - 1;
   if (shape[last] < Routine::kLanes) return false;
   thread_local Routine::Signature signature;
-  thread_local std::vector<Array> arrays;
+  thread_local std::vector<Strided> arrays;
   thread_local std::vector<Routine::Cursor> cursors;
   signature.operands.clear();
   signature.inputs = operands.inputs.size();
@@ -67,7 +67,7 @@ bool Routines::run(const Walk& operands, int64_t begin, int64_t end) {
 
   for (int64_t first = begin; first < end;) {
     cursors.clear();
-    for (const Array& array : arrays)
+    for (const Strided& array : arrays)
       cursors.push_back(
           {static_cast<const std::byte*>(array.data), last > 0 ? array.strides[last - 1] * array.item_bytes : 0});
     int64_t length = 0;
