@@ -65,6 +65,8 @@ def install(ticket: str) -> None:
                 print(f"meshwright: {error}", file=sys.stderr)
                 _recorder.fail_at_exit()
             _recorder.finish_planning()
+        with contextlib.suppress(RuntimeError):
+            torch.ops.meshwright.await_autograd_thread()
 
     _tracking.track_modules()
     _optimizers.install()

@@ -195,3 +195,25 @@ def test_a_loss_is_read_while_its_backward_pass_still_runs(script, delay):
         (worker,) = descendants(job, "meshwright-worker")
         used = worker.cpu_times().user
         eventually(lambda: worker.cpu_times().user > used + 1)
+
+
+# On one core the script overtakes autograd's thread, which is left with the last reference to the pass's state.
+LATE_AUTOGRAD_THREAD = """
+import os, time, torch
+class Lingering:
+    def __del__(self):
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            time.sleep(0.005)
+        print("released")
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+x = torch.ones(3, device="mesh", requires_grad=True)
+x.register_hook(lambda _: os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0)))
+torch._C._stash_obj_in_tls("lingering", Lingering())
+(x * 2).sum().backward()
+torch._C._stash_obj_in_tls("lingering", None)
+"""
+
+
+def test_the_script_does_not_exit_while_autograd_s_thread_is_in_python(script):
+    assert launch(script(LATE_AUTOGRAD_THREAD)).succeeded().out == "released\n"
