@@ -114,7 +114,8 @@ def race(row: Row, field: Field, options: list[str], turns: int) -> None:
         ours.playing(network, options, row.arguments(OURS), turns * max(len(others), 1)) as play_ours,
     ):
         for other in others:
-            with other.playing(network, options, row.arguments(other.name), turns) as play:
+            # A daemon serves one job at a time.
+            with NETWORKS[row.network]() as own, other.playing(own, options, row.arguments(other.name), turns) as play:
                 for _ in range(turns):
                     play_ours()
                     play()

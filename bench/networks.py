@@ -1,6 +1,7 @@
 """Where the benchmarks' workers stand: on one machine, at the two ends of a slow link, or apart from the launcher."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ADDRESSES = "10.214.0.1", "10.214.0.2"
+NUMBERS = itertools.count()
 SHAPING = "root", "tbf", "rate", "1gbit", "burst", "512kb", "latency", "50ms"
 
 
@@ -44,7 +46,7 @@ def one_machine() -> Iterator[Network]:
 @contextlib.contextmanager
 def slow_link() -> Iterator[Network]:
     """It needs root."""
-    names = [f"meshwright-bench-{os.getpid()}-{side}" for side in "ab"]
+    names = [f"meshwright-bench-{os.getpid()}-{next(NUMBERS)}" for _ in ADDRESSES]
     with contextlib.ExitStack() as undo:
         for name in names:
             ip("netns", "add", name)
