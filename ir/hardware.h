@@ -65,8 +65,9 @@ struct Capabilities {
   bool channels_last = true;        // Its kernels keep images so.
   bool has_collectives = false;     // Its transport has its own, which pass round a ring.
   bool overlaps_recording = false;  // The script records a run during the one before, and takes no core from that.
-  bool joins_lookups = false;       // One kernel serves many tables.
   int matmul_tile = 0;  // Its matmuls compute squares of this side, while they load the next. 0 if they pack.
+  int64_t batched_bytes =
+      2 << 20;  // Of the rows that one kernel takes of several tables. A CPU keeps them in its cache.
   Link next_tier = {50e-6, 2e9, 0.5};  // The usual figures, which are a fast disk's for a CPU.
 
   bool operator==(const Capabilities&) const = default;

@@ -32,7 +32,7 @@ meshwright_library(kernels
           common/renumbering.cpp common/source_kernels.cpp common/table.cpp common/table_rows.cpp cpu/table_rows.cpp
           common/vocabulary.cpp cpu/aten_matmul.cpp cpu/attention.cpp cpu/fused.cpp cpu/target.cpp cpu/tuned.cpp
           cuda/attention.cpp cuda/formula_kernel.cpp cuda/formula_source.cpp cuda/fused.cpp cuda/fused_attention.cpp
-          cuda/lookups.cpp cuda/moves.cpp cuda/target.cpp
+          cuda/moves.cpp cuda/table_rows.cpp cuda/target.cpp
   USES native torch)
 # at::parallel_for is inline, and runs on one thread without this.
 set_source_files_properties(cpu/fused.cpp cpu/table_rows.cpp cpu/target.cpp PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
@@ -43,7 +43,7 @@ endif()
 
 set(embedded "")
 foreach(header ir/stretch.h kernels/common/philox.h kernels/cuda/common.cuh kernels/cuda/formula.cuh kernels/cuda/moves.cuh
-               kernels/cuda/lookups.cuh kernels/cuda/random.cuh)
+               kernels/cuda/random.cuh kernels/cuda/table_rows.cuh)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
   file(READ ${PROJECT_SOURCE_DIR}/${header} text)
   string(APPEND embedded "{\"${header}\", R\"header(${text})header\"},\n")

@@ -6,8 +6,8 @@ list(JOIN aten_names ",\n" aten_names)
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/aten_names.inc CONTENT "${aten_names}\n")
 
 meshwright_library(ops
-  SOURCES allowed_ops.cpp attention.cpp constants.cpp convolutions.cpp costs.cpp decomposer.cpp formula.cpp fused.cpp
-          graph_builder.cpp indexing.cpp layouts.cpp losses.cpp matrices.cpp micro_batches.cpp norms.cpp offloading.cpp offsets.cpp
-          pointwise.cpp
-          probe.cpp reductions.cpp registry.cpp routing.cpp rule.cpp rule_builder.cpp sources.cpp spatial.cpp
+  SOURCES allowed_ops.cpp attention.cpp batched.cpp constants.cpp convolutions.cpp costs.cpp decomposer.cpp formula.cpp
+          fused.cpp graph_builder.cpp indexing.cpp layouts.cpp losses.cpp matrices.cpp micro_batches.cpp norms.cpp
+          offloading.cpp offsets.cpp pointwise.cpp probe.cpp reductions.cpp registry.cpp routing.cpp rule.cpp
+          rule_builder.cpp sources.cpp spatial.cpp
   USES ir)

@@ -139,12 +139,6 @@ bool RowAccess::adds() const { return is<AddListedRows>(op); }
 ValueId RowAccess::rows() const { return adds() ? op.inputs.at(AddListedRows::kRows) : op.outputs.at(0); }
 
 void define_indexing(Registry& op) {
-  op(Embeddings::kName).traits({kPositional}).scratch([](const Plan& plan, const Op& lookups) {
-    int64_t bytes = Block::kAlignment;
-    for (size_t ids = 1; ids < lookups.inputs.size(); ids += 2)
-      bytes += Block::aligned(largest_bytes(plan, lookups.inputs[ids]));
-    return bytes;
-  });
   op(Embedding::kName).rule(einsum("ve,*->*e", {{0}})).traits({kLooksUp, kPositional});
   op(EmbeddingBackward::kName).rule(embedding_backward).traits({kPositional});
   op(TakeListedRows::kName).rule(einsum("ve,n->ne", {{0}})).traits({kLooksUp, kPositional});

@@ -10,12 +10,6 @@ struct Embedding : View {
   bool has_sparse_gradient() const { return op.arg<bool>(4); }
 };
 
-// (each one's table and indices in turn) -> each one's rows
-struct Embeddings : View {
-  static constexpr const char* kName = "meshwright::embeddings";
-  static constexpr size_t kMostTables = 32;
-};
-
 // (gradient, indices, rows, padding index, ...)
 struct EmbeddingBackward : View {
   static constexpr const char* kName = "aten::embedding_dense_backward";

@@ -44,9 +44,9 @@ Defining Registry::containing(std::string_view part) {
 const Registry& registry() {
   static const Registry& all = *[] {
     auto* made = new Registry();  // Names refer to it until the process ends.
-    for (const auto define : {define_attention, define_convolutions, define_fused, define_indexing, define_layouts,
-                              define_losses, define_matrices, define_norms, define_pointwise, define_reductions,
-                              define_sources, define_spatial, define_micro_batches}) {
+    for (const auto define : {define_attention, define_batched, define_convolutions, define_fused, define_indexing,
+                              define_layouts, define_losses, define_matrices, define_norms, define_pointwise,
+                              define_reductions, define_sources, define_spatial, define_micro_batches}) {
       define(*made);
     }
     return made;

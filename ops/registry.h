@@ -59,6 +59,7 @@ class Registry {
 const Registry& registry();
 
 void define_attention(Registry& op);
+void define_batched(Registry& op);
 void define_convolutions(Registry& op);
 void define_fused(Registry& op);
 void define_indexing(Registry& op);

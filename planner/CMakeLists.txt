@@ -9,8 +9,8 @@ meshwright_library(planner
           graph/repeats.cpp graph/unsorting.cpp graph/widening.cpp
           graph/widest_stretch.cpp lowering/absences.cpp lowering/offload.cpp lowering/accumulating_matmuls.cpp lowering/boxing.cpp
           lowering/carried_casts.cpp lowering/chunks.cpp lowering/loops.cpp lowering/draft.cpp lowering/draft_text.cpp lowering/fusion.cpp lowering/growth.cpp
-          lowering/lifetimes.cpp lowering/lookups.cpp lowering/narrowing.cpp lowering/recompute.cpp lowering/reorder.cpp
-          lowering/saved_chains.cpp lowering/schedule.cpp lowering/send_order.cpp lowering/small_updates.cpp
+          lowering/lifetimes.cpp lowering/narrowing.cpp lowering/recompute.cpp lowering/reorder.cpp
+          lowering/saved_chains.cpp lowering/schedule.cpp lowering/send_order.cpp lowering/small_updates.cpp lowering/tables.cpp
           lowering/views.cpp lowering/widenings.cpp memory/arena.cpp memory/blocks.cpp memory/folding.cpp
           memory/scratch.cpp planner.cpp stages/forward_order.cpp stages/phases.cpp stages/stages.cpp
           verify/verify.cpp verify/verify_memory.cpp verify/verify_order.cpp

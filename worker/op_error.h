@@ -17,13 +17,16 @@ class OpError : public Error {
 std::string text_of(const std::exception& error);
 wire::ErrorKind kind_of(const std::exception& error);
 
+// Throws the op's error, or that of the member at fault.
+[[noreturn]] void blame(const Op& op, const std::exception_ptr& cause);
+
 // Whatever the body throws becomes the op's error.
 template <class Body>
 void blaming(const Op& op, Body body) {
   try {
     body();
-  } catch (const std::exception& error) {
-    throw OpError(concat(op.name, " failed: ", text_of(error)), op.origin, kind_of(error));
+  } catch (const std::exception&) {
+    blame(op, std::current_exception());
   }
 }
 

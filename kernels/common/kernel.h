@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ir/plan.h"
+#include "ops/batched.h"
 #include "ops/fused.h"
 #include "ops/indexing.h"
 
@@ -75,7 +76,7 @@ struct KernelSpec {
 inline Kernel make_kernel(const KernelSpec& spec) { return spec.target.make_kernel(spec); }
 
 // Whether the op's kernel makes no results, but fills tensors that follow its inputs.
-inline bool fills_results(const Op& op) { return ops::is<ops::Fused>(op) || ops::is<ops::Embeddings>(op); }
+inline bool fills_results(const Op& op) { return ops::is<ops::Fused>(op) || ops::is<ops::Batched>(op); }
 
 // Whether PyTorch has a kernel on the target for an op, which is named with its overload.
 bool has_kernel(const std::string& name, const Target& target);

@@ -1,6 +1,7 @@
 #include "kernels/common/renumbering.h"
 
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/ones_like.h>
@@ -38,6 +39,15 @@ at::Tensor Renumbering::on_gpu(const at::Tensor& indices, std::optional<int64_t>
     result = at::where(within(held_[run]), indices.add(positions_[run] - held_[run].start), result);
   }
   return result;
+}
+
+// Adding a negative zero changes no number. Those are spread over the rows, so that a GPU's atomics do not queue up.
+void add_renumbered_rows(const at::Tensor& table, const at::Tensor& rows, const at::Tensor& terms,
+                         const at::Scalar& factor) {
+  const Steering into_scratch;
+  const at::Tensor is_absent = rows.eq(Renumbering::kElsewhere);
+  const at::Tensor anywhere = at::arange(rows.numel(), rows.options()).remainder_(table.size(0));
+  table.index_add_(0, at::where(is_absent, anywhere, rows), terms.masked_fill(is_absent.unsqueeze(1), -0.0), factor);
 }
 
 Shape shape_of_rows(const at::Tensor& table, const at::Tensor& ids) {

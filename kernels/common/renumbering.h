@@ -24,6 +24,10 @@ class Renumbering {
   Ints positions_;  // Of each run's start.
 };
 
+// `rows` are what a Renumbering gave.
+void add_renumbered_rows(const at::Tensor& table, const at::Tensor& rows, const at::Tensor& terms,
+                         const at::Scalar& factor);
+
 // The shape of the rows that the ids name in the table.
 Shape shape_of_rows(const at::Tensor& table, const at::Tensor& ids);
 

@@ -1,12 +1,9 @@
 // Reads and updates the listed rows of a table, of which a rank may hold only a part.
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones_like.h>
-#include <ATen/ops/where.h>
 #include <torch/library.h>
 
-#include "kernels/common/allocator.h"
 #include "kernels/common/renumbering.h"
 #include "kernels/common/table.h"
 #include "ops/indexing.h"
@@ -26,16 +23,11 @@ Kernel lookup_kernel(const KernelSpec& spec) {
   };
 }
 
-// Adding a negative zero changes no number. Those are spread over the rows, so that a GPU's atomics do not queue up.
 Kernel add_rows_kernel(const KernelSpec& spec) {
   return [renumber = Renumbering(spec.input(0), 0, spec.seat)](Tensors& in, Scalars) {
     const at::Tensor table = writable(std::move(in[0]));
-    const Steering into_scratch;
-    const at::Tensor rows = renumber(in[1], renumber.size());
-    const at::Tensor is_absent = rows.eq(Renumbering::kElsewhere);
-    const at::Tensor anywhere = at::arange(rows.numel(), rows.options()).remainder_(table.size(0));
-    return Tensors{
-        table.index_add_(0, at::where(is_absent, anywhere, rows), in[2].masked_fill(is_absent.unsqueeze(1), -0.0))};
+    add_renumbered_rows(table, renumber(in[1], renumber.size()), in[2], 1);
+    return Tensors{table};
   };
 }
 

@@ -141,8 +141,8 @@ BackendInfo cuda_backend() {
             return Capabilities{.fuses = tuned,
                                 .channels_last = tuned,
                                 .overlaps_recording = true,
-                                .joins_lookups = tuned,
                                 .matmul_tile = 64,
+                                .batched_bytes = 256 << 20,
                                 .next_tier = {20e-6, 20e9, 1}};
           }};
 }

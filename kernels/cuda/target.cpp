@@ -28,7 +28,7 @@ CudaTarget::CudaTarget(Gpu& gpu, bool tuned)
       table_(common_kernels()) {
   add_cuda_attention_kernels(table_, gpu);
   add_cuda_fused_kernels(table_, gpu);
-  add_cuda_lookup_kernels(table_, gpu);
+  add_cuda_table_row_kernels(table_, gpu);
 }
 
 Kernel CudaTarget::make_kernel(const KernelSpec& spec) const {

@@ -22,6 +22,6 @@ class CudaTarget final : public Target {
 
 void add_cuda_attention_kernels(KernelTable& table, Gpu& gpu);
 void add_cuda_fused_kernels(KernelTable& table, Gpu& gpu);
-void add_cuda_lookup_kernels(KernelTable& table, Gpu& gpu);
+void add_cuda_table_row_kernels(KernelTable& table, Gpu& gpu);
 
 }  // namespace meshwright

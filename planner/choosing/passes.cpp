@@ -18,7 +18,6 @@
 #include "planner/lowering/fusion.h"
 #include "planner/lowering/growth.h"
 #include "planner/lowering/lifetimes.h"
-#include "planner/lowering/lookups.h"
 #include "planner/lowering/loops.h"
 #include "planner/lowering/narrowing.h"
 #include "planner/lowering/offload.h"
@@ -27,6 +26,7 @@
 #include "planner/lowering/schedule.h"
 #include "planner/lowering/send_order.h"
 #include "planner/lowering/small_updates.h"
+#include "planner/lowering/tables.h"
 #include "planner/lowering/views.h"
 #include "planner/lowering/widenings.h"
 #include "planner/verify/verify.h"
@@ -86,12 +86,12 @@ void offload_draft(Lowering& lowering) {
   lowering.cannot_offload = offload(lowering.draft, memory, successors_in(lowering), lowering.costs, most_bytes);
 }
 
-void share_tables_exchanges(Lowering& lowering) {
+std::vector<bool> table_buffers(const Lowering& lowering) {
   const StepAnalysis& analysis = *lowering.decisions.analysis;
   std::vector<bool> serves_table;
   for (const ValueId value : lowering.draft.values)
     serves_table.push_back(value != kNoValue && analysis.tables.table_of(analysis.provenance[value].maker) >= 0);
-  share_exchanges(lowering.draft, serves_table);
+  return serves_table;
 }
 
 void schedule_draft(Lowering& lowering) {
@@ -163,11 +163,11 @@ std::span<const LoweringPass> lowering_passes() {
       {"narrow_results", kDraft, fusing, [](L& l) { narrow_results(l.draft); }},
       {"postpone_conversions", kDraft, when_tight, [](L& l) { postpone_conversions(l.draft); }},
       {"hoist_updates", kDraft, always, [](L& l) { hoist_updates(l.draft, l.is_tight()); }},
-      {"share_exchanges", kDraft, has_tables, share_tables_exchanges},
+      {"share_exchanges", kDraft, has_tables, [](L& l) { share_exchanges(l.draft, table_buffers(l)); }},
       {"join_small_updates", kDraft, fusing, [](L& l) { join_small_updates(l.draft); }},
       {"offload", kDraft, [](const L& l) { return l.decisions.memory.offloads(); }, offload_draft},
-      {"join_lookups", kDraft, [](const L& l) { return l.can().joins_lookups && has_tables(l) && !l.is_tight(); },
-       [](L& l) { join_lookups(l.draft); }},
+      {"batch_tables", kDraft, [](const L& l) { return fusing_unless_tight(l) && has_tables(l); },
+       [](L& l) { batch_tables(l.draft, table_buffers(l), l.can().batched_bytes); }},
       {"grow_in_place", kDraft, [](const L& l) { return l.conditions.sizes_vary || l.is_tight(); },
        [](L& l) { grow_in_place(l.draft, l.step().parts[l.part].inputs); }},
       {"resolve_views", kDraft, always, [](L& l) { resolve_views(l.draft, l.costs, l.can().channels_last); }},

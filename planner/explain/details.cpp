@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "ops/batched.h"
 #include "ops/constants.h"
 #include "ops/fused.h"
 #include "ops/layouts.h"
@@ -52,6 +53,10 @@ std::vector<ModuleOps> list_by_module(const SegmentPlan& segment, const std::vec
     for (size_t position = 0; position < stage.instructions.size(); ++position) {
       const auto* compute = std::get_if<Compute>(&stage.instructions[position].action);
       if (compute == nullptr || ops::is<ops::Copy>(compute->op)) continue;
+      if (const auto batch = ops::as<ops::Batched>(compute->op)) {
+        for (const Op& member : batch->members()) describe(member, stage, " (batched)");
+        continue;
+      }
       auto remarks = [&](bool fused) {
         return remarks_on(plan, compute->op, fused, constants.group_of[position] >= 0);
       };

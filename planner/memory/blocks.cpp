@@ -4,6 +4,7 @@
 #include <map>
 
 #include "ir/strides.h"
+#include "ops/batched.h"
 #include "ops/fused.h"
 #include "ops/layouts.h"
 #include "planner/memory/folding.h"
@@ -88,6 +89,9 @@ class BlockAssigner {
     for (const BufferId output : op.outputs) {
       const auto old = hints_.replaces.find(output);
       if (old != hints_.replaces.end()) overwrite(old->second, output);
+    }
+    if (const auto batch = ops::as<ops::Batched>(op); batch && batch->kind() == ops::Batched::Kind::kAdd) {
+      for (const Op& member : batch->members()) overwrite(member.inputs[0], member.outputs[0]);
     }
     const std::optional<ops::Fused> fused = ops::as<ops::Fused>(op);
     for (int64_t member = 0; fused && member < fused->members(); ++member) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ir/channels_last.h"
+#include "ops/batched.h"
 #include "ops/fused.h"
 #include "ops/indexing.h"
 #include "ops/matrices.h"
@@ -123,10 +124,12 @@ void check_layouts(const Site& at, const Compute& compute) {
   if (ops::has_offloaded_operands(at.plan, op)) check_offloaded(at, op);
   if (const auto grouped = ops::as<ops::Grouped>(op)) check_routing(at, *grouped);
   if (const auto access = ops::as<ops::RowAccess>(op)) check_routing(at, *access);
-  if (ops::is<ops::Embeddings>(op)) {
-    at.expect(op.inputs.size() == 2 * op.outputs.size(), op.name, " needs a table and ids for each result");
-    for (size_t table = 0; table < op.outputs.size(); ++table)
-      check_layouts(at, op, std::span(op.inputs).subspan(2 * table, 2), std::span(op.outputs).subspan(table, 1));
+  if (const auto batch = ops::as<ops::Batched>(op)) {
+    for (const Op& member : batch->members()) {
+      at.expect(ops::Batched::kind_of(at.plan.buffers, member) && !ops::routed_axis(at.plan.buffers, member), op.name,
+                " cannot have ", member.name, " with these operands as a member");
+      check_layouts(at, member, member.inputs, member.outputs);
+    }
     return;
   }
   const std::optional<ops::Fused> fused = ops::as<ops::Fused>(op);

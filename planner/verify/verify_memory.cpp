@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "ops/batched.h"
 #include "ops/fused.h"
 #include "ops/layouts.h"
 
@@ -122,6 +123,12 @@ class MemoryChecker {
     if (compute.view && !is_here(op.outputs.at(0))) return;
     if (compute.view) return void(homes_[instance(op.outputs.at(0))] = share(homes_.at(instance(op.inputs.at(0)))));
     if (has(op, Trait::kAccumulates) && micro_batch() > 0) return;
+    if (const auto batch = ops::as<ops::Batched>(op); batch && batch->kind() == ops::Batched::Kind::kAdd) {
+      for (const Op& member : batch->members()) {
+        if (is_here(member.outputs.at(0))) claim(member.outputs[0], std::span(member.inputs).first(1));
+      }
+      return;
+    }
     const bool writes_first = overwrites_first_input(op);
     const size_t overwritable =
         ops::is<ops::Fused>(op) ? op.inputs.size() : std::min<size_t>(op.inputs.size(), writes_first ? 1 : 0);

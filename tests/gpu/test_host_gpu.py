@@ -133,6 +133,15 @@ def test_tables_lie_on_gpus_in_each_way(name, settings, tables, tmp_path):
     assert tables in launch("--cluster", cluster, *words, *file, **on(2, ONE_QUEUE)).succeeded().out
 
 
+def test_one_kernel_serves_many_tables_on_a_gpu(taps):
+    models = HERE.parent / "planner" / "table_models.py"
+    launch(models, "bags", **on(1), **taps).succeeded()
+    assert run_dry(taps["commands"] / "0.orders", 90)["failures"] == []
+    command = PROGRAMS / "sanitized_kernels", taps["commands"] / "0.orders"
+    subprocess.run(command, check=True, timeout=LIMIT_S, **on(1, SANITIZERS, {"LD_PRELOAD": ""}))
+    assert "in the table 'tables.3'" in launch(models, "bad_id", **on(1, BLOCKING)).err
+
+
 OFFLOADED = HERE.parent / "planner" / "offloaded_models.py"
 
 

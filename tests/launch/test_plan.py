@@ -44,7 +44,7 @@ def test_what_each_pass_leaves_is_written_in_the_order_that_the_docs_give(script
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "internals" / "passes.md").read_text(), re.M)
     assert listed == re.findall(r'\{"(\w+)",', (ROOT / "planner" / "choosing" / "passes.cpp").read_text())
     for_want_of_memory = {"chunk_stretches", "postpone_conversions", "offload", "grow_in_place", "form_loops"}
-    left_out = for_want_of_memory | {"share_exchanges", "join_lookups"}
+    left_out = for_want_of_memory | {"share_exchanges", "batch_tables"}
     assert written == ["recorded", *(name for name in listed if name not in left_out)]
     assert "aten::tanh(" in files[0].read_text()
     assert "\nblock 0 " in files[-1].read_text()

@@ -66,7 +66,6 @@ std::vector<PassText> texts_of_case(std::string_view given) {
   in.flag("recompute", recomputes);
   in.flag("chunks", chunks);
   in.flag("offload", offloads);
-  in.flag("joins", hardware.capabilities.joins_lookups);
   in.end_line();
   if (offloads) pins.offload = Offload::kAlways;
   if (chunks) pins.micro_batches.reset();

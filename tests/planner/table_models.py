@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,41 @@ def uneven():
 def narrow():
     """A batch has 65,536 ids, of which 30 differ."""
     compare(Recommender([(1_000_000, 1)], 1 << 16, 30).double(), 3, partial(torch.optim.SGD, lr=0.1))
+
+
+class Bags(nn.Module):
+    """Pairs of tables that are pooled alike, with other sizes and widths. Some have fewer rows than a batch has ids."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = [(3, 8), (500, 5), (40, 1), (2000, 16), (7, 3), (90, 12)]
+        kinds = [{"mode": "sum"}, {"mode": "mean", "padding_idx": 1}, {"mode": "sum", "padding_idx": 0}]
+        self.tables = nn.ModuleList(
+            nn.EmbeddingBag(*shape, sparse=True, **kinds[index // 2]) for index, shape in enumerate(shapes)
+        )
+        self.register_buffer("top", torch.randn(sum(width for _, width in shapes), 64))
+
+    def batch(self):
+        return torch.stack([(torch.rand(24, 4) ** 2 * table.num_embeddings).int() for table in self.tables])
+
+    def forward(self, ids):
+        rows = [table(ids[index, :, : 1 + index % 4]) for index, table in enumerate(self.tables)]
+        return (torch.cat(rows, 1) @ self.top).mul(0.1).sin().mean()
+
+
+def bags():
+    compare(Bags())
+    print("batched:", *set(re.findall(r"^  (?:backward)? +(\w+) .*batched", mw.last_plan().details, re.M)))
+    compare(Bags().double(), optimizer=partial(torch.optim.SparseAdam, lr=0.05))
+    torch.use_deterministic_algorithms(True)
+    compare(Bags(), optimizer=partial(torch.optim.SGD, lr=5))
+
+
+def bad_id():
+    model = Bags().to("mesh")
+    ids = model.batch()
+    ids[3, 5, 0] = 2000
+    model(ids.to("mesh")).item()
 
 
 def empty_page_cache():

@@ -29,6 +29,19 @@ def test_many_tables_lie_whole_on_single_ranks_and_share_their_exchanges(ranks):
     assert all(rank["weight_bytes"] // table == 6 // ranks for rank in outcome.report["ranks"])
 
 
+@pytest.mark.parametrize(("ranks", "settings"), [(1, ""), (2, "parallel.data=2"), (3, "parallel.random_plan=4")])
+def test_one_kernel_serves_many_tables(ranks, settings):
+    outcome = train("bags", ranks, settings)
+    if ranks == 1:
+        each = "embedding index_add index_select distinct add_rows take_rows"
+        assert set(re.findall(r"^batched: (.*)", outcome.out, re.M)[0].split()) == set(each.split())
+
+
+def test_an_id_out_of_range_names_its_own_table_among_those_of_one_kernel():
+    outcome = launch(MODELS, "bad_id")
+    assert re.search(r"IndexError.* it is 2000, and the size is 2000.*in the table 'tables.3'", outcome.err, re.S)
+
+
 def test_whole_tables_count_against_the_limit_of_their_own_rank_alone():
     outcome = train("many", 3, "parallel.data=3 memory.limit=20MiB")  # With Adagrad's state they take 29 MiB.
     assert line("tables", outcome) == "6 whole on one rank"

@@ -55,6 +55,8 @@ inline float pow(float x, float y) { return __builtin_powf(x, y); }
 inline double pow(double x, double y) { return __builtin_pow(x, y); }
 inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
+template <class Real>
+void atomicAdd(Real* sum, Real term) { *sum += term; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned cvt_rn_bf16x2_f32(float value) {
   const unsigned bits = __builtin_bit_cast(unsigned, value);

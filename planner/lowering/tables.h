@@ -8,8 +8,8 @@ namespace meshwright {
 // no rank waits between its tables. `serves_table` is by buffer.
 void share_exchanges(Draft& draft, const std::vector<bool>& serves_table);
 
-// Makes one op of the forward pass's lookups in several tables. The views and transfers that bring their ids move ahead
-// of it.
-void join_lookups(Draft& draft);
+// Lets the tables advance side by side, and makes one op of those of their ops that are then alike: lookups, pooling,
+// formulas and updates. A batch is full once its rows take `most_bytes`.
+void batch_tables(Draft& draft, const std::vector<bool>& serves_table, int64_t most_bytes);
 
 }  // namespace meshwright
