@@ -5,7 +5,8 @@ meshwright_library(daemon
   PRIVATE spdlog::spdlog)
 
 add_executable(meshwrightd main.cpp)
-target_link_libraries(meshwrightd PRIVATE meshwright_daemon CLI11::CLI11 spdlog::spdlog)
+# The planner makes and drops many small objects, and takes over half as long again on the C library's malloc.
+target_link_libraries(meshwrightd PRIVATE meshwright_daemon CLI11::CLI11 PkgConfig::TCMALLOC spdlog::spdlog)
 meshwright_rpath(meshwrightd ${PMIX_LINK_LIBRARIES})
 install(TARGETS meshwrightd DESTINATION meshwright/bin)
 install(FILES meshwrightd.service DESTINATION meshwright)

@@ -1,6 +1,5 @@
 #include "daemon/daemon.h"
 
-#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -183,7 +182,7 @@ void Daemon::end_job(const std::string& job, const std::string& state, std::func
     if (ended_.size() > kMostEndedJobs) ended_.pop_front();
     ++jobs_served_;
     jobs_.erase(job);
-    malloc_trim(0);
+    options_.release_memory();
     leases_.leave(job);
     grant_leases();
     if (done) done();

@@ -22,6 +22,7 @@ class Daemon {
     Permissions permissions;
     std::string owner;         // A launcher that gives it may do all that this daemon's user may.
     bool serves_once = false;  // It stops the loop when its first launcher has gone, or if none comes.
+    std::function<void()> release_memory = [] {};  // Gives the system back what a job has freed.
   };
 
   Daemon(EventLoop& loop, Options options);

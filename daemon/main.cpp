@@ -1,5 +1,5 @@
 #include <fcntl.h>
-#include <malloc.h>
+#include <gperftools/malloc_extension.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -87,10 +87,6 @@ int serve(int argc, char** argv) {
   spdlog::set_default_logger(spdlog::stderr_logger_mt("meshwrightd"));
   spdlog::set_level(spdlog::level::from_str(level));
   std::signal(SIGPIPE, SIG_IGN);
-  // Inputs pass through in buffers that should be reused, not mapped and faulted in afresh.
-  constexpr int kKeptBytes = 32 << 20;
-  mallopt(M_MMAP_THRESHOLD, kKeptBytes);
-  mallopt(M_TRIM_THRESHOLD, 4 * kKeptBytes);
 
   EventLoop loop;
   // Slurm warns every process of a job, and the script needs its workers to save. Slurm's SIGKILL follows.
@@ -105,6 +101,7 @@ int serve(int argc, char** argv) {
   options.op_libraries = find_op_libraries(op_libraries);
   options.endpoint = Endpoint::parse(address);
   options.serves_once = !starter.empty();
+  options.release_memory = [] { MallocExtension::instance()->ReleaseFreeMemory(); };
   Subscription input;
   if (starter.empty()) {
     options.secret = Secret::read(secret_file.empty() ? default_secret_file().string() : secret_file);
