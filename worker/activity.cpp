@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/event_loop.h"
+#include "worker/routing/peer_wait.h"
 
 namespace meshwright {
 namespace {
@@ -103,13 +104,14 @@ wire::RankStateT Activity::state() {
   const std::lock_guard lock(mutex_);
   const int64_t before = std::exchange(used_nanoseconds_, nanoseconds_on(worker_clock_));
   const int64_t all_before = std::exchange(all_used_nanoseconds_, nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID));
-  const bool waits = stage_ != nullptr && waits_for_peers(instruction_, true);
+  const int64_t changes = PeerWait::changes();
+  const bool waits = stage_ != nullptr && (waits_for_peers(instruction_, true) || changes % 2 == 1);
   // An op may take any time, and gets further for as long as it takes the processor.
   const bool computes = stage_ != nullptr && !waits &&
                         (before != used_nanoseconds_ || all_used_nanoseconds_ - all_before > kLeastWorkInTick);
   progress_ += computes ? 1 : 0;
   wire::RankStateT state;
-  state.progress = progress_;
+  state.progress = progress_ + changes;
   state.messages = messages_;
   state.doing = wire::Doing::Computing;
   if (stage_ != nullptr) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include "ir/elements.h"
+#include "worker/routing/peer_wait.h"
 
 namespace meshwright {
 
@@ -32,6 +33,7 @@ void Copies::equalise(const Buffer& buffer, const at::Tensor& piece) {
       const at::Tensor scratch =
           at::empty(static_cast<int64_t>(route->scratch_bytes()), part.options().dtype(at::kByte));
       auto* bytes = static_cast<std::byte*>(part.data_ptr());
+      const PeerWait waiting;
       queues_.wait(queues_.submit({route, {{bytes}, {bytes}, static_cast<std::byte*>(scratch.data_ptr())}}, false));
     }
   }

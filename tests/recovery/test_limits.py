@@ -7,7 +7,7 @@ import time
 
 import pytest
 from faults import TRAINEE, assert_as_undisturbed, settings, wedge, workers_of
-from jobs import descendants, launch
+from jobs import descendants, launch, slow_cluster
 from watching import eventually, watched
 
 IMPATIENT = settings(recovery__timeout="2s", recovery__stall_timeout="1s")
@@ -55,6 +55,38 @@ def test_a_stall_gives_each_ranks_instruction_and_names_the_one_that_has_not_arr
     assert outcome.code == 1
     assert re.search(rf"\n  rank {rank} on \S+ (is stuck in|has not taken|handles)", outcome.err)
     assert re.search(rf"\n  rank {1 - rank} on \S+ (waits in .*(instruction \d+ of|last)|has done all)", outcome.err)
+
+
+ROUTING = """
+import sys, meshwright, torch
+table = torch.nn.Embedding(1_000_000, 1, sparse=True).double().to("mesh")
+top = torch.nn.Linear(1, 512).double().to("mesh")
+optimizer = torch.optim.SGD([table.weight, *top.parameters()], 0.1)
+def step():
+    optimizer.zero_grad()
+    rows = table(torch.randint(30, (1 << 16,)).mul(7919).to("mesh"))
+    top(rows).tanh().sum().backward()
+    optimizer.step()
+    torch.accelerator.synchronize()
+for _ in range(3):
+    step()
+print(meshwright.last_plan().summary, "ready", flush=True)
+sys.stdin.read()
+step()
+"""
+
+
+def test_waiting_for_routed_rows_is_no_progress(script, tmp_path):
+    keys = settings(parallel__data=3, parallel__zero=3, recovery__stall_timeout="2s", recovery__max_restarts=0)
+    with watched("--cluster", slow_cluster(tmp_path, 1e7), "--devices-per-node", 3, *keys, script(ROUTING)) as job:
+        job.await_text(job.out, "ready")
+        assert "ids are routed" in job.out.text
+        victim = workers_of(job)[1]
+        rank = int(victim.environ()["MESHWRIGHT_WORKER_RANK"])
+        assert wedge(victim)
+        outcome = job.finish()
+    assert re.search(rf"no rank has made progress for 2 s, and rank {rank} on \S+ has not arrived", outcome.err)
+    assert re.search(r"waits in aten::embedding", outcome.err)
 
 
 def test_one_op_may_take_longer_than_the_stall_timeout(script):

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/routing.h"
+#include "worker/routing/peer_wait.h"
 
 namespace meshwright {
 namespace {
@@ -51,6 +52,7 @@ void Router::exchange(const Tensors& sources, const std::vector<Run>& sent, cons
   }
   const auto route = std::make_shared<const Route>(Boxing::kActivationLane, outgoing, incoming);
   figures_.sent_bytes += static_cast<int64_t>(route->sent_bytes());
+  const PeerWait waiting;
   queues_.wait(queues_.submit({route, std::move(memory)}, false));
 }
 
@@ -62,7 +64,10 @@ std::vector<Router::Round> Router::agree_on_rounds(const at::Tensor& ends) {
   for (int64_t place = 0; place < places; ++place) each.push_back({place, 1});
   at::Tensor all = at::empty({places, places}, ends.options());
   exchange({ends.unsqueeze(0)}, std::vector(places, Run{0, 1}), {all}, each);
-  all = all.cpu();
+  {
+    const PeerWait waiting;  // On a GPU the exchange has only been queued.
+    all = all.cpu();
+  }
   const auto ends_at = all.accessor<int64_t, 2>();
 
   std::vector<Round> rounds;
