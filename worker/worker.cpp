@@ -228,7 +228,6 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   WorkerObserver witness(activity_, *backend_, executor.stage(), saver_, tracer.get(), ahead);
   activity_.begin_run();
   store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars), witness);
-  activity_.leave_run();
   if (tracer) spans_left_ -= tracer->span_count();
 
   // The last figure should outlive the model.
@@ -250,7 +249,10 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
     totals_.cache_misses = offloader_->figures().misses;
     totals_.prefetched_rows = offloader_->figures().prefetched;
   }
-  if (is_asynchronous) ahead.allow_reads();
+  if (is_asynchronous) {
+    activity_.leave_run();  // A read may sleep until the device has got there.
+    ahead.allow_reads();
+  }
   auto done = [this, tracer, last = spans_left_ <= 0, totals = totals_, waiting = witness.take_waiting_time()](
                   double seconds, double idle) mutable {
     activity_.end_run();
@@ -262,6 +264,7 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   };
   auto failed = [this](const std::exception& error) { link_.send(Message(failure_after_news(error), rank_)); };
   backend_->end_run({done, failed});
+  activity_.leave_run();  // Until here a thread that stands still is stuck, and waits for nobody.
 }
 
 }  // namespace meshwright
