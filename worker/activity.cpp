@@ -8,7 +8,8 @@
 namespace meshwright {
 namespace {
 
-constexpr int64_t kMostMeasuringTicks = std::chrono::seconds(30) / kTick;
+// For work whose use of the processor may as well be a wait for a stuck peer.
+constexpr int64_t kMostTicksInDoubt = std::chrono::seconds(30) / kTick;
 
 // The heartbeat and the polling of transfers take less of the processor than this, and an op's threads more.
 constexpr int64_t kLeastWorkInTick = std::chrono::nanoseconds(kTick).count() / 4;
@@ -62,6 +63,7 @@ void Activity::count_message() {
 
 void Activity::advance() {
   const std::lock_guard lock(mutex_);
+  ticks_in_op_ = 0;
   ++progress_;
 }
 
@@ -70,8 +72,9 @@ void Activity::set_saving(bool saving) {
   saves_ += saving ? 1 : -1;
 }
 
-void Activity::begin_run() {
+void Activity::begin_run(bool is_asynchronous) {
   const std::lock_guard lock(mutex_);
+  is_asynchronous_ = is_asynchronous;
   ++unfinished_runs_;
 }
 
@@ -80,6 +83,7 @@ void Activity::reach(const Stage& stage, const Instruction* instruction, int mic
   stage_ = &stage;
   instruction_ = instruction;
   micro_batch_ = micro_batch;
+  ticks_in_op_ = 0;
   ++progress_;
 }
 
@@ -105,7 +109,10 @@ wire::RankStateT Activity::state() {
   const int64_t before = std::exchange(used_nanoseconds_, nanoseconds_on(worker_clock_));
   const int64_t all_before = std::exchange(all_used_nanoseconds_, nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID));
   const int64_t changes = PeerWait::changes();
-  const bool waits = stage_ != nullptr && (waits_for_peers(instruction_, true) || changes % 2 == 1);
+  // A GPU's driver spins while an op waits for the device, or for room in its queue. Compiling looks the same, but
+  // ends.
+  const bool waits_for_device = is_asynchronous_ && ++ticks_in_op_ > kMostTicksInDoubt;
+  const bool waits = stage_ != nullptr && (waits_for_peers(instruction_, true) || changes % 2 == 1 || waits_for_device);
   // An op may take any time, and gets further for as long as it takes the processor.
   const bool computes = stage_ != nullptr && !waits &&
                         (before != used_nanoseconds_ || all_used_nanoseconds_ - all_before > kLeastWorkInTick);
@@ -122,7 +129,7 @@ wire::RankStateT Activity::state() {
   } else if (unfinished_runs_ > 0 || message_ == wire::Body::Measure || message_ == wire::Body::Configure) {
     state.doing = wire::Doing::Waiting;
     // Measuring has no instructions either, but a rank that waits in it for a stuck peer takes the processor too.
-    if (message_ == wire::Body::Measure) state.progress += std::min(++measuring_ticks_, kMostMeasuringTicks);
+    if (message_ == wire::Body::Measure) state.progress += std::min(++measuring_ticks_, kMostTicksInDoubt);
     state.text = unfinished_runs_ > 0 ? "waits for its device or its peers" : "is meeting the other ranks";
   } else if (message_ != wire::Body::NONE) {
     // Such work has no instructions to count, so it progresses for as long as it takes the processor.

@@ -28,7 +28,7 @@ class Activity {
 
   void set_saving(bool saving);
 
-  void begin_run();
+  void begin_run(bool is_asynchronous);
   // Null for the wait that ends a run.
   void reach(const Stage& stage, const Instruction* instruction, int micro_batch);
   // The worker's thread is done with the run. A GPU may still be at work.
@@ -44,6 +44,8 @@ class Activity {
   wire::Body message_ = wire::Body::NONE;
   int64_t messages_ = 0;
   int64_t measuring_ticks_ = 0;
+  int64_t ticks_in_op_ = 0;
+  bool is_asynchronous_ = false;
   int saves_ = 0;
   int unfinished_runs_ = 0;
   const Stage* stage_ = nullptr;

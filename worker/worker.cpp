@@ -226,7 +226,7 @@ void Worker::run(const wire::RunT& run, Executor& executor, bool is_first) {
   const bool is_asynchronous = backend_->target().can.is_asynchronous;
   LookAhead ahead({rank_, link_, inbox_, activity_, shared_inputs_, offloader_.get(), is_asynchronous}, run, executor);
   WorkerObserver witness(activity_, *backend_, executor.stage(), saver_, tracer.get(), ahead);
-  activity_.begin_run();
+  activity_.begin_run(is_asynchronous);
   store_.run(executor, run.inputs, run.outputs, from_wire(run.scalars), witness);
   if (tracer) spans_left_ -= tracer->span_count();
 

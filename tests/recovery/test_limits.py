@@ -7,6 +7,7 @@ import time
 
 import pytest
 from faults import TRAINEE, assert_as_undisturbed, settings, wedge, workers_of
+from gpu.host_gpu import PROGRAMS, host_gpus
 from jobs import descendants, launch, slow_cluster
 from watching import eventually, watched
 
@@ -87,6 +88,33 @@ def test_waiting_for_routed_rows_is_no_progress(script, tmp_path):
         outcome = job.finish()
     assert re.search(rf"no rank has made progress for 2 s, and rank {rank} on \S+ has not arrived", outcome.err)
     assert re.search(r"waits in aten::embedding", outcome.err)
+
+
+REDUCING = """
+import sys, meshwright as mw, torch
+rows = mw.pin(torch.eye(8).cuda(), mw.Split(0))
+def step():
+    whole = mw.pin(mw.pin(rows + 1e-3, mw.Split(0)), mw.Broadcast())
+    print(torch.linalg.inv(whole).sum().item(), flush=True)
+for _ in range(3):
+    step()
+print("ready", flush=True)
+sys.stdin.read()
+step()
+"""
+
+
+@pytest.mark.skipif(not (PROGRAMS / "host_gpu").exists(), reason="PyTorch has no CUDA")
+def test_an_op_that_waits_for_its_gpu_is_no_progress(script):
+    keys = settings(recovery__stall_timeout="5s", recovery__max_restarts=0)
+    with watched(*keys, script(REDUCING), measures=True, env=os.environ | host_gpus("H100,H100")) as job:
+        job.await_text(job.out, "ready")
+        victim = workers_of(job)[1]
+        rank = int(victim.environ()["MESHWRIGHT_WORKER_RANK"])
+        assert wedge(victim)
+        outcome = job.finish()
+    assert re.search(rf"no rank has made progress for 5 s, and rank {rank} on \S+ has not arrived", outcome.err)
+    assert re.search(rf"\n  rank {1 - rank} on \S+ waits in aten::", outcome.err)
 
 
 def test_one_op_may_take_longer_than_the_stall_timeout(script):

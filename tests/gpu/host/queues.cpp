@@ -55,20 +55,24 @@ Ticket enqueue(cudaStream_t stream, std::function<void()> work) {
   return state.last;
 }
 
+void spin_until(const Ticket& ticket) {
+  while (ticket.wait_for(std::chrono::milliseconds(10)) == std::future_status::timeout) continue;
+}
+
 void finish(cudaStream_t stream) {
   std::unique_lock lock(scheduler.mutex);
   const auto state = scheduler.streams.find(stream);
   if (state == scheduler.streams.end()) return;
   const Ticket last = state->second.last;
   lock.unlock();
-  last.wait();
+  spin_until(last);
 }
 
 void finish_all() {
   std::unique_lock lock(scheduler.mutex);
   const std::map<cudaStream_t, StreamState> streams = scheduler.streams;
   lock.unlock();
-  for (const auto& entry : streams) entry.second.last.wait();
+  for (const auto& entry : streams) spin_until(entry.second.last);
 }
 
 bool launches_block() {

@@ -14,6 +14,8 @@ using Ticket = std::shared_future<void>;
 cudaStream_t open_stream();
 // The work may touch the GPU's memory.
 Ticket enqueue(cudaStream_t stream, std::function<void()> work);
+// A thread that waits in CUDA's driver keeps using the processor.
+void spin_until(const Ticket& ticket);
 void finish(cudaStream_t stream);
 // A kernel's first load does this, and so does freeing memory.
 void finish_all();

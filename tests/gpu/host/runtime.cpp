@@ -99,7 +99,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   }
   if (to < first + bytes && from < static_cast<char*>(to) + bytes) return cudaErrorInvalidValue;
   const Ticket copied = enqueue(stream, [=] { std::memcpy(to, from, bytes); });
-  if (space_of(to) == Space::kPageable) copied.wait();
+  if (space_of(to) == Space::kPageable) spin_until(copied);
   return cudaSuccess;
 }
 cudaError_t cudaMemsetAsync(void* start, int byte, size_t bytes, cudaStream_t stream) {
