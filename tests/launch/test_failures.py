@@ -87,7 +87,8 @@ def test_a_dead_daemon_is_named_and_ends_the_job(script, daemon):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
 def test_nothing_outlives_the_launcher(script, number):
     stray = "import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)"
-    with running("--nodes", 2, script(stray + ENDLESS_TRAINING)) as launcher:
+    # Under nohup the launcher would inherit an ignored SIGHUP, and rightly go on.
+    with running("--nodes", 2, script(stray + ENDLESS_TRAINING), prefix=["env", "--default-signal=HUP"]) as launcher:
         processes = descendants(launcher)
         folders = [Path(p.environ()["PMIX_SERVER_TMPDIR"]) for p in descendants(launcher, "meshwright-worker")]
         assert len(processes) == 7  # Two daemons and their workers, the script, its keeper and its child.
