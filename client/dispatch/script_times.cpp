@@ -24,20 +24,20 @@ constexpr size_t kMostLines = 3;
 
 struct Wording {
   const char* name;
-  const char* place;
   const char* advice;
 };
 
 // By cause.
 constexpr std::array kWordings = {
-    Wording{"reads", "at",
+    Wording{"reads",
             "Each read waits for the workers, and then they wait for the script. Add up values on the device, and read "
             "them every so many steps."},
-    Wording{"new plans", "at", "Each new shape is planned. Pad the inputs to a few fixed sizes."},
-    Wording{"recording", "at", "The step is too small for its number of ops. Use a larger batch, or torch.compile."},
-    Wording{"inputs", "at",
-            "Load batches in DataLoader workers, send them in a narrow type, or keep the data on the device."},
-    Wording{"its own code", "before", "Profile that code, or move it to another process."}};
+    Wording{"new plans", "Each new shape is planned. Pad the inputs to a few fixed sizes."},
+    Wording{"recording", "The step is too small for its number of ops. Use a larger batch, or torch.compile."},
+    Wording{"inputs",
+            "Profile the code that makes them, send them in a narrow type, keep the data on the device, or load "
+            "batches in DataLoader workers."},
+    Wording{"its own code", "Profile that code, or move it to another process."}};
 
 template <class Key>
 std::vector<std::pair<Key, Duration>> longest_first(const std::map<Key, Duration>& times) {
@@ -53,24 +53,25 @@ ScriptTimes& ScriptTimes::of_process() {
   return times;
 }
 
-void ScriptTimes::add(Cause cause, Line line, Clock::time_point now) {
+void ScriptTimes::add(Cause cause, Place place, Clock::time_point now) {
   Duration time = now - std::exchange(last_, now);
   for (const auto& [other, part] : std::exchange(aside_, {})) {
-    latest_[{other, line}] += std::min(part, time);
+    latest_[{other, {place.line}}] += std::min(part, time);
     time -= std::min(part, time);
   }
-  latest_[{cause, line}] += time;
+  latest_[{cause, place}] += time;
 }
 
-void ScriptTimes::reach(Line line) {
+void ScriptTimes::reach(Line line, Cause earlier) {
   const std::lock_guard lock(mutex_);
   const Clock::time_point now = Clock::now();
-  add(now - last_ > kLongestRecording ? Cause::kOwnCode : Cause::kRecording, line, now);
+  const bool is_long = now - last_ > kLongestRecording;
+  add(is_long ? earlier : Cause::kRecording, {line, is_long}, now);
 }
 
 void ScriptTimes::charge(Cause cause, Line line) {
   const std::lock_guard lock(mutex_);
-  add(cause, line, Clock::now());
+  add(cause, {line}, Clock::now());
 }
 
 void ScriptTimes::set_aside(Cause cause, Duration time) {
@@ -89,13 +90,13 @@ void ScriptTimes::end_step() {
 std::string ScriptTimes::explain(bool loads_on_nodes) const {
   Duration total{1};
   std::map<Cause, Duration> causes;
-  std::map<Cause, std::map<Line, Duration>> lines;
+  std::map<Cause, std::map<Place, Duration>> lines;
   const std::lock_guard lock(mutex_);
   for (const Times* times : {&earlier_, &latest_}) {
     for (const auto& [key, time] : *times) {
       total += time;
       causes[key.first] += time;
-      if (key.second.file != nullptr) lines[key.first][key.second] += time;
+      if (key.second.line.file != nullptr) lines[key.first][key.second] += time;
     }
   }
   auto percent = [&](Duration time) { return (100 * time + total / 2) / total; };
@@ -105,10 +106,10 @@ std::string ScriptTimes::explain(bool loads_on_nodes) const {
     if (percent(time) < kLeastPercent) break;
     const Wording& wording = kWordings.at(static_cast<size_t>(cause));
     std::vector<std::string> places;
-    for (const auto& [line, part] : longest_first(lines[cause])) {
+    for (const auto& [place, part] : longest_first(lines[cause])) {
       if (places.size() == kMostLines || (!places.empty() && percent(part) < kLeastPercent)) break;
-      const std::string file = printable(std::filesystem::path(*line.file).filename().string());
-      places.push_back(concat(percent(part), "% ", wording.place, ' ', file, ':', line.number));
+      const std::string file = printable(std::filesystem::path(*place.line.file).filename().string());
+      places.push_back(concat(percent(part), place.before ? "% before " : "% at ", file, ':', place.line.number));
     }
     parts.push_back(
         concat(wording.name, ' ', percent(time), '%', places.empty() ? "" : concat(" (", join(places, ", "), ')')));

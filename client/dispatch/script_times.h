@@ -21,9 +21,9 @@ class ScriptTimes {
 
   static ScriptTimes& of_process();
 
-  // Each of these accounts for the time since the last. Here a short time is recording, and a long one the script's
-  // own.
-  void reach(Line line);
+  // Each of these accounts for the time since the last. Here a short time is recording, and a long one went to
+  // `earlier`, before the line.
+  void reach(Line line, Cause earlier = Cause::kOwnCode);
   void charge(Cause cause, Line line);
   // So much of the time that is charged next has had this cause instead.
   void set_aside(Cause cause, Clock::duration time);
@@ -33,9 +33,15 @@ class ScriptTimes {
   std::string explain(bool loads_on_nodes) const;
 
  private:
-  using Times = std::map<std::pair<Cause, Line>, Clock::duration>;
+  struct Place {
+    Line line;
+    bool before = false;
 
-  void add(Cause cause, Line line, Clock::time_point now);
+    auto operator<=>(const Place&) const = default;
+  };
+  using Times = std::map<std::pair<Cause, Place>, Clock::duration>;
+
+  void add(Cause cause, Place place, Clock::time_point now);
 
   mutable std::mutex mutex_;
   Clock::time_point last_ = Clock::now();

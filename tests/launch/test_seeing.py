@@ -88,18 +88,18 @@ while True:
 
 
 @pytest.mark.parametrize(
-    ("line", "cause", "advice"),
+    ("line", "cause", "place", "advice"),
     [
-        ("time.sleep(0.1); torch.ones(64, 4096).cuda()", "inputs", "data.on_nodes: true"),
-        ("next(rows)", "inputs", "DataLoader workers"),
-        ("value = loss.detach() + 1; [value.item() for _ in range(100)]", "reads", "Add up values"),
-        ("for _ in range(3000): weight.detach() + 1", "recording", "torch.compile"),
+        ("time.sleep(0.1)\n    torch.ones(64, 4096).cuda()", "inputs", "before train.py:11", "data.on_nodes: true"),
+        ("next(rows)", "inputs", "at train.py:10", "DataLoader workers"),
+        ("value = loss.detach() + 1; [value.item() for _ in range(100)]", "reads", "at train.py:10", "Add up values"),
+        ("for _ in range(3000): weight.detach() + 1", "recording", "at train.py:10", "torch.compile"),
     ],
 )
-def test_the_notice_of_a_slow_script_names_the_cause_and_its_line(script, line, cause, advice):
+def test_the_notice_of_a_slow_script_names_the_cause_and_its_line(script, line, cause, place, advice):
     with watched(script(STARVING.format(line))) as job:
         notice = job.await_text(job.err, "the script is the bottleneck.*\n")[0]
-    assert re.search(rf"Its time goes to {cause} \d+% \(\d+% at \w+.py:10\b.*{advice}", notice)
+    assert re.search(rf"Its time goes to {cause} \d+% \(\d+% {place}\b.*{advice}", notice)
 
 
 def test_a_trace_has_each_ranks_compute_and_communication(script, tmp_path):

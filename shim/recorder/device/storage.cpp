@@ -175,7 +175,8 @@ at::Tensor upload(const at::Tensor& host, at::ScalarType dtype) {
   constexpr int64_t kNotableBytes = 16 << 10;
   const ScriptTimes::Line line = line_at(current_site());
   ScriptTimes& times = ScriptTimes::of_process();
-  if (host.numel() * host.element_size() < kNotableBytes) times.reach(line);
+  const bool is_large = host.numel() * host.element_size() >= kNotableBytes;
+  times.reach(line, is_large ? ScriptTimes::Cause::kInputs : ScriptTimes::Cause::kOwnCode);
   const auto charge = c10::make_scope_exit([&] { times.charge(ScriptTimes::Cause::kInputs, line); });
   const Geometry geometry = Geometry::row_major({dtype_of(dtype), host.sizes().vec()});
   const TensorType host_type{static_cast<DType>(host.scalar_type()), geometry.sizes};
