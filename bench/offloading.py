@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from planning import GPU_BYTES
 from running import BENCH, MIB, WORKERS, Verdicts, cpu_name, meshwright, steady, train
 
 ALL_ROWS = 1 << 24  # Of width 64, so 4 GiB.
@@ -44,7 +45,7 @@ def llama(judge: Verdicts) -> None:
     print("A Llama with 2.5 GiB of weights, gradients and Adam's state, on one worker of 768 MiB, at 4,096 tokens")
     options = ["--set=cluster.threads_per_device=2", "--show-plan"]
     (ours, report), (free, _) = (
-        train(options + more, "--model=llama-170m", "--steps=5", "--on-device") for more in (limited(768), [])
+        train(options + more, "--model=llama-170m", "--steps=9", "--on-device") for more in (limited(768), [])
     )
     apart = max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(ours, free, strict=True))
     judge(f"the losses are {apart:.0e} apart (1e-5)", apart < 1e-5)
@@ -54,8 +55,19 @@ def llama(judge: Verdicts) -> None:
     judge(f"{slow:.1f} s against {fast:.1f}, or {fast / slow:.0%} of the speed (80%)", fast >= 0.8 * slow)
 
 
+def forecast(judge: Verdicts) -> None:
+    print("Llama 8B with AdamW and 2 x 2,048 tokens, planned for one H100", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "report.json"
+        options = "--cluster=h100-1x8", "--devices-per-node=1", "--set=memory.offload=auto", "--report", report
+        subprocess.run(meshwright("plan", *options, BENCH / "large.py", "llama-8b", "--bf16", "--rows=2"), check=True)
+        plan = json.loads(report.read_text())["plans"][-1]
+    peak, rate = plan["predicted_peak_bytes"], 2 * 2048 / plan["predicted_seconds"]
+    judge(f"{peak / 1e9:.0f} GB on the GPU (80), at a forecast {rate:,.0f} tokens a second", peak <= GPU_BYTES)
+
+
 def main() -> int:
-    parts = {"tables": tables, "llama": llama}
+    parts = {"tables": tables, "llama": llama, "forecast": forecast}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
