@@ -26,12 +26,23 @@ def table(rows=400_000, batch=4096, device="mesh"):
     return model, optimizer, lambda: (rows ** torch.rand(batch, device="cpu")).long() * 7919 % rows
 
 
+def same_wide_batch():
+    model, optimizer, _ = table()
+    return model, optimizer, lambda: torch.arange(30_000, device="cpu") * 13
+
+
+MODELS = {
+    "layers": layers,
+    "table": table,
+    "uploaded_table": partial(table, device="cpu"),
+    "same_wide_batch": same_wide_batch,
+}
+
+
 def train(name, folder=None):
     torch.manual_seed(0)
     with torch.device("mesh"):
-        model, optimizer, batch = {"layers": layers, "table": table, "uploaded_table": partial(table, device="cpu")}[
-            name
-        ]()
+        model, optimizer, batch = MODELS[name]()
     figures = []
     for step in range(8):
         optimizer.zero_grad()

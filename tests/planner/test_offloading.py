@@ -68,6 +68,13 @@ def test_a_table_that_is_larger_than_the_devices_trains_behind_a_cache(name, ran
     assert all(0.4 < rank["cache_hit_rate"] < 0.8 for rank in outcome.report["ranks"])
 
 
+def test_a_batch_may_touch_more_rows_than_the_cache_holds():
+    outcome = train("same_wide_batch", "memory.limit=24MiB memory.offload=auto")
+    assert_trains_within(outcome, "same_wide_batch", 24 * MIB)
+    # A cache that held the batch would miss only in the first of the eight steps.
+    assert outcome.report["ranks"][0]["cache_hit_rate"] < 0.5
+
+
 @pytest.mark.parametrize("name", ["layers", "table"])
 def test_a_checkpoint_covers_what_is_offloaded(name, tmp_path):
     figures = [
